@@ -1,0 +1,3 @@
+"""attncheck."""
+
+__version__ = "0.1.0"
