@@ -1,0 +1,201 @@
+"""The axes of a case: their names, and how a value is read from a config or an id and written back."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.errors import UsageError, suggest
+
+OPEN = -1  # a side of a window that hides nothing
+MAX_SIZE = 2**31 - 1  # sizes reach kernels as int32
+_OFF = ("none", "off", "no", "false", "null")
+_ON = ("true", "yes", "on")
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower().replace("-", "_")
+
+
+def _integer(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+        if not re.fullmatch(r"[+-]?\d[\d_]{0,24}", text, re.ASCII):
+            raise UsageError(f"expected a whole number, got {value!r}")
+        number = int(text.replace("_", ""))
+        if not low <= number <= high:
+            raise UsageError(f"{number} is outside {low} to {high}")
+        return number
+
+    return read
+
+
+def _number(low: float = -math.inf, below: float = math.inf) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        try:
+            number = float(str(value))
+        except ValueError:
+            raise UsageError(f"expected a number, got {value!r}") from None
+        if not (math.isfinite(number) and low <= number < below):
+            raise UsageError(f"{value} is not a finite number in [{low:g}, {below:g})")
+        return number + 0.0  # -0.0 and 0.0 are one case
+
+    return read
+
+
+def _or_off(read: Callable[[object], Any], off: object) -> Callable[[object], Any]:
+    return lambda value: off if _word(value) in (*_OFF, "default", "auto") else read(value)
+
+
+def _flag(value: object) -> bool:
+    if _word(value) not in (*_ON, *_OFF, "0", "1"):
+        raise UsageError(f"expected true or false, got {value!r}")
+    return _word(value) in (*_ON, "1")
+
+
+def _window(value: object) -> tuple[int, int]:
+    if _word(value) in _OFF or str(value) == "-1":
+        return OPEN, OPEN
+    sides = value if isinstance(value, list | tuple) else str(value).split(":")
+    if len(sides) != 2:
+        raise UsageError(f"expected both sides, as in '64:0' or [64, 0], with -1 for an open side; got {value!r}")
+    left, right = map(_or_off(_integer(OPEN), OPEN), sides)
+    return left, right
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Reads one of a few words. Text that matches `file` names a user's file and is kept as it is."""
+
+    words: tuple[str, ...]
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    file: str | None = None
+
+    def __call__(self, value: object) -> str:
+        if self.file and re.fullmatch(self.file, str(value).strip()):
+            return str(value).strip()
+        word = _word(value).removeprefix("torch.")
+        word = "none" if word in _OFF and "none" in self.words else self.spellings.get(word, word)
+        if word not in self.words:
+            raise UsageError(f"unknown value {value!r}; {suggest(word, self.words)}")
+        return word
+
+
+def _choice(words: str, file: str | None = None, **spellings: str) -> Choice:
+    """`spellings` gives, for a word, the other ways in which people write it."""
+    others = {other: word for word, text in spellings.items() for other in text.split()}
+    return Choice(tuple(words.split()), others, file)
+
+
+_PATH = r"[^,=|;<>!\x00-\x1f]+"  # the grammar of ids and selectors owns these characters
+_FP8 = {"e4m3": "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn", "e5m2": "fp8_e5m2 float8_e5m2"}
+_FP32 = "float32 float f32 single"
+
+# In the order of a case id. docs/configs.md describes each.
+AXES: dict[str, Callable[[object], Any]] = {
+    "dtype": _choice("fp32 fp16 bf16 e4m3 e5m2", fp32=_FP32, fp16="float16 half f16", bf16="bfloat16", **_FP8),
+    "batch": _integer(0),
+    "q_len": _integer(0),
+    "kv_len": _integer(0),
+    "heads": _integer(1),
+    "kv_heads": _integer(1),
+    "dim": _integer(1, 4096),
+    "v_dim": _integer(1, 4096),
+    # `true` is resolved by Case, which knows whether the lengths make the alignment matter.
+    "causal": _choice(
+        "none top_left bottom_right true", top_left="upper_left", bottom_right="lower_right", true="yes on"
+    ),
+    "window": _window,
+    "chunk": _or_off(_integer(0), 0),
+    "mask": _choice("none random padding leading rows prefix documents dilated", file=_PATH + r":[A-Za-z_]\w*"),
+    "scale": _or_off(_number(), None),
+    "bias": _choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
+    "bias_dtype": _choice("input fp32", fp32=_FP32, input="same"),
+    "bias_layout": _choice("contiguous permuted"),
+    "bias_inf": _flag,
+    "bias_grad": _flag,
+    "alibi": _choice("none head batch", head="true yes on"),
+    "softcap": _or_off(_number(0), 0.0),
+    "sinks": _flag,
+    "storage": _choice("dense packed padded gappy paged packed_paged", packed="varlen"),
+    "lengths": _choice("ragged full uneven empty"),
+    "page_size": _integer(1),
+    "pages": _choice("shuffled ordered shared"),
+    "cache": _choice("none int4 int4_g8 fp8"),
+    "descale": _choice("tensor head none"),
+    "quantize": _choice("none e4m3", e4m3=_FP8["e4m3"]),
+    "layout": _choice(
+        "contiguous bshd bhsd sbhd 3d 5d qkv sliced broadcast v_transposed strided unaligned"
+        " huge_batch huge_seq huge_head"
+    ),
+    "do_layout": _choice("contiguous permuted strided broadcast"),
+    "values": _choice(
+        "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot alternating",
+        file=_PATH + r"\.(safetensors|pt|npz)",
+    ),
+    "dropout": _or_off(_number(0, 1), 0.0),
+    "deterministic": _flag,
+    "splits": _or_off(_integer(0, 1024), 0),
+    "seed": _integer(0, 2**63 - 1),
+}
+
+_OTHER_NAMES = {
+    "batch": "batch_size b bs",
+    "q_len": "seqlen_q seq_len_q q_seqlen query_len qlen sq",
+    "kv_len": "seqlen_k seqlen_kv seq_len_k seq_len_kv kv_seqlen k_len key_len kvlen sk",
+    "heads": "nheads num_heads n_heads num_q_heads nheads_q q_heads h",
+    "kv_heads": "nheads_k nheads_kv num_kv_heads num_k_heads n_kv_heads num_key_value_heads",
+    "dim": "head_dim headdim head_size d",
+    "v_dim": "head_dim_v headdim_v v_head_dim dv",
+    "causal": "is_causal",
+    "window": "window_size",
+    "chunk": "attention_chunk",
+    "scale": "softmax_scale sm_scale",
+    "dropout": "dropout_p",
+    "page_size": "block_size",
+    "splits": "num_splits",
+}
+_AXIS_OF = {other: axis for axis, text in _OTHER_NAMES.items() for other in text.split()} | {a: a for a in AXES}
+
+
+def find_axis(name: object) -> str | None:
+    """The axis that `name` means, under any of its usual spellings."""
+    word = _word(name)
+    return _AXIS_OF.get(word) or _AXIS_OF.get(word.removesuffix("s"))
+
+
+def axis_named(name: object) -> str:
+    axis = find_axis(name)
+    if axis is None:
+        raise UsageError(f"unknown axis {name!r}; {suggest(str(name), AXES)}")
+    return axis
+
+
+def read_value(axis: str, value: object) -> Any:
+    try:
+        if isinstance(value, dict) or (isinstance(value, list | tuple) and axis != "window"):
+            raise UsageError(f"expected one value, got a {type(value).__name__}")
+        return AXES[axis](value)
+    except UsageError as error:
+        raise UsageError(f"{axis}: {error}") from None
+
+
+def write_value(value: object) -> str:
+    """The text of a value in an id or selector; `read_value` inverts it."""
+    match value:
+        case None:
+            return "default"
+        case bool():
+            return str(value).lower()
+        case float():
+            return repr(value).removesuffix(".0")
+        case (left, right):
+            return "none" if (left, right) == (OPEN, OPEN) else f"{left}:{right}"
+    return str(value)
+
+
+def names_file(axis: str, value: object) -> bool:
+    """Whether the value is a user's predicate or tensor file rather than a built-in word."""
+    reader = AXES[axis]
+    return isinstance(reader, Choice) and value not in reader.words

@@ -1,0 +1,240 @@
+"""From a config file to a suite, with validation."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from attncheck.cases import Case, Selector
+from attncheck.cases.axes import AXES, axis_named, names_file, read_value
+from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
+from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
+from attncheck.errors import UsageError, suggest
+from attncheck.files import as_list, read_table
+
+MAX_RANGE = 100_000  # values in one {min, max} range
+_TOP_KEYS = (
+    "description",
+    "backends",
+    "checks",
+    "rule",
+    "known",
+    "select",
+    "assume",
+    "args",
+    "include",
+    "cases",
+    "grid",
+)
+_GRID_KEYS = ("strategy", "count", "where", "checks")
+_SPELLINGS = {"backend": "backends", "check": "checks", "grids": "grid", "case": "cases", "samples": "count"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One grid of a suite, with the checks that it asks for."""
+
+    origin: str  # file and position, for errors
+    grid: Grid
+    checks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Suite:
+    """What a config asks for. The cases never depend on the backend."""
+
+    name: str
+    parts: Sequence[Part]
+    description: str = ""
+    backends: tuple[str, ...] = ()
+    rule: str = "default"
+    known: tuple[Path, ...] = ()
+    select: Selector = field(default_factory=Selector)
+    assume: str = ""
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def cases(self) -> dict[Case, tuple[str, ...]]:
+        """Each case, once, with the checks that apply to it."""
+        requested: dict[Case, tuple[str, ...]] = {}
+        for part in self.parts:
+            with _blame(part.origin):
+                case = None
+                for case in part.grid.cases():
+                    earlier = requested.setdefault(case, part.checks)
+                    if earlier != part.checks:
+                        requested[case] = read_checks(earlier + part.checks)
+                if case is None:
+                    raise UsageError(f"holds no case: {part.grid.why_empty()}")
+        chosen = ((case, checks_for(case, checks)) for case, checks in requested.items() if self.select.matches(case))
+        return {case: checks for case, checks in chosen if checks}
+
+
+def shipped_folder() -> Path:
+    """Inside the package when installed from a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in shipped_folder().glob("*.toml"))
+
+
+def load_suite(source: str | os.PathLike[str] | Mapping[str, Any]) -> Suite:
+    """The suite of a config file, a shipped config's name, or a mapping with a config's keys."""
+    if isinstance(source, Mapping):
+        return _read_suite("config", source, Path(), ())
+    return _load_file(_locate(os.fspath(source), Path()), ())
+
+
+def _locate(name: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(name)
+    if path.is_file():
+        return path
+    stem = name.removeprefix("configs/").removesuffix(".toml")
+    if stem in shipped_names():
+        return shipped_folder() / f"{stem}.toml"
+    raise UsageError(f"no config file or shipped config named {name!r}; {suggest(stem, shipped_names())}")
+
+
+def _load_file(path: Path, including: tuple[Path, ...]) -> Suite:
+    if path.resolve() in including:
+        raise UsageError(f"{path} includes itself")
+    return _read_suite(str(path), read_table(path), path.parent, (*including, path.resolve()))
+
+
+@contextmanager
+def _blame(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def _key(name: object) -> str:
+    word = str(name).strip().lower()
+    return _SPELLINGS.get(word, word)
+
+
+def _texts(table: Mapping[str, Any], key: str) -> list[str]:
+    values = table.get(key, [])
+    values = list(values) if isinstance(values, tuple) else as_list(values)
+    if not all(isinstance(value, str) for value in values):
+        raise UsageError(f"{key}: expected text or a list of texts")
+    return values
+
+
+def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Suite:
+    table = {_key(key): value for key, value in raw.items()}
+    with _blame(origin):
+        for key in table:
+            if key in AXES or key == "strategy":
+                raise UsageError(f"{key} belongs in a [[grid]] table")
+            if key not in _TOP_KEYS:
+                raise UsageError(f"unknown key {key!r}; {suggest(key, _TOP_KEYS)}")
+        if not isinstance(table.get("args", {}), Mapping):
+            raise UsageError("args: expected a table of names and values")
+        parts = list(_read_parts(origin, table, folder, including))
+        if not parts:
+            raise UsageError('holds no case: add a [[grid]] table, or include = "quick"')
+        if (bound := sum(part.grid.bound for part in parts)) > MAX_CASES:
+            raise UsageError(f"its grids have {bound:,} combinations; the limit is {MAX_CASES:,}")
+        return Suite(
+            name=Path(origin).stem,
+            parts=parts,
+            description=" ".join(_texts(table, "description")),
+            backends=tuple(_anchored(name, folder) for name in _texts(table, "backends")),
+            rule=",".join(_texts(table, "rule")) or "default",
+            known=tuple(folder / name for name in _texts(table, "known")),
+            select=Selector(",".join(_texts(table, "select"))),
+            assume=Selector(",".join(_texts(table, "assume"))).text,
+            args=dict(table.get("args", {})),
+        )
+
+
+def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Iterator[Part]:
+    checks = read_checks(_texts(table, "checks"))
+    for name in _texts(table, "include"):
+        for part in _load_file(_locate(name, folder), including).parts:
+            kept = tuple(check for check in part.checks if check in checks or not checks)
+            yield Part(part.origin, part.grid, kept)
+    if ids := _texts(table, "cases"):
+        listed = [{axis: getattr(case, axis) for axis in AXES} for case in map(Case.parse, ids)]
+        yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS)
+    for number, raw in enumerate(as_list(table.get("grid", [])), 1):
+        with _blame(f"grid {number}"):
+            if not isinstance(raw, Mapping):
+                raise UsageError("expected a table of axes")
+            settings = {_key(key): value for key, value in raw.items() if _key(key) in _GRID_KEYS}
+            axes = {key: value for key, value in raw.items() if _key(key) not in _GRID_KEYS}
+            own_checks = read_checks(_texts(settings, "checks"))
+            grid = _read_grid(settings, axes, folder)
+        yield Part(f"{origin}: grid {number}", grid, own_checks or checks or DEFAULT_CHECKS)
+
+
+def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Path) -> Grid:
+    strategy = str(settings.get("strategy", "product")).strip().lower().replace("_", "-")
+    if strategy not in STRATEGIES:
+        raise UsageError(f"unknown strategy {strategy!r}; {suggest(strategy, STRATEGIES)}")
+    if "count" in settings and strategy != "random":
+        raise UsageError('count needs strategy = "random"')
+    count = str(settings.get("count", Grid.count))
+    if not (count.isascii() and count.isdigit() and len(count) < 20 and int(count) > 0):
+        raise UsageError(f"count: expected a positive whole number, got {count!r}")
+
+    factors = [_read_factor(str(key), value, folder) for key, value in axes.items()]
+    names = [axis for levels in factors for axis in levels[0]]
+    if repeated := next((axis for axis in names if names.count(axis) > 1), None):
+        raise UsageError(f"{repeated} is given twice")
+    # The order of keys in the file must not change the cases.
+    factors.sort(key=lambda levels: min(map(list(AXES).index, levels[0])))
+    return Grid(factors, strategy, int(count), Selector(",".join(_texts(settings, "where"))))
+
+
+def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
+    """The levels of `dim = [64, 128]`, of `dim = {min = 1, max = 64}`, or of `"q_len,kv_len" = [[1, 8], [4, 4]]`."""
+    if key.strip().lower() in ("seqlen", "seq_len"):  # one length for both
+        return [{"q_len": level["q_len"], "kv_len": level["q_len"]} for level in _read_factor("q_len", raw, folder)]
+    names = [axis_named(name) for name in key.split(",")]
+    entries = (
+        _read_range(key, raw) if isinstance(raw, Mapping) else list(raw) if isinstance(raw, tuple) else as_list(raw)
+    )
+    if not entries:
+        raise UsageError(f"{key}: the list is empty")
+    flat = not any(isinstance(entry, list | tuple) for entry in entries)
+    bare_window = names == ["window"] and len(entries) == 2 and all(str(e).lstrip("-").isdigit() for e in entries)
+    if flat and (len(names) > 1 or bare_window):
+        entries = [entries]
+
+    levels: dict[tuple[Any, ...], None] = {}
+    for entry in entries:
+        values = [entry] if len(names) == 1 else entry
+        if not isinstance(values, list | tuple) or len(values) != len(names):
+            raise UsageError(f"{key}: each entry needs {len(names)} values, got {entry!r}")
+        levels[tuple(_read_level(axis, value, folder) for axis, value in zip(names, values, strict=True))] = None
+    return [dict(zip(names, values, strict=True)) for values in levels]
+
+
+def _read_level(axis: str, raw: Any, folder: Path) -> Any:
+    value = read_value(axis, raw)
+    return _anchored(value, folder, always=axis == "values") if names_file(axis, value) else value
+
+
+def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
+    if not {"min", "max"} <= set(raw) <= {"min", "max", "step"}:
+        raise UsageError(f"{key}: a range has the keys min, max and, if wanted, step")
+    with _blame(key):
+        low, high, step = (read_value("seed", raw.get(name, 1)) for name in ("min", "max", "step"))
+    if step == 0 or (high - low) // step >= MAX_RANGE:
+        raise UsageError(f"{key}: a range may hold at most {MAX_RANGE:,} values")
+    return list(range(low, high + 1, step))
+
+
+def _anchored(reference: str, folder: Path, *, always: bool = False) -> str:
+    """A path in a config is relative to that config. `always`: the reference is a path even without `.py:`."""
+    if not always and ".py:" not in reference:
+        return reference
+    return os.path.normpath(folder / os.path.expanduser(reference))

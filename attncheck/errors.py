@@ -1,0 +1,23 @@
+"""The exceptions that attncheck raises, and that adapters raise to talk to it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """The request cannot be run as asked. The message names the cause; the CLI exits 2."""
+
+
+class Unsupported(Exception):
+    """The backend declines this call. The message is the reason shown in reports."""
+
+
+class CannotJudge(Exception):
+    """No verdict is possible, through no fault of the backend. The result is `skipped`."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The end of an error message about an unknown name: the nearest valid one, or else all of them."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"

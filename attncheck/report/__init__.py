@@ -1,0 +1,1 @@
+"""Results, and the reports made of them. Nothing here imports torch."""
