@@ -1,0 +1,292 @@
+"""The backward pass, in two kernels that each own their outputs, so that it needs no atomics and repeats bitwise.
+
+P = exp(S - lse)      Δ = rowsum(dO ∘ O) - dlse      dS = P ∘ (dO Vᵀ - Δ)
+dQ = scale · dS K     dK = scale · dSᵀ Q             dV = Pᵀ dO
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attncheck.kernels import arguments, variants
+from attncheck.kernels.arguments import Layout, Operand, Rules, Table, operand, table
+from attncheck.kernels.geometry import (
+    Sequence,
+    given,
+    locate,
+    queries_seeing,
+    query_rows,
+    steps,
+    tile_at,
+    walk_keys,
+    walk_queries,
+)
+from attncheck.kernels.launch import descriptor, launch
+from attncheck.kernels.memory import (
+    Tokens,
+    accumulate,
+    cell,
+    descale,
+    key_tokens,
+    load,
+    product,
+    row_cell,
+    store,
+    stream,
+    wide_product,
+)
+from attncheck.kernels.options import Options, Sizes
+from attncheck.kernels.scores import INF, Cells, cells_of, kept, power, score_scale, scores_of, to_units
+
+
+@triton.jit
+def _score_gradients(
+    scaled: tl.tensor,
+    d_weights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    cells: Cells,
+    first_key: tl.tensor,
+    seq: Sequence,
+    rules: Rules,
+    KEYS_FIRST: tl.constexpr,
+    MASKED: tl.constexpr,
+    cfg: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For one tile: P after dropout, the gradient of the scores, and that of the scaled products before the softcap."""
+    scores, cap_slope = scores_of(scaled, cells, seq, rules, MASKED, cfg)
+    probabilities = power(scores - lse, cfg)
+    weights = probabilities
+    if not cfg.plain and given(rules.seed):
+        if KEYS_FIRST:
+            keep = tl.trans(kept(cells.head, tl.trans(cells.query), first_key, seq, rules, cfg))
+        else:
+            keep = kept(cells.head, cells.query, first_key, seq, rules, cfg)
+        weights = tl.where(keep, weights, 0.0)
+        d_weights = tl.where(keep, d_weights, 0.0)
+    d_scores = probabilities * (d_weights - delta)
+    return weights, d_scores, d_scores if cfg.plain else d_scores * cap_slope
+
+
+@triton.jit
+def _row_dots(a: Operand, b: Operand, rows: Tokens, cfg: tl.constexpr) -> tl.tensor:
+    total = tl.full((cfg.queries,), 0.0, tl.float32)
+    for first in range(0, a.dim if cfg.wide else cfg.channels, cfg.channels):
+        channels = first + tl.arange(0, cfg.channels)
+        total += tl.sum(load(a, rows, channels, cfg).to(tl.float32) * load(b, rows, channels, cfg).to(tl.float32), 1)
+    return total
+
+
+@triton.jit
+def dq_kernel(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    dout: Operand,
+    k_desc: tl.tensor,
+    v_desc: tl.tensor,
+    out: Operand,
+    dq: Operand,
+    lse: Table,
+    dlse: Table,
+    row_stats: tl.tensor,
+    dbias: Table,
+    dbias_by_query: Table,
+    layout: Layout,
+    rules: Rules,
+    tiles: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    """Streams keys past a tile of query rows. It also leaves each row's LSE and Δ in `row_stats`, for `dkv_kernel`."""
+    tile = tiles - 1 - tl.program_id(0) % tiles
+    seq = locate(layout, rules, tl.program_id(0) // tiles)
+    if tile * cfg.queries >= seq.q_len * layout.group:
+        return
+
+    rows = query_rows(tile, seq, layout, rules, cfg)
+    queries = Tokens(seq.batch, seq.q_start + rows.query, rows.head, rows.valid)
+    leads = tl.program_id(1) == 0  # of the programs that share these rows, one writes what is not by channel
+    channels = tl.arange(0, cfg.channels)
+    if cfg.wide:
+        channels += tl.program_id(1) * cfg.channels
+    q_tile, dout_tile = load(q, queries, channels, cfg), load(dout, queries, channels, cfg)
+
+    row_lse = tl.load(row_cell(lse, queries), mask=rows.valid, other=0.0)
+    row_lse = tl.where(row_lse == -INF, INF, to_units(row_lse, cfg))  # gives P = 0 in a row without keys
+    delta = _row_dots(dout, out, queries, cfg)
+    delta -= tl.load(row_cell(dlse, queries), mask=rows.valid & given(dlse.ptr), other=0.0)
+    tl.store(row_cell(row_stats[0], queries), row_lse, mask=rows.valid & leads)
+    tl.store(row_cell(row_stats[1], queries), delta, mask=rows.valid & leads)
+
+    scale = score_scale(seq, rules, cfg)
+    value_scale = descale(rules.v_descale, seq) * rules.keep_scale
+    walk = walk_keys(tile, 0, 1, seq, layout, rules, cfg)
+    dq_sum = tl.full((cfg.queries, cfg.channels), 0.0, tl.float32)
+    dbias_sum = tl.full((cfg.queries,), 0.0, tl.float32)
+    for MASKED in tl.static_range(0 if cfg.plain else 1, 2):
+        first_step, end_step = steps(walk, MASKED, cfg)
+        for step in range(first_step, end_step):
+            first_key = tile_at(step, walk, MASKED, cfg) * cfg.keys
+            keys = key_tokens(first_key, seq, layout, cfg)
+            k_tile = stream(k, k_desc, first_key, keys, channels, cfg)
+            if cfg.wide:
+                products = wide_product(q, queries, k, None, keys, layout, cfg)
+                d_weights = wide_product(dout, queries, v, None, keys, layout, cfg)
+            else:
+                products = product(q_tile, tl.trans(k_tile))
+                d_weights = product(dout_tile, tl.trans(stream(v, v_desc, first_key, keys, channels, cfg)))
+
+            cells = cells_of(rows, first_key, cfg)
+            _weights, d_scores, d_products = _score_gradients(
+                products * scale, d_weights * value_scale, row_lse[:, None], delta[:, None],
+                cells, first_key, seq, rules, False, MASKED, cfg,
+            )  # fmt: skip
+            dq_sum = accumulate(dq_sum, d_products.to(k_tile.dtype), k_tile)
+            if not cfg.plain:
+                if given(dbias.ptr) & leads:
+                    tl.store(cell(dbias, seq.batch, cells.head, cells.query, cells.key), d_scores, mask=cells.visible)
+                if given(dbias_by_query.ptr):
+                    dbias_sum += tl.sum(d_scores, 1)
+
+    store(dq, queries, channels, dq_sum * (rules.scale * descale(rules.k_descale, seq)), cfg)
+    if not cfg.plain:
+        tl.store(row_cell(dbias_by_query, queries), dbias_sum, mask=rows.valid & (given(dbias_by_query.ptr) & leads))
+
+
+@triton.jit
+def dkv_kernel(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    dout: Operand,
+    q_desc: tl.tensor,
+    dout_desc: tl.tensor,
+    dk: Operand,
+    dv: Operand,
+    row_stats: tl.tensor,
+    dbias_by_key: Table,
+    layout: Layout,
+    rules: Rules,
+    tiles: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    """Streams the queries of each head of a group past a tile of keys. Its tiles are (keys, queries)."""
+    tile = tl.program_id(0) % tiles
+    seq = locate(layout, rules, tl.program_id(0) // tiles)
+    first_key = tile * cfg.keys
+    if first_key >= seq.kv_len:
+        return
+
+    key = first_key + tl.arange(0, cfg.keys)
+    keys = key_tokens(first_key, seq, layout, cfg)
+    first_query, end_query = queries_seeing(key, seq, rules)
+    end_query = tl.where(keys.valid, end_query, 0)
+    channels = tl.arange(0, cfg.channels)
+    if cfg.wide:
+        channels += tl.program_id(1) * cfg.channels
+    k_tile, v_tile = load(k, keys, channels, cfg), load(v, keys, channels, cfg)
+
+    scale = score_scale(seq, rules, cfg)
+    value_scale = descale(rules.v_descale, seq) * rules.keep_scale
+    walk = walk_queries(tile, seq, rules, cfg)
+    dk_sum = tl.full((cfg.keys, cfg.channels), 0.0, tl.float32)
+    dv_sum = tl.full((cfg.keys, cfg.channels), 0.0, tl.float32)
+    for member in range(layout.group):
+        head = seq.kv_head * layout.group + member
+        dbias_sum = tl.full((cfg.keys,), 0.0, tl.float32)
+        for MASKED in tl.static_range(0 if cfg.plain else 1, 2):
+            first_step, end_step = steps(walk, MASKED, cfg)
+            for step in range(first_step, end_step):
+                first = tile_at(step, walk, MASKED, cfg) * cfg.queries
+                query = first + tl.arange(0, cfg.queries)
+                queries = Tokens(seq.batch, seq.q_start + query, head, query < seq.q_len)
+                q_tile = stream(q, q_desc, first, queries, channels, cfg)
+                dout_tile = stream(dout, dout_desc, first, queries, channels, cfg)
+                row_lse = tl.load(row_cell(row_stats[0], queries), mask=queries.valid, other=0.0)
+                delta = tl.load(row_cell(row_stats[1], queries), mask=queries.valid, other=0.0)
+                if cfg.wide:
+                    products = wide_product(k, keys, q, None, queries, layout, cfg)
+                    d_weights = wide_product(v, keys, dout, None, queries, layout, cfg)
+                else:
+                    products = product(k_tile, tl.trans(q_tile))
+                    d_weights = product(v_tile, tl.trans(dout_tile))
+
+                visible = (query[None, :] >= first_query[:, None]) & (query[None, :] < end_query[:, None])
+                weights, d_scores, d_products = _score_gradients(
+                    products * scale, d_weights * value_scale, row_lse[None, :], delta[None, :],
+                    Cells(head, query[None, :], key[:, None], visible), first_key, seq, rules, True, MASKED, cfg,
+                )  # fmt: skip
+                dv_sum = accumulate(dv_sum, weights.to(dout_tile.dtype), dout_tile)
+                dk_sum = accumulate(dk_sum, d_products.to(q_tile.dtype), q_tile)
+                if not cfg.plain and given(dbias_by_key.ptr):
+                    dbias_sum += tl.sum(d_scores, 1)
+        if not cfg.plain:
+            wanted = given(dbias_by_key.ptr) & (tl.program_id(1) == 0)
+            tl.store(cell(dbias_by_key, seq.batch, head, 0, key), dbias_sum, mask=keys.valid & wanted)
+
+    store(dk, keys, channels, dk_sum * (rules.scale * descale(rules.q_descale, seq)), cfg)
+    store(dv, keys, channels, dv_sum * rules.keep_scale, cfg)
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    o: Options,
+    sizes: Sizes,
+    wants_dbias: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """dq, dk, dv, dbias and dsinks. q, k, v, out and dout share a dtype."""
+    dq = q.new_empty(q.shape)
+    dk, dv = (x.new_empty(x.shape) if o.kv_lens is None else x.new_zeros(x.shape) for x in (k, v))
+    row_lse, delta = lse.new_empty((2, *lse.shape))
+    row_stats = (table(row_lse, last_axis="query"), table(delta, last_axis="query"))
+    bias = o.bias if wants_dbias else None
+    bias_kind, bias_sums = (None, None) if bias is None else _bias_sums(bias, sizes)
+    dbias = {kind: table(bias_sums if kind == bias_kind else None) for kind in ("full", "by_query", "by_key")}
+
+    inputs = tuple(map(operand, (q, k, v, dout)))
+    shared = (arguments.layout(q, k, o, sizes), arguments.rules(o, sizes, q.dtype))
+    sequences = sizes.batch * sizes.kv_heads
+
+    cfg = variants.choose("dq", (q, k, v, dout, out, dq), o, sizes)
+    tiles = -(-sizes.q_len * (sizes.heads // sizes.kv_heads) // cfg.queries)
+    descs = [descriptor(x, cfg.keys, cfg.channels) if cfg.tma else None for x in (k, v)]
+    stats = (table(lse, last_axis="query"), table(dlse, last_axis="query"), row_stats)
+    args = (*inputs, *descs, operand(out), operand(dq), *stats, dbias["full"], dbias["by_query"], *shared, tiles)
+    launch(dq_kernel, (sequences * tiles, -(-sizes.dim // cfg.channels)), q.device, args, cfg)
+
+    cfg = variants.choose("dkv", (q, k, v, dout, dk, dv), o, sizes)
+    tiles = -(-sizes.kv_len // cfg.keys)
+    descs = [descriptor(x, cfg.queries, cfg.channels) if cfg.tma else None for x in (q, dout)]
+    args = (*inputs, *descs, operand(dk), operand(dv), row_stats, dbias["by_key"], *shared, tiles)
+    launch(dkv_kernel, (sequences * tiles, -(-max(sizes.dim, sizes.v_dim) // cfg.channels)), q.device, args, cfg)
+
+    return (
+        dq,
+        dk,
+        dv,
+        None if bias is None or bias_sums is None else bias_sums.sum_to_size(bias.shape).to(bias.dtype),
+        None if o.sinks is None else _sink_gradient(o.sinks, lse, delta),
+    )
+
+
+def _bias_sums(bias: Tensor, sizes: Sizes) -> tuple[str, Tensor]:
+    """A float32 buffer for dS. The kernels sum over queries or keys where the bias is broadcast; torch sums the rest."""
+    queries, keys = (1, 1, *bias.shape)[-2:]
+    kind = "by_query" if keys == 1 else "by_key" if queries == 1 else "full"
+    shape = (sizes.batch, sizes.heads, 1 if kind == "by_key" else sizes.q_len, keys)
+    return kind, bias.new_zeros(shape, dtype=torch.float32)
+
+
+def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is 0, so its dS is -P Δ."""
+    shares = torch.exp(sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf))
+    return -(shares * delta).sum_to_size(sinks.shape[0], 1)[:, 0]

@@ -1,0 +1,113 @@
+"""Select Triton's interpreter and make it trustworthy. Importing this module imports neither Triton nor torch."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+_launches = 0
+
+
+def select() -> None:
+    """Choose the interpreter if there is no GPU, unless the choice has already been made."""
+    import torch
+
+    if "triton" not in sys.modules and not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@functools.cache
+def active() -> bool:
+    """Whether Triton was imported in interpreter mode."""
+    select()
+    import triton.language as tl
+    from triton.runtime.jit import JITFunction
+
+    return not isinstance(tl.zeros, JITFunction)
+
+
+@functools.cache
+def repair() -> frozenset[torch.dtype]:
+    """Patch the interpreter, once, for every kernel in this process. Returns the dtypes that it still gets wrong."""
+    select()
+    from triton.runtime import interpreter
+
+    from attncheck.kernels import narrow_floats
+
+    _patch_launches(interpreter)
+    _patch_scalars(interpreter)
+    narrow_floats.patch()
+    before = _launches
+    unreliable = narrow_floats.unreliable()
+    _count(before - _launches)
+    return unreliable
+
+
+def launches() -> int:
+    """The number of interpreted launches since `repair`."""
+    return _launches
+
+
+def _count(change: int) -> None:
+    global _launches
+    _launches += change
+
+
+def _patch_launches(interpreter: Any) -> None:
+    """Count launches, keep them as silent as a GPU about infinities, and drop work that has no effect."""
+    import dataclasses
+
+    import numpy as np
+
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched_modules: set[int] = set()
+
+    def counted_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _count(1)
+        try:
+            with np.errstate(all="ignore"):
+                return launch(self, *args, **kwargs)
+        finally:
+            patched_modules.clear()
+
+    def patch_language_once(function: Any) -> Any:
+        # Triton repeats this scan of its own modules at every call of a jit function, which takes most of its time.
+        if id(function.__globals__) in patched_modules:
+            return None
+        patched_modules.add(id(function.__globals__))
+        return patch_language(function)
+
+    interpreter.GridExecutor.__call__ = counted_launch
+    interpreter._patch_lang = patch_language_once
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:  # overflow checks are then computed and thrown away
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _patch_scalars(interpreter: Any) -> None:
+    """Give scalars the types that the compiler gives them."""
+    import numpy as np
+    import triton.language as tl
+
+    convert, patch_tensor = interpreter._implicit_cvt, interpreter._patch_lang_tensor
+
+    def convert_argument(argument: Any) -> Any:
+        # Left as a Python float, a scale would be rounded to the dtype of the tile that it multiplies.
+        if isinstance(argument, float):
+            return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+        if isinstance(argument, bool):
+            return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
+        return convert(argument)
+
+    def patch_tensor_index(tensor: Any, scope: Any) -> None:
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._implicit_cvt = convert_argument
+    interpreter._patch_lang_tensor = patch_tensor_index

@@ -1,0 +1,218 @@
+"""The public functions, and the torch custom ops behind them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from attncheck.kernels import options
+from attncheck.kernels.backward import backward
+from attncheck.kernels.forward import forward
+from attncheck.kernels.launch import require_runnable
+from attncheck.kernels.options import TENSOR_OPTIONS, Options, lse_shape, measure, output_dtype
+from attncheck.kernels.quantize import quantize as quantize_inputs
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool | str | None = None,
+    window: tuple[int, int] = (-1, -1),
+    chunk: int = 0,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    page_table: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    quantize: str | None = None,
+    splits: int = 0,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of q (B, Sq, H, D) over k (B, Sk, Hk, D) and v (B, Sk, Hk, Dv).
+
+    Returns the output (B, Sq, H, Dv), or with `return_lse` also the float32 natural-log LSE (B, H, Sq). Both are
+    differentiable in q, k, v, bias and sinks. docs/kernel.md defines every option.
+    """
+    o = _checked_options(
+        q, k, v,
+        causal=causal, window=window, chunk=chunk, mask=mask,
+        scale=scale, bias=bias, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks, dropout=dropout, seed=seed,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+        kv_lens=kv_lens, kv_starts=kv_starts, page_table=page_table,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, k_scale=k_scale, v_scale=v_scale,
+        quantize=quantize, splits=splits,
+    )  # fmt: skip
+    run = torch.ops.attncheck.attention if _needs_dispatcher(q, k, v, bias, sinks) else _forward
+    out, lse = run(q, k, v, *o)
+    return (out, lse) if return_lse else out
+
+
+def attention_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, **same_options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """dq, dk, dv, dbias and dsinks for the call `attention(q, k, v, **same_options)` that gave `out` and `lse`.
+
+    For fp8 inputs the gradients are bfloat16, and with respect to the dequantised values.
+    """
+    same_options.pop("return_lse", None)
+    if same_options.get("dropout") and same_options.get("seed") is None:
+        raise ValueError("with dropout, attention_backward needs the seed that the forward pass used")
+    o = _checked_options(q, k, v, **same_options)
+    options.check_backward(q, k, o)
+    out_shape = (*q.shape[:-1], v.shape[-1])
+    options.expect("dout", dout, (output_dtype(q),), out_shape)
+    options.expect("out", out, (output_dtype(q),), out_shape)
+    options.expect("lse", lse, (torch.float32,), lse_shape(q))
+    if not dout.device == out.device == lse.device == q.device:
+        raise ValueError(f"dout, out and lse must be on q's device, {q.device}")
+    with torch.no_grad():
+        dq, dk, dv, dbias, dsinks = torch.ops.attncheck.attention_backward(dout, None, out, lse, True, q, k, v, *o)
+    return dq, dk, dv, None if o.bias is None else dbias, None if o.sinks is None else dsinks
+
+
+def _checked_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool | str | None = None,
+    window: tuple[int, int] = (-1, -1),
+    seed: int | Tensor | None = None,
+    **others: Any,
+) -> Options:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(f"window must be a pair (left, right), not {window!r}")
+    alignment = ("top_left" if causal else None) if isinstance(causal, bool) else causal
+    seed_tensor = seed if isinstance(seed, Tensor) else None
+    o = Options(causal=alignment, left=window[0], right=window[1], seed=seed_tensor, **others)
+    options.check(q, k, v, o)
+    if causal is True and not _lengths_are_equal(q, k, o):
+        raise ValueError(
+            "causal=True is ambiguous unless queries and keys have equal lengths: "
+            "give the alignment, causal='top_left' or causal='bottom_right'"
+        )
+    if o.dropout and seed_tensor is None:
+        o = o._replace(seed=_seed_on(q.device, seed))
+    return o
+
+
+def _lengths_are_equal(q: Tensor, k: Tensor, o: Options) -> bool:
+    """Whether that is known without reading the device."""
+    if o.kv_lens is not None or o.cu_seqlens_q is not o.cu_seqlens_k:
+        return False
+    return q.shape[-3] == k.shape[-3]
+
+
+def _seed_on(device: torch.device, seed: Any) -> Tensor:
+    """The seed lives on the device, so that each replay of a CUDA graph can draw a new one."""
+    if seed is None:
+        return torch.randint(2**62, (1,), device=device)
+    if not isinstance(seed, (int, torch.SymInt)):
+        raise TypeError(f"seed must be an int or an int64 tensor, not {type(seed).__name__}")
+    return torch.full((1,), seed if -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63, device=device)
+
+
+def _needs_dispatcher(q: Tensor, *others: Tensor | None) -> bool:
+    """Whether autograd or a tracer must see the call. Plain inference skips the dispatcher's overhead."""
+    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta or is_in_torch_dispatch_mode():
+        return True
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, *others))
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tensor, Tensor]:
+    o = Options(*flat_options)
+    sizes, dtype = measure(q, k, v, o), output_dtype(q)
+    if q.is_cpu:
+        options.check_offsets(q, k, o, sizes)
+    if o.quantize:
+        q, k, v, o = quantize_inputs(q, k, v, o, sizes)
+    require_runnable(q, k)
+    return forward(q, k, v, o, sizes, dtype)
+
+
+def _backward(
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wants_dbias: bool, q: Tensor, k: Tensor, v: Tensor,
+    *flat_options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    o = Options(*flat_options)
+    sizes = measure(q, k, v, o)
+    options.check_backward(q, k, o)
+    if q.is_cpu:
+        options.check_offsets(q, k, o, sizes)
+    if o.quantize:
+        q, k, v, o = quantize_inputs(q, k, v, o, sizes)
+    q, k, v = (x.to(out.dtype) for x in (q, k, v))  # fp8 codes are exact in half precision
+    require_runnable(q)
+    gradients = backward(dout, dlse, q, k, v, out, lse, o, sizes, wants_dbias)
+    return tuple(lse.new_empty(0) if x is None else x for x in gradients)  # an op cannot return None
+
+
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tensor, Tensor]:
+    v_dim = measure(q, k, v, Options(*flat_options)).v_dim
+    return q.new_empty((*q.shape[:-1], v_dim), dtype=output_dtype(q)), q.new_empty(lse_shape(q), dtype=torch.float32)
+
+
+def _fake_backward(
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wants_dbias: bool, q: Tensor, k: Tensor, v: Tensor,
+    bias: Tensor | None, sinks: Tensor | None, *rest: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    extras = (lse.new_empty(0) if x is None else x.new_empty(x.shape) for x in (bias if wants_dbias else None, sinks))
+    return (*(out.new_empty(x.shape) for x in (q, k, v)), *extras)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    tensors = 3 + TENSOR_OPTIONS
+    ctx.save_for_backward(*output, *inputs[:tensors])
+    ctx.numbers = inputs[tensors:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    wanted = ctx.needs_input_grad
+    if tensors[0].dtype in options.FP8 and any(wanted[:3]):
+        raise TypeError("autograd would round the gradients of fp8 inputs to fp8: use attention_backward")
+    dout = torch.zeros_like(out) if dout is None else dout
+    gradients = torch.ops.attncheck.attention_backward(dout, dlse, out, lse, wanted[3], *tensors, *ctx.numbers)
+    return tuple(gradients[n] if n < len(gradients) and needed else None for n, needed in enumerate(wanted))
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("attention has no second derivative")
+
+
+def _register() -> None:
+    types = {Tensor | None: "Tensor?", str | None: "str?", int: "SymInt", int | None: "SymInt?"}
+    types |= {float: "float", float | None: "float?"}
+    flat_options = ", ".join(f"{types[kind]} {name}" for name, kind in Options.__annotations__.items())
+    inputs = f"Tensor q, Tensor k, Tensor v, {flat_options}"
+    results = "Tensor dout, Tensor? dlse, Tensor output, Tensor lse, bool wants_dbias"
+    for name, schema, real, fake in (
+        ("attention", f"({inputs}) -> (Tensor, Tensor)", _forward, _fake_forward),
+        ("attention_backward", f"({results}, {inputs}) -> ({', '.join(['Tensor'] * 5)})", _backward, _fake_backward),
+    ):
+        torch.library.define(f"attncheck::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(f"attncheck::{name}", "default", real)
+        torch.library.register_fake(f"attncheck::{name}", fake)
+    torch.library.register_autograd("attncheck::attention", _differentiate, setup_context=_save)
+    torch.library.register_autograd("attncheck::attention_backward", _refuse_second_derivative)
+
+
+_register()
