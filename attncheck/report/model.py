@@ -12,7 +12,8 @@ FORMAT = 1
 # `known` and `fixed` are what a known-faults file makes of the others; `Result.observed` keeps the original.
 Status = Literal["pass", "fail", "unsupported", "error", "crash", "timeout", "skipped", "known", "fixed"]
 FAULTS = ("fail", "error", "crash", "timeout")
-JUDGED = ("pass", "fixed", "known", *FAULTS)
+PASSED = ("pass", "fixed")
+JUDGED = (*PASSED, "known", *FAULTS)
 
 
 class Measurement(Struct, omit_defaults=True, gc=False):

@@ -1,0 +1,113 @@
+"""The labelled lines that describe a failure, the same in every report."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from attncheck.cases.checks import DEFAULT_CHECKS
+from attncheck.report.groups import Group
+from attncheck.report.ids import case_of
+from attncheck.report.model import BackendInfo, Measurement, Report, Result, RunInfo
+from attncheck.report.text import figure, one_line, visible
+
+Line = tuple[str, str]  # a label and its text
+COMMANDS = ("rerun", "declare")  # labels of the lines that are meant to be pasted
+_MAX_TEXT = 1500  # characters of a reason or diagnosis; report.json has all of it
+
+
+def group_lines(group: Group, report: Report, folder: Path | None = None) -> list[Line]:
+    info = next((info for info in report.backends if info.name == group.backend), None)
+    lines = result_lines(group.first, info, report.run, device=report.environment.device, folder=folder)
+    named = sum(bool(result.cause) for result in group.results)
+    if 0 < named < len(group.results):
+        confirmed = f" (confirmed on {named:,} of the {len(group.results):,})"
+        lines = [(label, text + confirmed if label == "cause" else text) for label, text in lines]
+    if limit := group.limit:
+        wrong = "silently wrong" if limit.silent else "wrong"
+        lines.insert(0, ("limit", one_line(f"correct when {limit.correct}; {wrong} when {limit.wrong}")))
+        lines.append(("declare", f"--assume {_quote(_both(report.run.assume, limit.correct))}"))
+    return lines
+
+
+def _both(first: str, second: str) -> str:
+    """The selector of the cases that are in both."""
+    return ";".join(",".join(filter(None, (a.strip(), b))) for a in first.split(";") for b in second.split(";"))
+
+
+def result_lines(
+    result: Result, info: BackendInfo | None, run: RunInfo, *, device: str = "", folder: Path | None = None
+) -> list[Line]:
+    wrong = {name: each for name, each in result.measurements.items() if not each.ok}
+    shrunk = result.smallest and result.smallest != result.case
+    lines = [
+        ("smallest", result.smallest),
+        ("measured" if shrunk else "case", "" if result.smallest == result.case else result.case),
+        *((name, measured(each)) for name, each in wrong.items()),
+        # Where every wrong tensor has its figures, the reason only repeats them.
+        ("reason", "" if wrong and all(m.sigmas is not None for m in wrong.values()) else result.reason),
+        ("where", result.location),
+        ("cause", result.diagnosis),
+        ("order", "it did not recur alone in a fresh process" if result.order_dependent else ""),
+        ("kernel", result.kernel),
+        ("known", result.known),
+        ("script", str(folder / result.script) if folder and result.script else result.script),
+    ]
+    shown = [(one_line(label), one_line(text, _MAX_TEXT)) for label, text in lines if text]
+    command = rerun_line(result, info, run, device)
+    return [*shown, ("rerun", command)] if command else shown
+
+
+def measured(measurement: Measurement) -> str:
+    return ", ".join(_figures(measurement)) or "wrong"
+
+
+def _figures(m: Measurement) -> Iterator[str]:
+    if m.max_error is None and m.sigmas is None:
+        yield "not finite"
+    if m.sigmas is not None:
+        yield f"{figure(m.sigmas)}x its rounding budget"
+    if m.max_ratio is not None:
+        yield f"{figure(m.max_ratio)}x PyTorch's error"
+    if m.share is not None:
+        yield f"{m.share:.2%} of elements beyond the tolerance"
+    at = f" at {list(m.worst)}" if m.worst is not None else ""
+    if m.max_error is not None:
+        yield f"worst {m.max_error:.3g}{at}"
+    elif at:
+        yield f"worst{at}"
+
+
+def rerun_line(result: Result, info: BackendInfo | None, run: RunInfo, device: str = "") -> str:
+    """The shell command that runs this case again; empty if it has no id."""
+    if case_of(result.case) is None:
+        return ""
+    words = ["attncheck", "repro", result.smallest or result.case, "--backend", info.spec if info else result.backend]
+    if result.check not in (*DEFAULT_CHECKS, "dropout"):
+        words += ["--check", result.check]
+    for name, value in run.args.items():
+        words += ["--arg", f"{name}={value}"]
+    if run.rule != "default":
+        words += ["--rule", run.rule]
+    if device == "cpu":  # the default on a machine with a GPU is the GPU
+        words += ["--device", device]
+    return " ".join(map(_quote, words))
+
+
+def _quote(word: str) -> str:
+    """Quoted for a POSIX shell, on one line."""
+    if one_line(word) == word:
+        return shlex.quote(word)
+    escaped = visible(re.sub(r"['\\]", r"\\\g<0>", word))
+    return "$'" + escaped.replace("\n", "\\n").replace("\t", "\\t") + "'"
+
+
+def as_text(heading: str, lines: list[Line]) -> str:
+    return "\n".join([one_line(heading), *(f"  {label:<8}  {text}" for label, text in lines)])
+
+
+def describe_failure(result: Result, backend_info: BackendInfo | None, run_info: RunInfo, *, device: str = "") -> str:
+    """One result as plain text."""
+    heading = f"{result.status.upper()}  {result.backend}  {result.check}"
+    text = as_text(heading, result_lines(result, backend_info, run_info, device=device))
+    return f"{text}\n\n{visible(result.traceback).rstrip()}" if result.traceback else text

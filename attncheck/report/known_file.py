@@ -1,0 +1,218 @@
+"""Known-fault files: reading their entries, and adding to them."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+
+from attncheck.cases import Case, Selector
+from attncheck.cases.axes import read_value
+from attncheck.cases.checks import read_checks
+from attncheck.errors import UsageError, suggest
+from attncheck.files import as_list, read_table
+from attncheck.report.disk import explained, write_atomically
+from attncheck.report.ids import case_of
+from attncheck.report.model import FAULTS
+
+FORMAT = 1
+_KEYS = ("backend", "case", "cases", "check", "device", "versions", "status", "reason", "flaky")
+_SPELLINGS = {"backends": "backend", "checks": "check", "devices": "device", "version": "versions", "faults": "fault"}
+_ID_KEYS = 4  # an id names at least dtype, q_len, kv_len and dim
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    """One `[[fault]]` entry. An empty field narrows nothing."""
+
+    reason: str
+    backends: tuple[str, ...] = ()  # names or globs
+    selectors: tuple[Selector, ...] = ()
+    ids: frozenset[str] = frozenset()  # cases that the entry names exactly
+    checks: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()  # "cpu", "cuda" or part of the hardware's name, in lower case
+    versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
+    statuses: tuple[str, ...] = ()
+    flaky: bool = False
+    origin: str = ""  # file and position, for warnings
+    shipped: bool = False
+
+
+def shipped_known_path() -> Path:
+    return Path(__file__).with_name("known_faults.toml")
+
+
+def load_known(paths: Iterable[str | os.PathLike[str]]) -> list[KnownFault]:
+    """The entries of these TOML or YAML files, in order."""
+    files = {Path(path).resolve(): Path(path) for path in paths}
+    return [fault for path in files.values() for fault in _load_file(path)]
+
+
+def _load_file(path: Path) -> list[KnownFault]:
+    table = read_table(path)
+    shipped = path.resolve() == shipped_known_path().resolve()
+    origin = str(path)
+    faults = []
+    try:
+        table = _with_keys(table, ("format", "fault"))
+        found = str(table.get("format", FORMAT)).strip()
+        if found != str(FORMAT):
+            raise UsageError(
+                f"format: this version reads format {FORMAT}, not {found!r}; a newer file needs an upgrade"
+            )
+        for number, entry in enumerate(as_list(table.get("fault") or []), 1):
+            origin = f"{path}: fault {number}"
+            faults.append(_read_entry(_with_keys(entry, _KEYS), origin, shipped))
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
+    return faults
+
+
+def _with_keys(raw: Any, valid: Sequence[str]) -> dict[str, Any]:
+    if not isinstance(raw, Mapping):
+        raise UsageError(f"expected a table with the keys {', '.join(valid)}")
+    table = {}
+    for name, value in raw.items():
+        key = _SPELLINGS.get(name.strip().lower(), name.strip().lower())
+        if key in _KEYS and key not in valid:
+            raise UsageError(f"{key} belongs in a [[fault]] table")
+        if key not in valid:
+            raise UsageError(f"unknown key {name!r}; {suggest(key, valid)}")
+        if key in table:
+            raise UsageError(f"{key} is given twice")
+        table[key] = value
+    return table
+
+
+def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault:
+    def read(key: str, reader: Any) -> Any:
+        try:
+            return reader(table[key]) if key in table else ()
+        except UsageError as error:
+            raise UsageError(f"{key}: {error}") from None
+
+    if "reason" not in table:
+        raise UsageError("reason is missing: say why this fault is accepted")
+    selectors = read("case", lambda raw: tuple(map(Selector, _texts(raw))))
+    listed = read("cases", lambda raw: [Case.parse(text).id for text in _texts(raw)])
+    return KnownFault(
+        reason=" ".join(" ".join(read("reason", _texts)).split()),
+        backends=read("backend", _texts),
+        selectors=selectors,
+        ids=frozenset([*listed, *filter(None, map(_named_id, selectors))]),
+        checks=read("check", lambda raw: read_checks(_texts(raw))),
+        devices=read("device", lambda raw: tuple(text.lower() for text in _texts(raw))),
+        versions=dict(read("versions", _read_versions)),
+        statuses=read("status", _read_statuses),
+        flaky=bool(read("flaky", _read_flag)),
+        origin=origin,
+        shipped=shipped,
+    )
+
+
+def _texts(raw: Any) -> tuple[str, ...]:
+    """An empty list or text is refused: it would widen the entry to everything."""
+    values = as_list(raw)
+    if not values or not all(isinstance(value, str) and value.strip(" \t\n,;") for value in values):
+        raise UsageError("expected text or a list of texts, none of them empty")
+    return tuple(value.strip() for value in values)
+
+
+def _named_id(selector: Selector) -> str | None:
+    case = case_of(selector.text)
+    return case.id if case and selector.text.count(",") + 1 >= max(_ID_KEYS, case.id.count(",") + 1) else None
+
+
+def _read_flag(raw: Any) -> bool:
+    try:
+        return read_value("deterministic", raw)
+    except UsageError:
+        raise UsageError(f"expected true or false, got {raw!r}") from None
+
+
+def _read_statuses(raw: Any) -> tuple[str, ...]:
+    statuses = tuple(text.lower() for text in _texts(raw))
+    for status in statuses:
+        if status not in FAULTS:
+            raise UsageError(f"unknown status {status!r}; {suggest(status, FAULTS)}")
+    return statuses
+
+
+def _read_versions(raw: Any) -> dict[str, SpecifierSet]:
+    if not isinstance(raw, Mapping):
+        raise UsageError('expected a table such as { torch = ">=2.11,<2.13" }')
+    versions: dict[str, SpecifierSet] = {}
+    for package, text in raw.items():
+        if not isinstance(text, str):  # as a number, 2.10 has already become 2.1
+            raise UsageError(f'{package}: write the version in quotes, as in "2.11" or ">=2.11,<2.13"')
+        text = text.strip()
+        bare = f"=={text}.*" if re.fullmatch(r"\d+(\.\d+)*", text) else f"=={text}"
+        try:
+            versions[canonicalize_name(package)] = SpecifierSet(bare if text[:1].isdigit() else text)
+        except InvalidSpecifier:
+            raise UsageError(f'{package}: {text!r} is not a version range such as ">=2.11,<2.13"') from None
+    return versions
+
+
+def add_entries(path: Path, entries: Sequence[Mapping[str, str | list[str]]]) -> None:
+    """Adds to the file's text, so that its entries and comments stay as they are."""
+    if path.suffix.lower() == ".json":
+        raise UsageError(f"{path}: known faults are written as .toml or .yaml")
+    yaml = path.suffix.lower() in (".yaml", ".yml")
+    with explained("read", path):
+        data = path.read_bytes() if path.exists() else b""
+    old = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    text = old.replace("\r\n", "\n").rstrip("\n") or f"format{':' if yaml else ' ='} {FORMAT}"
+    if entries:
+        text = _add_yaml(text + "\n", entries) if yaml else "\n\n".join([text, *map(_toml_entry, entries)])
+    expected = len(entries) + (len(_load_file(path)) if data else 0)
+
+    def verify(draft: Path) -> None:
+        try:
+            if len(_load_file(draft)) != expected:
+                raise UsageError("its list of faults is not laid out one entry after another")
+        except UsageError as error:
+            raise UsageError(f"cannot add to {path}: {str(error).removeprefix(f'{draft}: ')}") from None
+
+    text = text.rstrip("\n") + "\n"
+    write_atomically(path, text.replace("\n", "\r\n" if "\r\n" in old else "\n").encode(), verify=verify)
+
+
+def _quoted(text: str) -> str:
+    """A string that TOML and YAML read alike."""
+    plain = text.encode(errors="replace").decode().replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in plain) + '"'
+
+
+def _toml_entry(entry: Mapping[str, str | list[str]]) -> str:
+    lines = ["[[fault]]"]
+    for key, value in entry.items():
+        if isinstance(value, str):
+            lines.append(f"{key} = {_quoted(value)}")
+        else:
+            lines += [f"{key} = [", *(f"  {_quoted(item)}," for item in value), "]"]
+    return "\n".join(lines)
+
+
+def _add_yaml(text: str, entries: Sequence[Mapping[str, str | list[str]]]) -> str:
+    text = re.sub(r"(?m)^(faults?:)[ ]*\[\]", r"\1", text)
+    # The key's line, and all that follows it up to the next key of the top level.
+    block = re.search(r"(?mi)^faults?:.*\n(?:(?:[ #].*|-(?: .*)?)?\n)*", text)
+    if block is None:
+        return _add_yaml(text + "fault:\n", entries)
+    item = re.search(r"(?m)^( *)-\s", block[0])
+    lines = []
+    for entry in entries:
+        for position, (key, value) in enumerate(entry.items()):
+            start = f"{'  ' if position else '- '}{key}:"
+            if isinstance(value, str):
+                lines.append(f"{start} {_quoted(value)}")
+            else:
+                lines += [start, *(f"    - {_quoted(each)}" for each in value)]
+    added = "".join(f"{item[1] if item else '  '}{line}\n" for line in lines)
+    return text[: block.end()] + added + text[block.end() :]

@@ -1,0 +1,142 @@
+"""Reports for a terminal or a CI log. Every string goes out as `Text`, so that none is read as markup."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from attncheck.report.diff import Diff, entries
+from attncheck.report.failure import COMMANDS, Line, describe_failure, group_lines
+from attncheck.report.groups import Group, by_reason, failure_groups
+from attncheck.report.model import Report, Result
+from attncheck.report.summary import STATUSES, Tally, exit_status, tallies, verdict
+from attncheck.report.text import count, one_line
+
+__all__ = ["describe_failure", "print_diff", "print_report"]
+
+MAX_GROUPS = 20
+MAX_REASONS = 5  # of each kind: unsupported, skipped
+MAX_KNOWN = 10
+_MAX_REASON = 200  # characters
+_COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported": "dim", "skipped": "dim"}
+
+
+def print_report(
+    report: Report, console: Console, *, folder: str | os.PathLike[str] | None = None, changes: Diff | None = None
+) -> None:
+    """`changes`, the diff from a baseline, is printed too and decides the last line."""
+    backends = tallies(report)
+    if backends:
+        console.print(_table(backends))
+    _print_groups(failure_groups(report.results), report, console, Path(folder) if folder else None)
+    _print_harness_faults(report, console)
+    asides = [
+        *_reasons("known", [r for r in report.results if r.status == "known"], MAX_KNOWN),
+        *_reasons("unsupported", [r for r in report.results if r.status == "unsupported"], MAX_REASONS),
+        *_reasons("skipped", [r for r in report.results if r.status == "skipped" and not r.harness_fault], MAX_REASONS),
+        *(_aside("note", f"{tally.info.name}  {note}") for tally in backends for note in tally.info.notes),
+        *(_aside("warning", warning, "yellow") for warning in report.warnings),
+    ]
+    if absent := [info.name for info in report.backends if info.unavailable]:
+        asides.append(_aside("unavailable", f"{', '.join(absent)} (`attncheck backends` says why)"))
+    _print_block(console, asides)
+    if changes:
+        _print_changes(changes, console)
+    style = "bold green" if exit_status(report, changes) == 0 else "bold red"
+    ending = [Text(one_line(verdict(report, changes)), style)]
+    _print_block(console, ending + ([Text(one_line(f"Report: {Path(folder) / 'report.html'}"))] if folder else []))
+
+
+def _print_block(console: Console, lines: Iterable[Text]) -> None:
+    """After an empty line, and never wrapped: ids and commands must survive being copied."""
+    if block := list(lines):
+        console.print()
+        console.print(Text("\n").join(block), soft_wrap=True)
+
+
+def _table(backends: list[Tally]) -> Table:
+    shown = [s for s in STATUSES if s in ("pass", "fail") or any(tally.counts[s] for tally in backends)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("backend", overflow="fold")
+    for heading in (*shown, "judged"):
+        table.add_column(heading, justify="right", overflow="fold")
+    table.add_column("grade", overflow="fold")
+    for tally in backends:
+        counts = (
+            Text(f"{tally.counts[s]:,}", _COLOURS.get(s, "bold red")) if tally.counts[s] else Text("-", "dim")
+            for s in shown
+        )
+        table.add_row(Text(one_line(tally.info.name)), *counts, Text(tally.share), Text(one_line(tally.grade) or "-"))
+    return table
+
+
+def _print_failure(console: Console, heading: tuple[str, str, str, str], lines: list[Line], style: str) -> None:
+    label, backend, check, extent = map(one_line, heading)
+    title = Text.assemble((label, style), "  ", (backend, "bold"), f"  {check}   {extent}")
+    body = (
+        Text.assemble((f"  {name:<8}  ", "dim"), (text, "cyan" if name in COMMANDS else "")) for name, text in lines
+    )
+    _print_block(console, [title, *body])
+
+
+def _print_groups(groups: list[Group], report: Report, console: Console, folder: Path | None) -> None:
+    # Each backend's largest groups come before any backend's tenth.
+    rank: dict[int, int] = {}
+    for backend in {group.backend for group in groups}:
+        own = sorted((group for group in groups if group.backend == backend), key=lambda group: -len(group.results))
+        rank |= {id(group): position for position, group in enumerate(own)}
+    shown = {id(group) for group in sorted(groups, key=lambda group: rank[id(group)])[:MAX_GROUPS]}
+    for group in (group for group in groups if id(group) in shown):
+        heading = (group.status.upper(), group.backend, group.check, group.extent)
+        _print_failure(console, heading, group_lines(group, report, folder), "bold red")
+    if len(groups) > MAX_GROUPS:
+        _print_block(console, [Text(f"... and {count(len(groups) - MAX_GROUPS, 'more group')} in report.html")])
+
+
+def _print_harness_faults(report: Report, console: Console) -> None:
+    for alike in by_reason(result for result in report.results if result.harness_fault)[:MAX_REASONS]:
+        first = alike[0]
+        heading = ("HARNESS", first.backend, first.check, f"{count(len(alike), 'result')}: a fault of attncheck itself")
+        _print_failure(
+            console, heading, [("case", one_line(first.case)), ("reason", one_line(first.reason))], "bold red"
+        )
+
+
+def _aside(label: str, text: str, style: str = "dim") -> Text:
+    return Text.assemble((f"{label:<11}  ", style), one_line(text))
+
+
+def _reasons(label: str, results: list[Result], limit: int) -> list[Text]:
+    alike = by_reason(results)
+    lines = [
+        f"{each[0].backend}  {count(len(each), 'result')}: {one_line(each[0].known or each[0].reason, _MAX_REASON)}"
+        for each in alike[:limit]
+    ]
+    if rest := alike[limit:]:
+        lines.append(f"and {count(sum(map(len, rest)), 'result')} for {count(len(rest), 'other reason')}")
+    return [_aside("" if position else label, line, _COLOURS[label]) for position, line in enumerate(lines)]
+
+
+def print_diff(diff: Diff, console: Console) -> None:
+    _print_changes(diff, console)
+    _print_block(console, [Text(diff.verdict, "bold red" if diff.regressed else "bold green")])
+
+
+def _print_changes(changes: Diff, console: Console) -> None:
+    found = entries(changes)
+    for entry in found[:MAX_GROUPS]:
+        heading = (entry.label, entry.backend, entry.check, entry.extent)
+        lines = [("case", entry.case), ("change", entry.detail)]
+        _print_failure(console, heading, lines, "bold red" if entry.gates else "bold green")
+    if len(found) > MAX_GROUPS:
+        _print_block(console, [Text(f"... and {count(len(found) - MAX_GROUPS, 'more group')} of changes")])
+    asides = [
+        *(_aside("convention", str(setting), "yellow") for setting in changes.conventions),
+        *(_aside("environment", str(setting)) for setting in changes.environment),
+        *(_aside("note", note) for note in changes.notes),
+    ]
+    _print_block(console, asides)
