@@ -26,7 +26,7 @@ def group_lines(group: Group, report: Report, folder: Path | None = None) -> lis
     if limit := group.limit:
         wrong = "silently wrong" if limit.silent else "wrong"
         lines.insert(0, ("limit", one_line(f"correct when {limit.correct}; {wrong} when {limit.wrong}")))
-        lines.append(("declare", f"--assume {_quote(_both(report.run.assume, limit.correct))}"))
+        lines.append(("declare", f"--assume {_quote(_both(report.run.assume, limit.correct), always=True)}"))
     return lines
 
 
@@ -82,9 +82,14 @@ def rerun_line(result: Result, info: BackendInfo | None, run: RunInfo, device: s
     """The shell command that runs this case again; empty if it has no id."""
     if case_of(result.case) is None:
         return ""
-    words = ["attncheck", "repro", result.smallest or result.case, "--backend", info.spec if info else result.backend]
-    if result.check not in (*DEFAULT_CHECKS, "dropout"):
-        words += ["--check", result.check]
+    options = rerun_options(info.spec if info else result.backend, result.check, run, device)
+    return f"attncheck repro {_quote(result.smallest or result.case)} {options}"
+
+
+def rerun_options(spec: str, check: str, run: RunInfo, device: str) -> str:
+    words = ["--backend", spec]
+    if check not in (*DEFAULT_CHECKS, "dropout"):
+        words += ["--check", check]
     for name, value in run.args.items():
         words += ["--arg", f"{name}={value}"]
     if run.rule != "default":
@@ -94,10 +99,10 @@ def rerun_line(result: Result, info: BackendInfo | None, run: RunInfo, device: s
     return " ".join(map(_quote, words))
 
 
-def _quote(word: str) -> str:
+def _quote(word: str, *, always: bool = False) -> str:
     """Quoted for a POSIX shell, on one line."""
     if one_line(word) == word:
-        return shlex.quote(word)
+        return f"'{word}'" if always and "'" not in word else shlex.quote(word)
     escaped = visible(re.sub(r"['\\]", r"\\\g<0>", word))
     return "$'" + escaped.replace("\n", "\\n").replace("\t", "\\t") + "'"
 

@@ -121,6 +121,26 @@ def write_report(report: Report, folder: str | os.PathLike[str], *, baseline: Re
     folder = Path(folder)
     write_atomically(folder / "report.json", _encode_report(report))
 
+    # Jinja and NumPy are slow to import, and the journal's users need neither.
+    from attncheck.report import diff, groups, html, junit, markdown
+
+    failures = groups.failure_groups(report.results)
+    changes = diff.diff(baseline, report) if baseline else None
+    for name, render in (("junit.xml", junit.render), ("summary.md", markdown.render), ("report.html", html.render)):
+        try:
+            write_atomically(folder / name, render(report, failures, changes).encode())
+        except UsageError as error:
+            raise UsageError(f"{error}; report.json is whole, and `attncheck report` makes the rest from it") from None
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of `report.json`."""
+    generated = msgspec.json.schema(Report)
+    report = generated["$defs"]["Report"]
+    report["required"] = ["format", "environment", "summary", "results"]
+    report["properties"]["format"] = {"const": FORMAT}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "attncheck report", **generated}
+
 
 def _encode_report(report: Report) -> bytes:
     """Indented, but with one result a line, so that grep and a version control's diff are of use."""

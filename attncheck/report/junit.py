@@ -1,0 +1,70 @@
+"""`junit.xml`: one suite for each backend, one test for each case and check."""
+
+from collections import Counter
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from attncheck.report.diff import Diff, entries
+from attncheck.report.failure import describe_failure
+from attncheck.report.groups import Group
+from attncheck.report.model import FAULTS, PASSED, BackendInfo, Report, Result
+from attncheck.report.summary import obstacles, tallies
+from attncheck.report.text import one_line
+
+_MAX_MESSAGE = 500  # characters
+_COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(report: Report, groups: list[Group], changes: Diff | None = None) -> str:
+    root = Element("testsuites", name="attncheck", time=f"{report.run.seconds:.3f}")
+    extents = {result.key: one_line(group.extent) for group in groups for result in group.results}
+    # Against a baseline, only what fails the gate is red.
+    new = {(change.backend, change.case, change.check) for change in changes.new_failures} if changes else None
+    for tally in tallies(report):
+        suite = SubElement(root, "testsuite", name=one_line(tally.info.name))
+        suite.set("time", f"{sum(result.seconds for result in tally.results):.3f}")
+        for result in tally.results:
+            test = _test(suite, f"{result.backend}.{result.check}", result.case)
+            test.set("time", f"{result.seconds:.3f}")
+            if result.status in FAULTS and new is not None and result.key not in new:
+                _outcome(test, "skipped", "known", f"also fails in the baseline: {result.reason}")
+            else:
+                _describe(test, result, tally.info, report, extents.get(result.key, ""))
+    _add_gate(root, report, changes)
+    for element in (*root, root):
+        tags = Counter(child.tag for child in element.iter())
+        element.set("tests", str(tags["testcase"]))
+        element.attrib.update({name: str(tags[tag]) for name, tag in _COUNTERS.items()})
+    indent(root, " ")
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
+
+
+def _test(suite: Element, classname: str, name: str) -> Element:
+    return SubElement(suite, "testcase", classname=one_line(classname), name=one_line(name))
+
+
+def _outcome(test: Element, tag: str, kind: str, message: str) -> Element:
+    return SubElement(test, tag, type=kind, message=one_line(message, _MAX_MESSAGE))
+
+
+def _describe(test: Element, result: Result, info: BackendInfo, report: Report, extent: str) -> None:
+    if result.status in FAULTS or result.harness_fault:
+        tag = "failure" if result.status == "fail" else "error"
+        outcome = _outcome(test, tag, "harness" if result.harness_fault else result.status, result.reason)
+        text = describe_failure(result, info, report.run, device=report.environment.device)
+        outcome.text = f"{text}\n\nIts group: {extent}" if extent else text
+    elif result.status not in PASSED:
+        _outcome(test, "skipped", result.status, f"{result.status}: {result.known or result.reason}")
+
+
+def _add_gate(root: Element, report: Report, changes: Diff | None) -> None:
+    """What makes the run fail and is no single result's fault."""
+    problems = obstacles(report)
+    regressions = [entry for entry in entries(changes) if entry.label in ("LOST", "GREW")] if changes else []
+    if not problems and not regressions:
+        return
+    suite = SubElement(root, "testsuite", name="attncheck")
+    for problem in problems:
+        _outcome(_test(suite, "attncheck.run", problem), "error", "run", problem)
+    for entry in regressions:
+        test = _test(suite, "attncheck.baseline", f"{entry.label} {entry.backend} {entry.check} {entry.case}")
+        _outcome(test, "failure", "regression", f"{entry.extent}: {entry.detail}")

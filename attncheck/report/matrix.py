@@ -1,0 +1,71 @@
+"""The conformance matrix: each backend against each dtype, check and feature."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from attncheck.cases.features import FEATURES, features_of
+from attncheck.report.ids import case_of
+from attncheck.report.model import FAULTS, PASSED, Report
+from attncheck.report.summary import Tally, check_order, tallies
+from attncheck.report.text import percent
+
+DTYPES = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
+
+Column = tuple[str, str]  # "dtype", "check" or "feature", and its name
+
+
+@dataclass
+class Cell:
+    passed: int = 0
+    known: int = 0
+    faults: int = 0
+    unjudged: int = 0
+
+    def add(self, status: str, number: int) -> None:
+        if status in PASSED:
+            self.passed += number
+        elif status in FAULTS:
+            self.faults += number
+        elif status == "known":
+            self.known += number
+        else:
+            self.unjudged += number
+
+    @property
+    def state(self) -> str:
+        """The worst that happened."""
+        states = {"fail": self.faults, "known": self.known, "pass": self.passed, "unjudged": self.unjudged}
+        return next((state for state, number in states.items() if number), "absent")
+
+    @property
+    def passing(self) -> str:
+        """The share of the judged results that pass."""
+        return percent(self.passed, self.passed + self.known + self.faults)
+
+
+@dataclass
+class Matrix:
+    columns: list[Column]  # those that the run touched
+    rows: list[tuple[Tally, dict[Column, Cell]]]
+
+
+def columns_of(case_id: str) -> tuple[Column, ...]:
+    case = case_of(case_id)
+    return (("dtype", case.dtype), *(("feature", name) for name in features_of(case))) if case else ()
+
+
+def build_matrix(report: Report) -> Matrix:
+    used = {case_id: columns_of(case_id) for case_id in {result.case for result in report.results}}
+    rows: list[tuple[Tally, dict[Column, Cell]]] = []
+    for tally in tallies(report):
+        cells: dict[Column, Cell] = defaultdict(Cell)
+        for (columns, check, status), number in Counter(
+            (used[r.case], r.check, r.status) for r in tally.results
+        ).items():
+            for column in (*columns, ("check", check)):
+                cells[column].add(status, number)
+        rows.append((tally, cells))
+    touched = {column for _, cells in rows for column in cells}
+    checks = sorted((name for kind, name in touched if kind == "check"), key=check_order)
+    kinds = {"dtype": DTYPES, "check": checks, "feature": FEATURES}
+    return Matrix([(kind, name) for kind, names in kinds.items() for name in names if (kind, name) in touched], rows)
