@@ -46,25 +46,20 @@ from attncheck.kernels.scores import INF, Cells, cells_of, kept, power, score_sc
 def _score_gradients(
     scaled: tl.tensor,
     d_weights: tl.tensor,
-    lse: tl.tensor,
+    shift: tl.tensor,
     delta: tl.tensor,
     cells: Cells,
-    first_key: tl.tensor,
     seq: Sequence,
     rules: Rules,
-    KEYS_FIRST: tl.constexpr,
     MASKED: tl.constexpr,
     cfg: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For one tile: P after dropout, the gradient of the scores, and that of the scaled products before the softcap."""
     scores, cap_slope = scores_of(scaled, cells, seq, rules, MASKED, cfg)
-    probabilities = power(scores - lse, cfg)
+    probabilities = power(scores - shift, cfg)
     weights = probabilities
     if not cfg.plain and given(rules.seed):
-        if KEYS_FIRST:
-            keep = tl.trans(kept(cells.head, tl.trans(cells.query), first_key, seq, rules, cfg))
-        else:
-            keep = kept(cells.head, cells.query, first_key, seq, rules, cfg)
+        keep = kept(cells, seq, rules)
         weights = tl.where(keep, weights, 0.0)
         d_weights = tl.where(keep, d_weights, 0.0)
     d_scores = probabilities * (d_weights - delta)
@@ -81,6 +76,18 @@ def _row_dots(a: Operand, b: Operand, rows: Tokens, cfg: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _load_row_stat(
+    x: Table, first: tl.tensor, queries: Tokens, seq: Sequence, MASKED: tl.constexpr, cfg: tl.constexpr
+) -> tl.tensor:
+    """One head's entries from query `first` on. Each thread needs many, so their addresses must cost nothing."""
+    start = cell(x, seq.batch, queries.head, 0, 0) + (seq.q_start + first)
+    if cfg.tma:
+        start = tl.multiple_of(start, 16)
+    entries = start + tl.arange(0, cfg.queries)
+    return tl.load(entries, mask=queries.valid, other=0.0) if MASKED else tl.load(entries)
+
+
+@triton.jit
 def dq_kernel(
     q: Operand,
     k: Operand,
@@ -92,7 +99,8 @@ def dq_kernel(
     dq: Operand,
     lse: Table,
     dlse: Table,
-    row_stats: tl.tensor,
+    shifts: Table,
+    deltas: Table,
     dbias: Table,
     dbias_by_query: Table,
     layout: Layout,
@@ -100,7 +108,7 @@ def dq_kernel(
     tiles: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """Streams keys past a tile of query rows. It also leaves each row's LSE and Δ in `row_stats`, for `dkv_kernel`."""
+    """Streams keys past a tile of query rows. For `dkv_kernel`, it stores each row's Δ and its LSE as a shift."""
     tile = tiles - 1 - tl.program_id(0) % tiles
     seq = locate(layout, rules, tl.program_id(0) // tiles)
     if tile * cfg.queries >= seq.q_len * layout.group:
@@ -114,12 +122,12 @@ def dq_kernel(
         channels += tl.program_id(1) * cfg.channels
     q_tile, dout_tile = load(q, queries, channels, cfg), load(dout, queries, channels, cfg)
 
-    row_lse = tl.load(row_cell(lse, queries), mask=rows.valid, other=0.0)
-    row_lse = tl.where(row_lse == -INF, INF, to_units(row_lse, cfg))  # gives P = 0 in a row without keys
+    shift = tl.load(row_cell(lse, queries), mask=rows.valid, other=0.0)
+    shift = tl.where(shift == -INF, INF, to_units(shift, cfg))  # gives P = 0 in a row without keys
     delta = _row_dots(dout, out, queries, cfg)
     delta -= tl.load(row_cell(dlse, queries), mask=rows.valid & given(dlse.ptr), other=0.0)
-    tl.store(row_cell(row_stats[0], queries), row_lse, mask=rows.valid & leads)
-    tl.store(row_cell(row_stats[1], queries), delta, mask=rows.valid & leads)
+    tl.store(row_cell(shifts, queries), shift, mask=rows.valid & leads)
+    tl.store(row_cell(deltas, queries), delta, mask=rows.valid & leads)
 
     scale = score_scale(seq, rules, cfg)
     value_scale = descale(rules.v_descale, seq) * rules.keep_scale
@@ -141,8 +149,8 @@ def dq_kernel(
 
             cells = cells_of(rows, first_key, cfg)
             _weights, d_scores, d_products = _score_gradients(
-                products * scale, d_weights * value_scale, row_lse[:, None], delta[:, None],
-                cells, first_key, seq, rules, False, MASKED, cfg,
+                products * scale, d_weights * value_scale, shift[:, None], delta[:, None],
+                cells, seq, rules, MASKED, cfg,
             )  # fmt: skip
             dq_sum = accumulate(dq_sum, d_products.to(k_tile.dtype), k_tile)
             if not cfg.plain:
@@ -166,7 +174,8 @@ def dkv_kernel(
     dout_desc: tl.tensor,
     dk: Operand,
     dv: Operand,
-    row_stats: tl.tensor,
+    shifts: Table,
+    deltas: Table,
     dbias_by_key: Table,
     layout: Layout,
     rules: Rules,
@@ -205,8 +214,8 @@ def dkv_kernel(
                 queries = Tokens(seq.batch, seq.q_start + query, head, query < seq.q_len)
                 q_tile = stream(q, q_desc, first, queries, channels, cfg)
                 dout_tile = stream(dout, dout_desc, first, queries, channels, cfg)
-                row_lse = tl.load(row_cell(row_stats[0], queries), mask=queries.valid, other=0.0)
-                delta = tl.load(row_cell(row_stats[1], queries), mask=queries.valid, other=0.0)
+                shift = _load_row_stat(shifts, first, queries, seq, MASKED, cfg)
+                delta = _load_row_stat(deltas, first, queries, seq, MASKED, cfg)
                 if cfg.wide:
                     products = wide_product(k, keys, q, None, queries, layout, cfg)
                     d_weights = wide_product(v, keys, dout, None, queries, layout, cfg)
@@ -216,8 +225,8 @@ def dkv_kernel(
 
                 visible = (query[None, :] >= first_query[:, None]) & (query[None, :] < end_query[:, None])
                 weights, d_scores, d_products = _score_gradients(
-                    products * scale, d_weights * value_scale, row_lse[None, :], delta[None, :],
-                    Cells(head, query[None, :], key[:, None], visible), first_key, seq, rules, True, MASKED, cfg,
+                    products * scale, d_weights * value_scale, shift[None, :], delta[None, :],
+                    Cells(head, query[None, :], key[:, None], visible), seq, rules, MASKED, cfg,
                 )  # fmt: skip
                 dv_sum = accumulate(dv_sum, weights.to(dout_tile.dtype), dout_tile)
                 dk_sum = accumulate(dk_sum, d_products.to(q_tile.dtype), q_tile)
@@ -246,8 +255,9 @@ def backward(
     """dq, dk, dv, dbias and dsinks. q, k, v, out and dout share a dtype."""
     dq = q.new_empty(q.shape)
     dk, dv = (x.new_empty(x.shape) if o.kv_lens is None else x.new_zeros(x.shape) for x in (k, v))
-    row_lse, delta = lse.new_empty((2, *lse.shape))
-    row_stats = (table(row_lse, last_axis="query"), table(delta, last_axis="query"))
+    tokens = lse.shape[-1]
+    shift, delta = lse.new_empty((2, *lse.shape[:-1], tokens + -tokens % 4))[..., :tokens]  # rows of 16-byte vectors
+    row_stats = (table(shift, last_axis="query"), table(delta, last_axis="query"))
     bias = o.bias if wants_dbias else None
     bias_kind, bias_sums = (None, None) if bias is None else _bias_sums(bias, sizes)
     dbias = {kind: table(bias_sums if kind == bias_kind else None) for kind in ("full", "by_query", "by_key")}
@@ -259,14 +269,14 @@ def backward(
     cfg = variants.choose("dq", (q, k, v, dout, out, dq), o, sizes)
     tiles = -(-sizes.q_len * (sizes.heads // sizes.kv_heads) // cfg.queries)
     descs = [descriptor(x, cfg.keys, cfg.channels) if cfg.tma else None for x in (k, v)]
-    stats = (table(lse, last_axis="query"), table(dlse, last_axis="query"), row_stats)
+    stats = (table(lse, last_axis="query"), table(dlse, last_axis="query"), *row_stats)
     args = (*inputs, *descs, operand(out), operand(dq), *stats, dbias["full"], dbias["by_query"], *shared, tiles)
     launch(dq_kernel, (sequences * tiles, -(-sizes.dim // cfg.channels)), q.device, args, cfg)
 
     cfg = variants.choose("dkv", (q, k, v, dout, dk, dv), o, sizes)
     tiles = -(-sizes.kv_len // cfg.keys)
     descs = [descriptor(x, cfg.queries, cfg.channels) if cfg.tma else None for x in (q, dout)]
-    args = (*inputs, *descs, operand(dk), operand(dv), row_stats, dbias["by_key"], *shared, tiles)
+    args = (*inputs, *descs, operand(dk), operand(dv), *row_stats, dbias["by_key"], *shared, tiles)
     launch(dkv_kernel, (sequences * tiles, -(-max(sizes.dim, sizes.v_dim) // cfg.channels)), q.device, args, cfg)
 
     return (
@@ -279,7 +289,7 @@ def backward(
 
 
 def _bias_sums(bias: Tensor, sizes: Sizes) -> tuple[str, Tensor]:
-    """A float32 buffer for dS. The kernels sum over queries or keys where the bias is broadcast; torch sums the rest."""
+    """A float32 buffer for dS. The kernels sum over a broadcast query or key axis, and torch over the others."""
     queries, keys = (1, 1, *bias.shape)[-2:]
     kind = "by_query" if keys == 1 else "by_key" if queries == 1 else "full"
     shape = (sizes.batch, sizes.heads, 1 if kind == "by_key" else sizes.q_len, keys)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attncheck.kernels import arguments, variants
 from attncheck.kernels.arguments import Layout, Operand, Rules, Table, null, operand, table
-from attncheck.kernels.geometry import Rows, Sequence, given, locate, query_rows, steps, tile_at, walk_keys
+from attncheck.kernels.geometry import Sequence, given, locate, query_rows, steps, tile_at, walk_keys
 from attncheck.kernels.helpers import join_splits, keys_last
 from attncheck.kernels.launch import descriptor, launch
 from attncheck.kernels.memory import (
@@ -29,6 +29,7 @@ from attncheck.kernels.memory import (
 from attncheck.kernels.options import FP8, Options, Sizes, lse_shape
 from attncheck.kernels.scores import (
     INF,
+    Cells,
     cells_of,
     finite_or_zero,
     from_units,
@@ -50,8 +51,7 @@ def _weigh(
     products: tl.tensor,
     scale: tl.tensor,
     old_peak: tl.tensor,
-    first_key: tl.tensor,
-    rows: Rows,
+    cells: Cells,
     seq: Sequence,
     rules: Rules,
     IS_FP8: tl.constexpr,
@@ -60,7 +60,7 @@ def _weigh(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's weights, the new peak, and the factor by which earlier sums shrink."""
     if MASKED:
-        scores, _ = scores_of(products * scale, cells_of(rows, first_key, cfg), seq, rules, MASKED, cfg)
+        scores, _ = scores_of(products * scale, cells, seq, rules, MASKED, cfg)
         peak = tl.maximum(old_peak, tl.max(scores, 1))
         shift = finite_or_zero(peak)
         weights = power(scores - shift[:, None], cfg)
@@ -139,11 +139,11 @@ def forward_kernel(
             else:
                 products = product(q_tile, tl.trans(load_cache(k, k_scale, keys, channels, layout, cfg)))
 
-            weights, peak, shrink = _weigh(products, scale, peak, first_key, rows, seq, rules, IS_FP8, MASKED, cfg)
+            cells = cells_of(rows, first_key, cfg)
+            weights, peak, shrink = _weigh(products, scale, peak, cells, seq, rules, IS_FP8, MASKED, cfg)
             total = total * shrink + tl.sum(weights, 1)
             if not cfg.plain and given(rules.seed):
-                keep = kept(rows.head[:, None], rows.query[:, None], first_key, seq, rules, cfg)
-                weights = tl.where(keep, weights, 0.0)
+                weights = tl.where(kept(cells, seq, rules), weights, 0.0)
 
             if cfg.tma and IS_FP8:
                 v_tile = tl.trans(v_desc.load([seq.batch, seq.kv_head, 0, first_key]).reshape(cfg.channels, cfg.keys))

@@ -42,7 +42,7 @@ def join_kernel(
     splits: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """A softmax over splits. All is contiguous: parts (row, split, dim), with rows running over (batch, token, head)."""
+    """A softmax over splits. All is contiguous: parts is (row, split, dim), and rows are (batch, token, head)."""
     row = tl.program_id(0).to(tl.int64) * cfg.rows + tl.arange(0, cfg.rows)
     valid = row < sequences.to(tl.int64) * tokens * heads
     channel = tl.program_id(1) * cfg.channels + tl.arange(0, cfg.channels)

@@ -42,7 +42,8 @@ def key_tokens(first: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexp
     valid = key < seq.kv_len
     if cfg.paged:
         entry = cell(layout.page_table, seq.batch, 0, 0, key // layout.page_size)
-        page = tl.load(entry, mask=valid & given(layout.page_table.ptr), other=seq.batch)
+        has_table = given(layout.page_table.ptr)
+        page = tl.load(entry, mask=valid & has_table, other=0) + tl.where(has_table, 0, seq.batch)
         tokens = Tokens(page, seq.kv_start + key % layout.page_size, seq.kv_head, valid)
     else:
         tokens = Tokens(seq.batch, seq.kv_start + key, seq.kv_head, valid)

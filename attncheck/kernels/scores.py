@@ -104,12 +104,7 @@ def _look_up(x: tl.tensor, cells: Cells, seq: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def kept(
-    head: tl.tensor, query: tl.tensor, first_key: tl.tensor, seq: Sequence, rules: Rules, cfg: tl.constexpr
-) -> tl.tensor:
-    """The (queries, keys) dropout mask. The Philox counter is (key // 4, query, head, batch): a draw serves 4 keys."""
-    quad, query = tl.broadcast(first_key // 4 + tl.arange(0, cfg.keys // 4)[None, :], query)
-    zero = tl.zeros_like(quad)
-    a, b, c, d = tl.philox(tl.load(rules.seed), quad, query, zero + head, zero + seq.batch)
-    draws = tl.join(tl.join(a, c), tl.join(b, d)).reshape(cfg.queries, cfg.keys)
+def kept(cells: Cells, seq: Sequence, rules: Rules) -> tl.tensor:
+    """The dropout mask. The Philox counter is the position itself, so no tiling or storage changes it."""
+    draws, _b, _c, _d = tl.philox(tl.load(rules.seed), cells.key, cells.query, cells.head, seq.batch)
     return draws.to(tl.int32, bitcast=True) >= rules.drop_below
