@@ -82,9 +82,14 @@ def failure_groups(results: Iterable[Result]) -> list[Group]:
             faults[result.backend, result.check].append(result)
         elif result.status in PASSED:
             passes[result.backend, result.check].append(result.case)
-    ids = {case for key, failed in faults.items() for case in (*passes[key], *(result.case for result in failed))}
+    ids = {case for key, failed in faults.items() for case in (*passes[key], *_failing_ids(failed))}
     separator = Separator(sorted(ids))
     return [group for key, failed in faults.items() for group in _groups_of(failed, passes[key], separator)]
+
+
+def _failing_ids(faults: list[Result]) -> list[str]:
+    """A shrunk case fails too, so a selector must hold for it: that rules out many that fit the suite by chance."""
+    return [result.case for result in faults] + [r.smallest for r in faults if r.smallest and case_of(r.smallest)]
 
 
 def _groups_of(faults: list[Result], passing: list[str], separator: Separator) -> list[Group]:
@@ -93,7 +98,7 @@ def _groups_of(faults: list[Result], passing: list[str], separator: Separator) -
     groups = []
     for status in dict.fromkeys(result.status for result in faults):
         for cluster in _clusters([result for result in faults if result.status == status], separator, passes):
-            found = separator.separate([result.case for result in cluster.results], passes)
+            found = separator.separate(_failing_ids(cluster.results), passes)
             members = sorted(cluster.results, key=lambda result: cost_of(result.case))
             also_passing = found.passing if found.text else len(passing)
             groups.append(Group(faults[0].backend, faults[0].check, status, members, found.text, also_passing))
@@ -137,7 +142,7 @@ class _Home:
 
     def __init__(self, cluster: _Cluster, separator: Separator, passes: int) -> None:
         self.cluster = cluster
-        self._ids = [result.case for result in cluster.results]
+        self._ids = _failing_ids(cluster.results)
         self._samples = [set(case_id.split(",")) for case_id in self._ids[:_SAMPLES]]
         self._separator, self._passes = separator, passes
 
@@ -164,7 +169,7 @@ def _home_for(result: Result, homes: list[_Home]) -> _Home | None:
 def _limit(faults: list[Result], separator: Separator, passes: int) -> Limit | None:
     if len(faults) < 2 or not any(result.status == "fail" for result in faults):
         return None
-    found = separator.separate([result.case for result in faults], passes)
+    found = separator.separate(_failing_ids(faults), passes)
     if not (found.exact and found.fields & _LIMITS) or found.fields & _NEVER_LIMITS:
         return None
     if found.opposite.count(";") >= _MAX_LIMIT_ALTERNATIVES:

@@ -59,12 +59,12 @@ def _load_file(path: Path) -> list[KnownFault]:
     origin = str(path)
     faults = []
     try:
-        table = _with_keys(table, ("format", "fault"))
         found = str(table.get("format", FORMAT)).strip()
         if found != str(FORMAT):
             raise UsageError(
                 f"format: this version reads format {FORMAT}, not {found!r}; a newer file needs an upgrade"
             )
+        table = _with_keys(table, ("format", "fault"))
         for number, entry in enumerate(as_list(table.get("fault") or []), 1):
             origin = f"{path}: fault {number}"
             faults.append(_read_entry(_with_keys(entry, _KEYS), origin, shipped))

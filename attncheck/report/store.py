@@ -14,16 +14,16 @@ from attncheck.errors import UsageError
 from attncheck.report.disk import explained, write_atomically
 from attncheck.report.model import FORMAT, Report, Result
 
-MAX_BYTES = 2**31  # of a report, unpacked: about four million results
+MAX_BYTES = 2**31  # of a report, unpacked: about three million results
 _GZIP_MAGIC = b"\x1f\x8b"
 _READ_BYTES = 2**24
 
 
 class _Header(msgspec.Struct):
-    """What every format of a report has."""
+    """What every format of a report has, and what tells this one from other JSON."""
 
     format: int
-    results: msgspec.Raw
+    results: msgspec.Raw = msgspec.Raw()
 
 
 class Journal:
@@ -78,15 +78,15 @@ def load_report(path_or_dir: str | os.PathLike[str]) -> Report:
     path = _locate(Path(path_or_dir))
     data = _read(path)
     try:
-        found = msgspec.json.decode(data, type=_Header).format
-        if found == FORMAT:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format == FORMAT and header.results:
             return msgspec.json.decode(data, type=Report)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         problem = "is truncated" if "truncated" in str(error) else f"is not an attncheck report: {error}"
         raise UsageError(f"{path} {problem}") from None
-    if found > FORMAT:
-        raise UsageError(f"{path} has format {found}, newer than this version's {FORMAT}; upgrade attncheck to read it")
-    raise UsageError(f"{path} is not an attncheck report: there is no format {found}")
+    if header.format > FORMAT:
+        raise UsageError(f"{path} has format {header.format}, newer than this version's {FORMAT}; upgrade attncheck")
+    raise UsageError(f"{path} is not an attncheck report: it holds no results of format {FORMAT}")
 
 
 def _locate(path: Path) -> Path:
@@ -100,7 +100,7 @@ def _locate(path: Path) -> Path:
     raise UsageError(f"{path} holds no report.json" + ("; finish its run with --resume" if unfinished else ""))
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> bytearray:
     data = bytearray()
     with explained("read", path), path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
@@ -109,11 +109,11 @@ def _read(path: Path) -> bytes:
                 data += chunk if data else chunk.removeprefix(b"\xef\xbb\xbf").lstrip()
                 if data and not data.startswith(b"{"):
                     raise UsageError(f"{path} is not an attncheck report: it does not hold a JSON object")
-                if len(data) > MAX_BYTES:
+                if max(len(data), path.stat().st_size) > MAX_BYTES:
                     raise UsageError(f"{path} is larger than the limit of {MAX_BYTES >> 20:,} MiB")
         except (EOFError, zlib.error):
             raise UsageError(f"{path} is truncated or damaged") from None
-    return bytes(data)
+    return data
 
 
 def write_report(report: Report, folder: str | os.PathLike[str], *, baseline: Report | None = None) -> None:

@@ -145,7 +145,7 @@ def verdict(report: Report, changes: Diff | None = None) -> str:
     """The exit status in one sentence."""
     if problems := obstacles(report):
         return "Could not run as asked: " + "; ".join(problems)
-    counts = Counter(result.status for result in report.results)
+    counts: Counter[str] = Counter(result.status for result in report.results)
     faults = sum(counts[status] for status in FAULTS)
     figures = f"{sum(counts[status] for status in PASSED):,} passed, {faults:,} failed"
     figures += "".join(f", {counts[s]:,} {s}" for s in ("known", "unsupported", "skipped") if counts[s])

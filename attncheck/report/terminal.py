@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from attncheck.report.diff import Diff, entries
@@ -31,7 +29,7 @@ def print_report(
     """`changes`, the diff from a baseline, is printed too and decides the last line."""
     backends = tallies(report)
     if backends:
-        console.print(_table(backends))
+        console.print(_table(backends), soft_wrap=True)
     _print_groups(failure_groups(report.results), report, console, Path(folder) if folder else None)
     _print_harness_faults(report, console)
     asides = [
@@ -58,20 +56,21 @@ def _print_block(console: Console, lines: Iterable[Text]) -> None:
         console.print(Text("\n").join(block), soft_wrap=True)
 
 
-def _table(backends: list[Tally]) -> Table:
+def _table(backends: list[Tally]) -> Text:
+    """Laid out here, since a rich Table would fold names and figures to fit a narrow log."""
     shown = [s for s in STATUSES if s in ("pass", "fail") or any(tally.counts[s] for tally in backends)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("backend", overflow="fold")
-    for heading in (*shown, "judged"):
-        table.add_column(heading, justify="right", overflow="fold")
-    table.add_column("grade", overflow="fold")
+    rows = [[Text(heading, "bold") for heading in ("backend", *shown, "judged", "grade")]]
     for tally in backends:
         counts = (
             Text(f"{tally.counts[s]:,}", _COLOURS.get(s, "bold red")) if tally.counts[s] else Text("-", "dim")
             for s in shown
         )
-        table.add_row(Text(one_line(tally.info.name)), *counts, Text(tally.share), Text(one_line(tally.grade) or "-"))
-    return table
+        rows.append([Text(one_line(tally.info.name)), *counts, Text(tally.share), Text(one_line(tally.grade) or "-")])
+    for position, column in enumerate(list(zip(*rows, strict=True))[:-1]):
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.align("right" if position else "left", width)
+    return Text("\n").join(Text("  ").join(row) for row in rows)
 
 
 def _print_failure(console: Console, heading: tuple[str, str, str, str], lines: list[Line], style: str) -> None:

@@ -1,0 +1,91 @@
+import random
+
+import pytest
+from msgspec.structs import replace
+from report.samples import CASES, good, report, result, results
+
+from attncheck.report import markdown
+from attncheck.report.diff import diff
+from attncheck.report.model import BackendInfo
+from attncheck.report.summary import exit_status, finish, tallies
+
+A, B = CASES[:2]
+TWO = [BackendInfo("mine", "mine"), BackendInfo("narrow", "narrow")]
+
+
+@pytest.mark.parametrize(
+    ("listed", "settings", "status"),
+    [
+        ([result(A), result(B, "unsupported")], {}, 0),
+        ([result(A, "known"), result(B, "fixed")], {}, 0),
+        *(([result(A), result(B, fault)], {}, 1) for fault in ("fail", "error", "crash", "timeout")),
+        ([result(A, "fail"), result(B, "skipped", harness_fault=True)], {}, 2),
+        ([], {}, 2),
+        ([result(A, "unsupported"), result(B, "skipped")], {}, 2),
+        ([result(A)], {"backends": TWO}, 2),
+        ([result(A)], {"backends": TWO, "shard": (1, 2)}, 0),
+        ([result(A)], {"backends": [TWO[0], BackendInfo("absent", "absent", "not installed")]}, 0),
+        ([result(A)], {"stopped": "interrupted"}, 2),
+        ([result(A, "fail")], {"backends": TWO, "stopped": "--max-failures"}, 1),
+    ],
+)
+def test_exit_status(listed, settings, status):
+    assert exit_status(report(listed, **settings)) == status
+
+
+def test_against_a_baseline_only_a_regression_exits_1():
+    old, worse = report([result(A), result(B, "fail")]), report([result(A, "unsupported"), result(B)])
+    assert exit_status(old, diff(old, old)) == 0
+    assert exit_status(worse, diff(old, worse)) == 1
+    partial = replace(old, run=replace(old.run, stopped="interrupted"))
+    assert exit_status(partial, diff(old, partial)) == 2
+
+
+def eager_where(condition):
+    return [result(case, measurements={"out": good(fused_sigmas=40 if condition(case) else 2)}) for case in CASES]
+
+
+def test_finish_is_canonical_and_idempotent():
+    finished = report(eager_where(lambda case: case.kv_len == 640) + results(check="backward"))
+    shuffled = random.Random(0).sample(finished.results, len(finished.results))
+    assert finish(replace(finished, results=shuffled)) == finished
+    assert finished.summary["pass"] == 2 * len(CASES)
+
+
+def test_lost_precision_in_some_cases_is_a_warning_with_their_selector():
+    listed = eager_where(lambda case: case.kv_len == 640 and case.group > 1)
+    (warning,) = report(listed).warnings
+    assert "kv_len=640,group>1" in warning
+    assert not report(listed, backends=[BackendInfo("mine", "mine", precision="eager")]).warnings
+    assert not report(eager_where(lambda case: case.kv_len > 1)).warnings
+
+
+def test_a_low_judged_share_is_a_warning():
+    (warning,) = report(results(lambda case: case not in CASES[:12], "unsupported")).warnings
+    assert "12 of 392 results (3%)" in warning
+
+
+@pytest.mark.parametrize(
+    ("listed", "grade"),
+    [
+        (results(), "fused"),
+        (eager_where(lambda case: case == A), "eager"),
+        ([result(A), result(B, "fail")], "none"),
+        ([result(A, measurements={"out": good(sigmas=9, fused_sigmas=50)})], "none"),
+        ([result(A, "unsupported")], ""),
+    ],
+)
+def test_the_grade_is_the_tightest_class_met(listed, grade):
+    assert tallies(report(listed))[0].grade == grade
+
+
+def test_the_matrix_tells_support_from_faults():
+    listed = results(lambda case: case.group > 1, backend="wrong")
+    listed += results(lambda case: case.group > 1, "unsupported", backend="narrow")
+    listed += results(lambda case: case == A, "known", backend="listed")
+    lines = markdown.matrix(report(listed)).replace("&nbsp;", " ").splitlines()
+    head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines[:5])
+    wrong, narrow, known = (dict(zip(head, row, strict=True)) for row in rows)
+    assert (wrong["gqa"], wrong["forward"], wrong["grade"]) == ("**✗ 0%**", "**✗ 50%**", "none")
+    assert (narrow["gqa"], narrow["bf16"], narrow["judged"]) == ("–", "✓", "196")
+    assert (known["fp16"], known["bf16"], known["faults"]) == ("99%", "✓", "1 known")
