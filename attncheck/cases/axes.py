@@ -123,7 +123,7 @@ AXES: dict[str, Callable[[object], Any]] = {
     "page_size": _integer(1),
     "pages": _choice("shuffled ordered shared"),
     "cache": _choice("none int4 int4_g8 fp8"),
-    "descale": _choice("tensor head none"),
+    "descale": _choice("tensor head amax none"),
     "quantize": _choice("none e4m3", e4m3=_FP8["e4m3"]),
     "layout": _choice(
         "contiguous bshd bhsd sbhd 3d 5d qkv sliced broadcast v_transposed strided unaligned"

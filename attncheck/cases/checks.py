@@ -13,13 +13,18 @@ def has_gradients(case: Case) -> bool:
     return not case.paged and case.cache == "none"
 
 
+def has_diagonal(case: Case) -> bool:
+    """Whether a query's result depends on its position among the keys."""
+    return case.causal != "none" or case.windowed or case.chunk > 0 or case.alibi != "none"
+
+
 def _repeatable(case: Case) -> bool:
     return case.dropout == 0 and not case.empty
 
 
 def _accepts_probes(case: Case) -> bool:
     """Whether V can be replaced by one-hot rows that reach the kernel unchanged."""
-    return not case.empty and case.cache == "none" and not (case.paged and case.pages == "shared")
+    return not case.empty and not (case.paged and case.pages == "shared")
 
 
 APPLIES: dict[str, Callable[[Case], bool]] = {
@@ -31,7 +36,7 @@ APPLIES: dict[str, Callable[[Case], bool]] = {
     "determinism": _repeatable,
     "bounds": _repeatable,
     "invariance": _repeatable,
-    "merge": lambda c: _repeatable(c) and c.causal == "none" and not (c.windowed or c.chunk or c.alibi != "none"),
+    "merge": lambda c: _repeatable(c) and c.kv_len > 1 and not (has_diagonal(c) or c.sinks or c.packed_queries),
     "stream": _repeatable,
     "graph": _repeatable,
     "compile": _repeatable,

@@ -1,0 +1,139 @@
+"""The interface between attncheck and a kernel."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.refusal import describe, is_deliberate
+from attncheck.cases import Case, Selector
+from attncheck.cases.features import features_of
+from attncheck.errors import Unsupported
+from attncheck.inputs import Call, Outputs
+
+# A kernel may turn these down with any clean exception.
+AWKWARD = Selector(
+    "layout=sbhd|broadcast|v_transposed|strided|unaligned|huge_batch|huge_seq|huge_head;"
+    "do_layout=strided|broadcast; scores=0"
+)
+_selector = functools.cache(Selector)
+
+
+class Backend:
+    """An adapter: declarations of what a kernel supports, and `forward`.
+
+    An adapter only translates. It never repairs, pads, makes contiguous or falls back to another kernel, since that
+    hides the faults that attncheck looks for.
+    """
+
+    # What it supports. A case needs its dtype and all its features (`attncheck.cases.features`) to be listed.
+    devices: Collection[str] = ("cpu", "cuda")
+    dtypes: Collection[str] = ("fp32", "fp16", "bf16")
+    features: Collection[str] = ("dense",)
+    # Selector to reason, for the cases that are left out all the same. The selector "" is every case.
+    limits: Mapping[str, str] = MappingProxyType({})
+    lse_limits: Mapping[str, str] = MappingProxyType({"": "returns no LSE"})
+    backward_limits: Mapping[str, str] = MappingProxyType({})
+    check_limits: Mapping[str, str] = MappingProxyType({})  # name of a check to the reason why it cannot run
+    refusals: Sequence[str] = ()  # patterns of the messages with which the library cleanly turns a call down
+    promises: Collection[str] = ()  # of "graph" and "compile": an exception there is a fault, not `unsupported`
+
+    # Its conventions.
+    layout: str = "bshd"  # or "bhsd": the order in which its inputs are contiguous
+    precision: str = ""  # as `Precision` writes it; undeclared kernels are held to `eager`
+    dead_lse: Sequence[float] = (-math.inf,)  # what the LSE of a row without keys may be; empty: anything
+    dead_output: str = "zero"  # or "any", for kernels that mask with a finite number
+    deterministic_backward: str = "never"  # or "always", or "flag": where `Case.deterministic` is set
+    nan_in_unused_slots: bool = False  # whether cache slots that no sequence uses may hold NaN
+    dropout_step: float = 1 / 256  # how far the keep rate may be from 1 - p
+    returns_keep: bool = False  # whether `forward` answers `Call.return_keep`
+    differentiable_lse: bool = False
+
+    # Its cost.
+    max_scores: float = math.inf  # larger cases are skipped: for kernels under an interpreter
+    compiles_per_shape: bool = False  # gets only a suite's `compile_share` of the cases
+    compile_seconds: float = 0.0  # a first call may take this long, if that is more than the usual allowance
+
+    packages: Sequence[str] = ()  # distributions whose versions the report records
+    device: torch.device
+
+    def setup(self) -> None:
+        """Imports the library, once `device` is set. Any exception makes the backend unavailable, with that reason."""
+
+    def forward(self, call: Call) -> Outputs:
+        """`out`, shaped like `call.q` with V's last size; and if `call.return_lse`, the natural-log `lse`."""
+        raise NotImplementedError
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        """Adds the gradients under `call.do`. By default they come from autograd."""
+        if not outputs.out.requires_grad:
+            raise Unsupported("has no backward: the output does not require grad")
+        inputs = call.differentiable()
+        grads = torch.autograd.grad(outputs.out, list(inputs.values()), call.do, allow_unused=True)
+        # Autograd says None for an input that the output does not depend on, which is a claim that it is zero.
+        pairs = zip(inputs.items(), grads, strict=True)
+        return outputs.replace(**{name: torch.zeros_like(x) if grad is None else grad for (name, x), grad in pairs})
+
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
+        """The gradients from an output and LSE that were computed elsewhere, as ring attention needs them."""
+        raise Unsupported("has no backward that takes an output and its LSE")
+
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs | None:
+        """The library's own way to join partial results (B, Sq, H, Dv) and (B, H, Sq), if it has one."""
+        return None
+
+    def unsupported(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
+        """Why this kind of call is not supported, or ""."""
+        if case.dtype not in self.dtypes:
+            return f"no {case.dtype}"
+        for feature in features_of(case):
+            if feature not in self.features and (gradients or feature != "bias_grad"):
+                return f"no {feature}"
+        tables = [self.limits, self.lse_limits if lse else {}, self.backward_limits if gradients else {}]
+        return next((why for table in tables for text, why in table.items() if _selector(text).matches(case)), "")
+
+    def refusal(self, error: Exception, case: Case) -> str:
+        """The reason, if the exception is a clean refusal; "" makes it an `error`."""
+        if isinstance(error, Unsupported):
+            return str(error) or "refused"
+        listed = any(re.search(pattern, str(error)) for pattern in self.refusals)
+        return describe(error) if listed or (AWKWARD.matches(case) and is_deliberate(error)) else ""
+
+    def dispatched(self) -> str:
+        """The kernel that served the last call, where the library chooses between several."""
+        return ""
+
+    def versions(self) -> dict[str, str]:
+        found = {}
+        for package in self.packages:
+            try:
+                found[package] = importlib.metadata.version(package)
+            except importlib.metadata.PackageNotFoundError:
+                continue
+        return found
+
+    def conventions(self) -> dict[str, str]:
+        """For the report. A change between two runs shows in their diff."""
+        found = {"layout": self.layout, "dead_output": self.dead_output}
+        if "" not in self.lse_limits:
+            found["dead_lse"] = " or ".join(f"{value:g}" for value in self.dead_lse) or "any"
+        return found
+
+    def notes(self) -> list[str]:
+        """What a user should know about how the backend is run."""
+        return []
+
+    def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
+        """Python source that calls the kernel without attncheck, for reproducer scripts; None if there is none.
+
+        It holds its own imports, reads variables named as the fields of `Call` (`q`, `cu_seqlens_q`, `scale`...), and
+        sets `out` and, if asked, `lse` as `forward` would. Unless it sets `dq`, `dk` and `dv`, autograd gives them.
+        """
+        return None

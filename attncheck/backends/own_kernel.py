@@ -1,0 +1,81 @@
+"""attncheck's own Triton kernel: the one backend that supports every feature."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.base import Backend
+from attncheck.backends.interpreted import mark_interpreted
+from attncheck.cases import Case
+from attncheck.cases.features import FEATURES
+from attncheck.inputs import DTYPES, Call, Outputs
+
+# Options that the kernel and `Call` have under the same name.
+_SAME_NAME = (
+    *("window", "chunk", "mask", "scale", "bias", "softcap", "sinks", "dropout", "cu_seqlens_q", "cu_seqlens_k"),
+    *("kv_lens", "kv_starts", "page_table", "q_descale", "k_descale", "v_descale", "k_scale", "v_scale"),
+)
+
+
+def _modes(case: Case, max_q_len: int, max_kv_len: int) -> dict[str, Any]:
+    return {
+        "causal": None if case.causal == "none" else case.causal,
+        "max_seqlen_q": max_q_len if case.packed_queries else None,
+        "max_seqlen_k": max_kv_len if case.storage in ("packed", "gappy") else None,
+        "quantize": None if case.quantize == "none" else case.quantize,
+        "splits": case.splits,
+    }
+
+
+def _options(call: Call) -> dict[str, Any]:
+    options = {name: getattr(call, name) for name in _SAME_NAME} | _modes(call.case, call.max_q_len, call.max_kv_len)
+    return options | {"causal": call.causal if call.is_causal else None, "alibi_slopes": call.alibi}
+
+
+class OwnKernel(Backend):
+    dtypes = tuple(DTYPES)
+    features = tuple(FEATURES)
+    limits = {"dim>576; v_dim>512": "dim is at most 576, and v_dim 512"}  # noqa: RUF012
+    lse_limits: dict[str, str] = {}  # noqa: RUF012
+    promises = ("graph", "compile")
+    precision = "fused"
+    deterministic_backward = "always"
+    nan_in_unused_slots = True
+    differentiable_lse = True
+    packages = ("triton",)
+
+    def setup(self) -> None:
+        if self.device.type == "cpu":
+            mark_interpreted(self)
+        from attncheck.kernels import attention, attention_backward, merge
+
+        self._attention, self._backward, self._merge = attention, attention_backward, merge
+
+    def forward(self, call: Call) -> Outputs:
+        q, k, v, options = call.q, call.k, call.v, _options(call)
+        if call.case.fp8 and call.do is not None:  # autograd would round the gradients to fp8, so they are explicit
+            seed = int(torch.randint(2**31, ())) if call.dropout else None
+            with torch.no_grad():
+                return Outputs(*self._attention(q, k, v, **options, seed=seed, return_lse=True), state=seed)
+        result = self._attention(q, k, v, **options, return_lse=call.return_lse)
+        return Outputs(*result) if call.return_lse else Outputs(result)
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        if not call.case.fp8:
+            return super().backward(call, outputs)
+        assert outputs.lse is not None
+        return self.backward_from(call, outputs.out, outputs.lse, outputs.state)
+
+    @torch.no_grad()
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor, seed: int | None = None) -> Outputs:
+        return Outputs(
+            out, lse, *self._backward(call.do, call.q, call.k, call.v, out, lse, **_options(call), seed=seed)
+        )
+
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs:
+        return Outputs(*self._merge(outs, lses))
+
+    def notes(self) -> list[str]:
+        return ["runs under Triton's interpreter, on the smaller cases"] if self.device.type == "cpu" else []

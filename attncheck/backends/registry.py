@@ -1,0 +1,147 @@
+"""Which backends exist, and how a worker makes one from what the user typed."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import inspect
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attncheck.backends.libraries import LIBRARIES, Entry
+from attncheck.errors import Unsupported, UsageError, suggest
+from attncheck.loading import load_object
+
+if TYPE_CHECKING:
+    import torch
+
+    from attncheck.backends.base import Backend
+
+ENTRY_POINT_GROUP = "attncheck.backends"
+AUTOTUNE_MODES = ("first", "every", "native")
+
+_OWN = {
+    "sdpa-math": Entry("sdpa:Math"),
+    "sdpa-flash": Entry("sdpa:Flash"),
+    "sdpa-efficient": Entry("sdpa:Efficient"),
+    "sdpa-cudnn": Entry("sdpa:Cudnn"),
+    "torch-flash": Entry("torch_flash:FlashOp"),
+    "torch-varlen": Entry("torch_flash:Varlen"),
+    "flex": Entry("flex:Flex", by_default_on=("cuda",)),  # on a CPU, each variant is a C++ build
+    "flex-eager": Entry("flex:EagerFlex", by_default_on=()),
+    "triton": Entry("own_kernel:OwnKernel", install="pip install triton"),
+}
+
+
+def entries() -> dict[str, Entry]:
+    """Built-in backends, then those that other packages register."""
+    built_in = {
+        name: entry.replace(target=f"attncheck.backends.{entry.target}") for name, entry in (_OWN | LIBRARIES).items()
+    }
+    plugins = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return built_in | {point.name: Entry(point.value) for point in plugins if point.name not in built_in}
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """All that a worker needs to make a backend. It holds no torch object and can be pickled."""
+
+    name: str  # in results
+    text: str  # as given to --backend
+    pickled: bytes = b""  # a function or `Backend` that has no importable name
+    args: Mapping[str, Any] = field(default_factory=dict)  # --arg, for bare functions
+    autotune: str = "first"
+    conventions: Mapping[str, str] = field(default_factory=dict)  # found earlier: a bare function is held to them
+
+    @classmethod
+    def parse(cls, text: str) -> BackendSpec:
+        """`NAME`, `file.py:function`, `package.module:function`, or `FORWARD+BACKWARD` of two names."""
+        text = text.strip()
+        known = entries()
+        if ":" in text:
+            where, _, name = text.rpartition(":")
+            if where.endswith(".py") and not Path(where).is_file():
+                raise UsageError(f"backend {text}: there is no file {where}")
+            return cls(f"{Path(where).name}:{name}" if where.endswith(".py") else text, text)
+        if text.endswith(".py"):
+            raise UsageError(f"backend {text}: name the function too, as in {text}:attention")
+        names = [name if name in known else name.lower().replace("_", "-") for name in text.split("+", 1)]
+        for name in names:
+            if name not in known:
+                raise UsageError(f"unknown backend {name!r}; {suggest(name, known)} (or give file.py:function)")
+        return cls("+".join(names), "+".join(names))
+
+    @property
+    def built_in(self) -> bool:
+        return not self.pickled and ":" not in self.text
+
+    @property
+    def entry(self) -> Entry:
+        """A user's code may change global state, so it gets a worker of its own."""
+        return entries()[self.text.partition("+")[0]] if self.built_in else Entry(self.text, worker="user")
+
+
+def load_backend(spec: BackendSpec, device: torch.device) -> Backend:
+    """The backend, set up. Raises `Unsupported` if it is not available here, `UsageError` if the user's is broken."""
+    from attncheck.backends.refusal import describe
+
+    if not spec.built_in:
+        return _prepared(
+            _instance(pickle.loads(spec.pickled) if spec.pickled else load_object(spec.text), spec), device
+        )
+    if "+" in spec.text:
+        from attncheck.backends.paired import Paired
+
+        return _prepared(Paired(*(load_backend(BackendSpec.parse(n), device) for n in spec.text.split("+"))), device)
+    try:
+        return _prepared(_instance(load_object(spec.entry.target), spec), device)
+    except Unsupported:
+        raise
+    except Exception as error:  # a missing or broken library must never break a run
+        cause = error.__cause__ if isinstance(error, UsageError) and error.__cause__ else error
+        raise Unsupported(describe(cause) + (f"; {spec.entry.install}" if spec.entry.install else "")) from error
+
+
+def _instance(target: Any, spec: BackendSpec) -> Backend:
+    from attncheck.backends.base import Backend
+
+    if isinstance(target, type) and issubclass(target, Backend):
+        return target()
+    if isinstance(target, Backend):
+        return target
+    from attncheck.backends.function import from_callable
+
+    return from_callable(target, spec)
+
+
+def _prepared(backend: Backend, device: torch.device) -> Backend:
+    if device.type not in backend.devices:
+        raise Unsupported(f"runs on {' or '.join(backend.devices)}, not on {device.type}")
+    backend.device = device
+    backend.setup()
+    return backend
+
+
+def user_sources() -> list[Path]:
+    """The source files of every imported module that is not part of an installed package or of Python."""
+    import sysconfig
+
+    installed = (*(sysconfig.get_path(n) for n in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
+    names = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
+    files = {name for name in names if isinstance(name, str) and not name.startswith(installed)}
+    return sorted(Path(name) for name in files if "site-packages" not in name and Path(name).is_file())
+
+
+def source_hash(spec: BackendSpec) -> str:
+    """Changes whenever the code behind a loaded backend does, the files that it imported included."""
+    if spec.built_in:
+        package = Path(__file__).parents[1]
+        files = sorted(package.glob("kernels/*.py")) if "triton" in spec.text.split("+") else []
+    else:
+        files = user_sources()
+    digests = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files)
+    return hashlib.sha256(b"".join([spec.pickled, *digests])).hexdigest()[:16]

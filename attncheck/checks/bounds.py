@@ -1,0 +1,54 @@
+"""`bounds`: the kernel reads nothing but its inputs, and writes nothing but its outputs."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from attncheck.checks.trial import Outcome, Trial, same_bits
+from attncheck.inputs import Call, gather
+from attncheck.inputs.layouts import FILLER
+
+_ALL_ONES = 0xFF  # bytes of this read as NaN in every float format
+
+
+def bounds(trial: Trial) -> Outcome:
+    gradients = trial.has_gradients
+    usual = trial.trained if gradients else trial.plain
+    unused = math.nan if trial.backend.nan_in_unused_slots else -FILLER
+    call = trial.store(gradients=gradients, guarded=True, unused=unused)
+    watched = call.tensors() | {f"the memory around an input ({i})": x for i, x in enumerate(call.buffers)}
+    before = {name: x.detach().clone() for name, x in watched.items()}
+
+    with _poisoned_allocator(call):
+        outputs = trial.execute(call)
+    for name, x in watched.items():
+        if not same_bits(x, before[name]):
+            return Outcome("fail", f"the call overwrote {name.partition(' (')[0]}")
+    context = "with NaN around the inputs and in recycled memory"
+    return trial.agrees(gather(outputs, call, trial.problem), usual, context)
+
+
+@contextmanager
+def _poisoned_allocator(call: Call) -> Iterator[None]:
+    """Whatever the kernel allocates without clearing it holds NaN."""
+    if call.q.device.type == "cuda":
+        # The caching allocator hands freed blocks out again: free a few of each size that a kernel may want.
+        rows = math.prod(call.q.shape[:-1])
+        counts = (call.q.numel(), call.k.numel(), call.v.numel(), rows * call.v.shape[-1], rows)
+        sizes = [count * width for count in counts for width in (2, 4)] + [2**20, 2**24]
+        blocks = [torch.full((n,), _ALL_ONES, dtype=torch.uint8, device=call.q.device) for n in sizes * 3]
+        del blocks
+        yield
+        return
+    # On a GPU this switch would also change which kernel runs. It makes `torch.empty` fill with NaN.
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)

@@ -1,0 +1,95 @@
+"""`invariance`: the same problem, put to the kernel in another way, has the same answer."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from attncheck.cases.checks import has_diagonal
+from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs
+
+
+def invariance(trial: Trial) -> Outcome:
+    trial.require_right(trial.plain)
+    return first_failure(_variants(trial))
+
+
+def _variants(trial: Trial) -> Iterator[Outcome | None]:
+    case = trial.case
+    if case.paged:
+        got = trial.run_variant(trial.problem, pages="shuffled", seed=case.seed + 1)
+        yield _exactly(trial, got, "when pages are moved together with their table entries")
+    if case.storage in ("paged", "gappy") or (case.storage == "packed" and case.lengths == "full"):
+        got = trial.run_variant(trial.problem, storage="padded")
+        yield got and trial.agrees(got, trial.plain, f"with padded instead of {case.storage} keys")
+    if case.batch > 1 or case.storage != "dense":
+        yield _sequence_alone(trial)
+    if case.batch > 1 and case.cache == "none" and case.quantize == "none":
+        yield _other_neighbours(trial)
+    if case.storage == "dense" and case.q_len > 1:
+        yield _in_steps(trial)
+    yield _equal_keys(trial)
+
+
+def _exactly(trial: Trial, got: Outputs | None, context: str) -> Outcome | None:
+    if got is None:
+        return None
+    return Outcome("pass") if same_bits(got.out, trial.plain.out) else Outcome("fail", f"out changes {context}")
+
+
+def _patched(trial: Trial, at: tuple[int | slice, ...], piece: Tensor) -> Outputs:
+    out = trial.plain.out.clone()
+    out[at] = piece
+    return Outputs(out)
+
+
+def _sequence_alone(trial: Trial) -> Outcome | None:
+    """The last sequence that is not empty, as a dense batch of one."""
+    index, (queries, keys) = [(i, pair) for i, pair in enumerate(trial.problem.lengths) if all(pair)][-1]
+    alone = trial.problem.part(slice(index, index + 1), slice(queries), slice(keys)).replace(q_lens=None, kv_lens=None)
+    got = trial.run_variant(alone, storage="dense")
+    if got is None:
+        return None
+    whole = _patched(trial, (index, slice(queries)), got.out[0])
+    outcome = trial.agrees(whole, trial.plain, "when a sequence is run alone and dense")
+    outcome.figures["batch_invariant"] = float(same_bits(whole.out, trial.plain.out))  # reported, not required
+    return outcome
+
+
+def _other_neighbours(trial: Trial) -> Outcome | None:
+    problem = trial.problem
+    index = max(range(len(problem.lengths)), key=lambda i: min(problem.lengths[i]))
+    others = (torch.arange(problem.shape[0], device=problem.q.device) != index).view(-1, 1, 1, 1)
+    # Flipped signs and positions are as exact in every dtype as the values were.
+    q, k, v = (torch.where(others, -x.flip(1), x) for x in (problem.q, problem.k, problem.v))
+    got = trial.run_variant(problem.replace(q=q, k=k, v=v))
+    context = "when the other sequences of the batch change"
+    return got and trial.agrees(_patched(trial, (index,), got.out[index]), trial.plain, context)
+
+
+def _in_steps(trial: Trial) -> Outcome | None:
+    """Two chunks of prefill and one step of decode, each against the keys up to its own end."""
+    problem, case = trial.problem, trial.case
+    offset = case.kv_len - case.q_len
+    if has_diagonal(case) and (case.causal == "none" or offset < 0 or (case.causal == "top_left" and offset)):
+        return None
+    pieces = []
+    for start, stop in pairwise(sorted({0, case.q_len // 2, case.q_len - 1, case.q_len})):
+        step = problem.part(rows=slice(start, stop))
+        if has_diagonal(case):
+            step = step.part(keys=slice(stop + offset)).replace(causal="bottom_right")
+        if (got := trial.run_variant(step)) is None:
+            return None
+        pieces.append(got.out)
+    return trial.agrees(Outputs(torch.cat(pieces, 1)), trial.plain, "with the queries in chunks, the last one alone")
+
+
+def _equal_keys(trial: Trial) -> Outcome | None:
+    problem = trial.problem
+    flat = problem.replace(k=problem.k[:, :1].expand_as(problem.k), do=None, independent_rows=False)
+    got = trial.run_variant(flat, values="equal_keys")
+    expected = Expected(flat)
+    return got and Outcome.of(trial.judge(got, expected=expected), got, expected, "with all keys equal")

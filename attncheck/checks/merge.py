@@ -1,0 +1,136 @@
+"""`merge`: partial results over parts of the keys, joined by their LSEs, equal the whole."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.checks.trial import Outcome, Trial, first_failure
+from attncheck.errors import Unsupported
+from attncheck.expected import Expected
+from attncheck.inputs import Call, Outputs, Problem, gather
+
+
+@dataclass
+class _Part:
+    problem: Problem
+    call: Call
+    outputs: Outputs  # as the backend gave them, still attached to autograd
+
+    @property
+    def lse(self) -> Tensor:
+        """With -inf in rows without keys, whatever the backend's own mark for those."""
+        assert self.outputs.lse is not None
+        return self.outputs.lse.float().masked_fill(~ref.live_rows(self.problem), -math.inf)
+
+
+def merge(trial: Trial) -> Outcome:
+    trial.require_right(trial.run(return_lse=True))
+    return first_failure(_variants(trial))
+
+
+def _variants(trial: Trial) -> Iterator[Outcome | None]:
+    case = trial.case
+    plain_gradients = trial.has_gradients and not (case.fp8 or case.bias_grad or case.quantize != "none")
+    parts = _run_parts(trial, gradients=plain_gradients)
+    if not parts:
+        return
+    joined = _join(trial, [part.outputs.out for part in parts], [part.lse for part in parts])
+    yield _judged(trial, joined, trial.expected, "joined from parts")
+    if plain_gradients and (grads := _gradients(trial, parts, joined)):
+        yield _judged(trial, grads, trial.expected, "through joined parts")
+
+    assert joined.lse is not None
+    twice = _join(trial, [joined.out.detach()] * 2, [joined.lse.detach()] * 2)
+    assert twice.lse is not None
+    yield _judged(trial, Outputs(twice.out, twice.lse - math.log(2)), trial.expected, "joined with itself, less ln 2")
+    if case.storage == "dense" and case.batch > 1 and case.mask == case.bias == case.cache == "none" and not case.fp8:
+        yield _shared_prefix(trial)
+
+
+def _judged(trial: Trial, got: Outputs, expected: Expected, context: str) -> Outcome:
+    got = Outputs(**{name: x.detach() for name, x in got.tensors().items()})
+    # The parts come back rounded to the output dtype, whatever the backend's class.
+    verdict = trial.rule.judge(got, expected, trial.precision.replace(half_splits=True))
+    return Outcome.of(verdict, got, expected, context)
+
+
+def _run_part(trial: Trial, problem: Problem, *, gradients: bool = False) -> _Part | None:
+    has_empty = any(not keys for _, keys in problem.lengths) and problem.shape[0] > 1
+    case = trial.variant(problem, **({"lengths": "empty"} if has_empty else {}))
+    if case is None or trial.declined(case, lse=True, gradients=gradients):
+        return None
+    call = trial.store(problem, case, gradients=gradients, return_lse=True)
+    try:
+        return _Part(problem, call, trial.execute(call, backward=False))
+    except Unsupported:
+        return None
+
+
+def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
+    """Two uneven parts; for a kernel that takes only whole tiles, two halves."""
+    kv_len = trial.case.kv_len
+    for cut in (max(kv_len // 3, 1), kv_len // 2):
+        keys = (slice(cut), slice(cut, None))
+        parts = [_run_part(trial, trial.problem.part(keys=part), gradients=gradients) for part in keys]
+        if all(parts):
+            return [part for part in parts if part]
+    return []
+
+
+def _join(trial: Trial, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs:
+    """By the library's own function if it has one, which is then given two empty parts as well."""
+    nothing = [torch.zeros_like(outs[0])] * 2, [torch.full_like(lses[0], -math.inf)] * 2
+    with trial.blamed(), torch.enable_grad():
+        own = trial.backend.merge([*nothing[0], *outs], [*nothing[1], *lses])
+    if own is not None:
+        return own
+    with torch.enable_grad():
+        stacked = torch.stack(list(lses)).double()  # (parts, B, H, Sq)
+        dead = (stacked == -math.inf).all(0)
+        stacked = stacked.masked_fill(dead, 0)
+        weights = (stacked.softmax(0) * ~dead).transpose(2, 3)[..., None]
+        parts = torch.stack(list(outs)).masked_fill(weights == 0, 0)  # a part may leave its empty rows undefined
+        return Outputs(
+            (weights * parts).sum(0).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(dead, -math.inf).float()
+        )
+
+
+def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | None:
+    """Through a differentiable LSE; or as ring attention does, by giving each part the whole's output and LSE."""
+    assert joined.lse is not None
+    backend, each = trial.backend, []
+    if backend.differentiable_lse:
+        inputs = [x for part in parts for x in (part.call.q, part.call.k, part.call.v)]
+        with trial.blamed():
+            grads = torch.autograd.grad(joined.out, inputs, trial.problem.do)
+        each = [Outputs(joined.out, joined.lse, *grads[i : i + 3]) for i in range(0, len(grads), 3)]
+    else:
+        lse = joined.lse.detach().masked_fill(joined.lse == -math.inf, next(iter(backend.dead_lse), -math.inf))
+        try:
+            with trial.blamed():
+                each = [backend.backward_from(part.call, joined.out.detach(), lse) for part in parts]
+        except Unsupported:
+            return None
+    logical = [gather(got, part.call, part.problem).tensors() for got, part in zip(each, parts, strict=True)]
+    dk, dv = (torch.cat([got[name] for got in logical], 1) for name in ("dk", "dv"))
+    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), dk=dk, dv=dv)
+
+
+def _shared_prefix(trial: Trial) -> Outcome | None:
+    """All sequences' queries attend to a common prefix in one call, and each to the rest of its own keys in another."""
+    problem, cut = trial.problem.replace(do=None, ignore_rows=None), trial.case.kv_len // 2
+    batch, heads, q_len, _ = problem.shape
+    k, v = (torch.cat((x[:1, :cut].expand(batch, -1, -1, -1), x[:, cut:]), 1) for x in (problem.k, problem.v))
+    whole = problem.replace(k=k, v=v)
+    prefix = _run_part(trial, whole.part(slice(1), keys=slice(cut)).replace(q=whole.q.flatten(0, 1)[None]))
+    rest = _run_part(trial, whole.part(keys=slice(cut, None)))
+    if prefix is None or rest is None:
+        return None
+    out = prefix.outputs.out.reshape(rest.outputs.out.shape)
+    lse = prefix.lse.reshape(heads, batch, q_len).transpose(0, 1).contiguous()
+    joined = _join(trial, [out, rest.outputs.out], [lse, rest.lse])
+    return _judged(trial, joined, Expected(whole), "joined from a shared prefix and each sequence's own keys")

@@ -1,0 +1,77 @@
+"""Reading from a kernel which keys it used.
+
+With Q = 0 every visible key has the same weight. If V is an identity block over some keys and zero elsewhere, an output
+element is not zero exactly where that key was used. The block slides along the keys. One-hot dO reads the backward's
+mask from dV in the same way.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attncheck.checks.trial import Trial
+from attncheck.inputs import Call, Outputs, Problem, gather
+from attncheck.inputs.quantize import spread
+
+_AMPLITUDE = 7.0  # exact in both fp8 formats, and the top code of an int4 cache
+
+
+def seed_generators(seed: int) -> None:
+    """Every generator from which a kernel might take its dropout seed."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _identity_block(like: Tensor, first: int) -> Tensor:
+    """Shaped like (B, S, H, D): 1 where position == first + channel."""
+    position, channel = (torch.arange(like.shape[axis], device=like.device) for axis in (1, 3))
+    return (position[:, None, None] == first + channel).to(like.dtype).expand_as(like)
+
+
+def probe_problem(problem: Problem, first_key: int) -> Problem:
+    """The same options, with nothing left that could make a visible key's weight underflow."""
+    v = _identity_block(problem.v, first_key) * _AMPLITUDE
+    bias = problem.bias
+    return problem.replace(
+        q=torch.zeros_like(problem.q),
+        v=v if problem.descales is None else v * spread(problem.descales[2], v),
+        do=None if problem.do is None else _identity_block(problem.do, 0),
+        bias=None if bias is None else bias.masked_fill(bias != -math.inf, 0),
+        alibi=None if problem.alibi is None else torch.zeros_like(problem.alibi),
+        sinks=None if problem.sinks is None else torch.zeros_like(problem.sinks),
+        independent_rows=False,
+    )
+
+
+def forward_only(trial: Trial, call: Call, problem: Problem) -> Outputs:
+    """The output of a call that may have asked for gradients, without running its backward."""
+    outputs = trial.execute(call, backward=False)
+    return gather(outputs, call.replace(**{name: x.detach() for name, x in call.tensors().items()}), problem)
+
+
+def used_keys(out: Tensor, problem: Problem, first_key: int) -> Tensor:
+    """bool (B, H, Sq, keys in the block), from a probe's output."""
+    return (out != 0).transpose(1, 2)[..., : problem.shape[3] - first_key]
+
+
+def block_starts(problem: Problem) -> range:
+    return range(0, problem.shape[3], problem.v.shape[-1])
+
+
+def read_mask(
+    trial: Trial, starts: Sequence[int] | None = None, *, seed: int | None = None, gradients: bool = False
+) -> Tensor:
+    """bool (B, H, Sq, keys of the blocks at `starts`, by default all): the keys that reached each row's output."""
+    blocks = []
+    for first in block_starts(trial.problem) if starts is None else starts:
+        problem = probe_problem(trial.problem, first)
+        call = trial.store(problem, gradients=gradients)
+        if seed is not None:
+            seed_generators(seed)
+        blocks.append(used_keys(forward_only(trial, call, problem).out, problem, first))
+    return torch.cat(blocks, -1)

@@ -1,0 +1,236 @@
+"""One backend on one case: how checks call the backend, and what they return."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from attncheck.backends.base import Backend
+from attncheck.cases import Case, Selector
+from attncheck.errors import CannotJudge, Unsupported
+from attncheck.expected import Expected
+from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
+from attncheck.inputs.storage import Malformed, bits
+from attncheck.precision import Precision
+from attncheck.report.model import Measurement, Status
+from attncheck.tolerance import Rule, Verdict
+
+
+class BackendError(Exception):
+    """The backend raised something that is not a refusal."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+@dataclass
+class Outcome:
+    status: Status
+    reason: str = ""
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    figures: dict[str, float | None] = field(default_factory=dict)
+    traceback: str = ""
+    # For diagnosis: the outputs that were judged, and what they were judged against.
+    got: Outputs | None = None
+    expected: Expected | None = None
+
+    @classmethod
+    def of(cls, verdict: Verdict, got: Outputs, expected: Expected, context: str = "") -> "Outcome":
+        """`context` says under which conditions a failure came about."""
+        reason = "" if verdict.ok else f"{context}, {verdict.reason}" if context else verdict.reason
+        return cls("pass" if verdict.ok else "fail", reason, verdict.measurements, got=got, expected=expected)
+
+
+class Shared:
+    """The problem and reference of one case. Trials of other backends, layouts and modes can use the same."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.device = case.logical, device
+
+    @cached_property
+    def problem(self) -> Problem:
+        return build_problem(self.case, self.device)
+
+    @cached_property
+    def expected(self) -> Expected:
+        return Expected(self.problem)
+
+    @cached_property
+    def expected_forward(self) -> Expected:
+        """Without gradients, which are two thirds of the cost."""
+        return Expected(self.problem.replace(do=None))
+
+
+@dataclass(eq=False)
+class Trial:
+    backend: Backend
+    case: Case
+    rule: Rule = field(default_factory=Rule)
+    assume: Selector = field(default_factory=Selector)  # the user's declared limits: no call is made outside them
+    shared: Shared | None = None
+    gradients_wanted: bool = True  # False where no check will judge them
+    announce: Callable[[bool], None] = lambda inside: None  # told when the backend's code starts and ends
+    tainted: bool = False  # set by a check that may have left this process unfit for more calls
+
+    @cached_property
+    def precision(self) -> Precision:
+        return Precision.parse(self.backend.precision)
+
+    @cached_property
+    def expected(self) -> Expected:
+        shared = self.shared or Shared(self.case, self.backend.device)
+        return self.fitted(shared.expected if self.gradients_wanted else shared.expected_forward)
+
+    @property
+    def problem(self) -> Problem:
+        return self.expected.problem
+
+    def fitted(self, expected: Expected) -> Expected:
+        """For a backend that declares rows without keys undefined: those rows are not judged and get no gradient."""
+        if self.backend.dead_output == "zero" or expected.live.all():
+            return expected
+        problem, dead = expected.problem, ~expected.live.transpose(1, 2)
+        # One number stands for the whole of a broadcast dO, so no part of it can be cleared.
+        keep_do = problem.do is not None and self.case.do_layout != "broadcast"
+        do = problem.do.masked_fill(dead[..., None], 0) if keep_do and problem.do is not None else None
+        return Expected(problem.replace(ignore_rows=dead, do=do))
+
+    def declined(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
+        if not self.assume.matches(case):
+            return f"outside the declared limits: {self.assume}"
+        return self.backend.unsupported(case, lse=lse, gradients=gradients)
+
+    def require(self, case: Case, *, lse: bool = False, gradients: bool = False) -> None:
+        if reason := self.declined(case, lse=lse, gradients=gradients):
+            raise Unsupported(reason)
+        if case.scores > self.backend.max_scores:
+            raise CannotJudge("too large for Triton's interpreter; a GPU runs it")
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        """Whether a backward can be run and judged. A bare function shows that it has none only by refusing."""
+        if self.declined(self.case, gradients=True) or self.problem.do is None:
+            return False
+        try:
+            return self.trained.dq is not None
+        except (Unsupported, BackendError, Malformed):  # the `backward` check reports these
+            return False
+
+    @contextmanager
+    def blamed(self, case: Case | None = None) -> Iterator[None]:
+        """Runs the backend's code: what goes wrong in here, on the host or on the device, is the backend's doing."""
+        self.announce(True)
+        try:
+            yield
+            if self.backend.device.type == "cuda":
+                torch.cuda.synchronize()
+        except (CannotJudge, Malformed):
+            raise
+        except (Exception, SystemExit) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise CannotJudge("the backend ran out of memory") from None
+            if isinstance(error, Exception) and (reason := self.backend.refusal(error, case or self.case)):
+                raise Unsupported(reason) from None
+            raise BackendError(error) from None
+        finally:
+            self.announce(False)
+
+    def store(self, problem: Problem | None = None, case: Case | None = None, **options: Any) -> Call:
+        problem = problem or self.problem
+        if options.get("gradients") and problem.do is None:
+            raise CannotJudge("the gradient of undefined rows cannot be cleared from a broadcast dO")
+        return store(problem, case or self.case, self.backend.layout, **options)
+
+    def execute(self, call: Call, *, backward: bool = True) -> Outputs:
+        """The backend's own outputs for a call, with gradients if the call has a dO."""
+        with self.blamed(call.case), torch.set_grad_enabled(call.do is not None):
+            outputs = self.backend.forward(call)
+            if not isinstance(outputs, Outputs) or not isinstance(outputs.out, torch.Tensor):
+                raise Malformed("the backend returned no output tensor")
+            if call.do is not None and backward:
+                if outputs.out.shape != call.do.shape:
+                    raise Malformed(f"out has shape {tuple(outputs.out.shape)}, expected {tuple(call.do.shape)}")
+                outputs = self.backend.backward(call, outputs)
+        return outputs
+
+    def run(self, problem: Problem | None = None, case: Case | None = None, **options: Any) -> Outputs:
+        """One call on fresh copies, with results in the problem's shapes. `options` are those of `inputs.store`."""
+        call = self.store(problem, case, **options)
+        return gather(self.execute(call), call, problem or self.problem)
+
+    def run_variant(self, problem: Problem, options: dict[str, Any] | None = None, **axes: Any) -> Outputs | None:
+        """Runs a problem derived from this one, whose case differs in `axes`. None if the backend declines it."""
+        options = options or {}
+        case = self.variant(problem, **axes)
+        if case is None or self.declined(case, lse="return_lse" in options, gradients=options.get("gradients", False)):
+            return None
+        try:
+            return self.run(problem, case, **options)
+        except Unsupported:
+            return None
+
+    def variant(self, problem: Problem, **axes: Any) -> Case | None:
+        """The case that describes a derived problem; None if there is no such case."""
+        batch, _, q_len, kv_len = problem.shape
+        derived: dict[str, Any] = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "causal": problem.causal}
+        if self.case.pages == "shared":  # derived values no longer have a prefix in common
+            derived["pages"] = "shuffled"
+        try:
+            return self.case.replace(**derived | axes)
+        except ValueError:
+            return None
+
+    @cached_property
+    def plain(self) -> Outputs:
+        """The output of an inference call: no gradients, no LSE."""
+        return self.run()
+
+    @cached_property
+    def trained(self) -> Outputs:
+        """The output and gradients of a training call."""
+        return self.run(gradients=True)
+
+    def judge(self, got: Outputs, names: Iterable[str] | None = None, expected: Expected | None = None) -> Verdict:
+        return self.rule.judge(got, expected or self.expected, self.precision, names)
+
+    def require_right(self, got: Outputs) -> None:
+        """A fault that shows in an ordinary call belongs to `forward` or `backward`, and to no other check."""
+        if not self.judge(got).ok:
+            raise CannotJudge("an ordinary call is already wrong on this case")
+
+    def agrees(self, got: Outputs, usual: Outputs, context: str) -> Outcome:
+        """Passes if a call made in another way gives the usual bits or, failing that, still conforms."""
+        if not differing(got, usual):
+            return Outcome("pass")
+        verdict = self.judge(got)
+        if not verdict.ok:
+            self.require_right(usual)
+        return Outcome.of(verdict, got, self.expected, context)
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+def differing(a: Outputs, b: Outputs) -> list[str]:
+    """The tensors that both have and that are not bitwise equal."""
+    others = b.tensors()
+    return [name for name, x in a.tensors().items() if name in others and not same_bits(x, others[name])]
+
+
+def first_failure(outcomes: Iterable[Outcome | None]) -> Outcome:
+    """Runs the parts of a check until one fails. A part that the backend declined is None."""
+    figures: dict[str, float | None] = {}
+    ran = False
+    for outcome in outcomes:
+        if outcome is not None:
+            if outcome.status != "pass":
+                return outcome
+            figures, ran = figures | outcome.figures, True
+    if not ran:
+        raise Unsupported("declines every variant of the case that this check needs")
+    return Outcome("pass", figures=figures)

@@ -1,0 +1,64 @@
+"""Importing what a user names as `file.py:name` or `package.module:name`. This runs that code."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from attncheck.errors import UsageError, suggest
+
+
+def load_object(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    if not where or not name:
+        raise UsageError(f"{reference}: name the function too, as in {reference.rstrip(':')}:attention")
+    try:
+        found: Any = _import_file(Path(where).resolve()) if where.endswith(".py") else _import_module(where)
+    except UsageError:
+        raise
+    except SystemExit as error:
+        raise UsageError(f"{where} called exit({error.code!r}) when it was imported") from error
+    except Exception as error:
+        raise UsageError(f"{where} failed on import: {type(error).__name__}: {error}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n, None))]
+            raise UsageError(f"{where} has no {part!r}; {suggest(part, public[:40])}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file")
+    parts, root = [path.stem], path.parent
+    while (root / "__init__.py").is_file():  # part of a package, whose relative imports must work
+        parts, root = [root.name, *parts], root.parent
+    for folder in (root, Path.cwd()):  # its siblings, and the project that it sits in
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    if len(parts) > 1:
+        module = importlib.import_module(".".join(parts))
+        if Path(module.__file__ or "").resolve() == path:
+            return module
+
+    name = path.stem.replace(".", "_")
+    rival = None if name in sys.modules else importlib.util.find_spec(name)
+    if name in sys.modules or (rival and rival.origin != str(path)):
+        name = f"{name}_{len(sys.modules)}"  # a user's triton.py must not replace Triton
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Not through the loader: its bytecode cache misses an edit that keeps the size within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
+    return module

@@ -1,0 +1,270 @@
+"""The rules: numbers in, verdict out. Every test is written `not (x <= limit)`, so that NaN fails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attncheck.errors import UsageError, suggest
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs
+from attncheck.precision import EAGER, Precision
+from attncheck.report.model import Measurement
+
+SIGMAS = 6.0  # the default limit for an element, in units of its σ
+
+
+@dataclass
+class Comparison:
+    """One tensor beside its truth. Elements that are not judged count as exact."""
+
+    name: str
+    got: Tensor
+    expected: Expected
+    precision: Precision
+
+    @cached_property
+    def _unjudged(self) -> Tensor:
+        return ~self.expected.judged(self.name)
+
+    @cached_property
+    def truth(self) -> Tensor:
+        return self.expected.truth.tensors()[self.name].masked_fill(self._unjudged, 0)
+
+    @cached_property
+    def value(self) -> Tensor:
+        return self.got.double().masked_fill(self._unjudged, 0)
+
+    @cached_property
+    def error(self) -> Tensor:
+        return (self.value - self.truth).abs_()
+
+    def in_sigmas(self, precision: Precision) -> Tensor:
+        """Each element's error over its σ. NaN inputs make a NaN σ, which bounds nothing."""
+        return self.error / self.expected.bound(self.name, precision).nan_to_num(nan=math.inf, posinf=math.inf)
+
+    def sigma(self, precision: Precision) -> Tensor:
+        return self.expected.budget(precision).sigma.tensors()[self.name].masked_fill(self._unjudged, 0)
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Everything that the default rule and the report need, reduced on the device and read in one go."""
+        baseline_error = (
+            (self.expected.baseline.tensors()[self.name] - self.truth).masked_fill_(self._unjudged, 0).abs_()
+        )
+        ratios = self.in_sigmas(self.precision)
+        fused = self.precision.replace(eager=False)
+        figures = {
+            "not_finite": (~self.value.isfinite()).sum(),
+            "max_error": self.error.max(),
+            "mean_error": self.error.mean(),
+            "baseline_max": baseline_error.max(),
+            "baseline_mean": baseline_error.mean(),
+            "sigmas": ratios.max(),
+            "worst": ratios.argmax(),
+            "fused_sigmas": (self.in_sigmas(fused) if self.precision.eager else ratios).max(),
+            "largest_sigma": self.sigma(self.precision).max(),
+            "dot": (self.value * self.truth).sum(),
+            "value_norm": self.value.norm(),
+            "truth_norm": self.truth.norm(),
+        }
+        return dict(zip(figures, torch.stack([x.double() for x in figures.values()]).tolist(), strict=True))
+
+    def share_beyond(self, atol: float, rtol: float, sigmas: float = 0.0) -> float:
+        """The share of elements beyond all the tolerances. As in aiter's rule, NaN is not beyond."""
+        beyond = (self.error > atol) & (self.error > rtol * self.truth.abs())
+        if sigmas:
+            beyond &= self.in_sigmas(self.precision) > sigmas
+        return beyond.double().mean().item()
+
+    @property
+    def low_precision(self) -> bool:
+        problem = self.expected.problem
+        return problem.fp8 or problem.quantize is not None or self.precision.fp8
+
+
+Settings = Mapping[str, float]
+Test = Callable[[Comparison, Settings], str]  # why the tensor fails, or ""
+
+
+def _percentage(c: Comparison, s: Settings) -> str:
+    share = c.share_beyond(s["fp8_atol"], s["fp8_rtol"], s.get("fp8_sigmas", 0.0))
+    if not share <= s["fp8_share"]:
+        return f"has {share:.2%} of its elements beyond the fp8 tolerance, where {s['fp8_share']:.2%} may be"
+    return ""
+
+
+def _default(c: Comparison, s: Settings) -> str:
+    f = c.figures
+    if f["not_finite"]:
+        return f"has {f['not_finite']:,.0f} values that are not finite"
+    if not f["sigmas"] <= s["sigmas"]:
+        return f"is {f['sigmas'] / s['sigmas']:.3g}x over its rounding budget"
+    # The baseline's largest error is one random draw, and in a small tensor often a lucky one. The largest eager σ
+    # is what it is expected to be, so the limit never falls below that.
+    pytorch = max(f["baseline_max"], f["largest_sigma"])
+    if not (f["max_error"] <= s["factor"] * pytorch or f["fused_sigmas"] <= s["sigmas"] or math.isnan(pytorch)):
+        return f"has {f['max_error'] / pytorch:.3g}x the error of plain PyTorch"
+    # Rounding moves values; it does not turn every one of them into an exact zero.
+    if c.name == "out" and f["value_norm"] == 0 and _truth_is_resolved(c):
+        return "is all zeros"
+    return _percentage(c, s) if c.low_precision else ""
+
+
+def _truth_is_resolved(c: Comparison) -> bool:
+    """Whether the truth stands out from what cancellation alone leaves over."""
+    largest_value = c.expected.problem.v.float().nan_to_num(0).abs().max()
+    return bool(c.truth.abs().max() > largest_value * 2.0**-12) and bool(c.expected.live.any())
+
+
+def _flash_attn(c: Comparison, s: Settings) -> str:
+    factor = s["fp8_factor" if c.low_precision else "softcap_factor" if c.expected.problem.softcap else "factor"]
+    limit = factor * c.figures["baseline_max"] + s["floor"]
+    if not c.figures["max_error"] <= limit:
+        return f"has an error of {c.figures['max_error']:.3g}; {factor:g}x PyTorch's allows {limit:.3g}"
+    return ""
+
+
+def _close(c: Comparison, atol: float, rtol: float) -> str:
+    beyond = int((~(c.error <= atol + rtol * c.truth.abs())).sum())
+    return f"has {beyond:,} elements beyond atol={atol:g}, rtol={rtol:g}" if beyond else ""
+
+
+# (atol, rtol) in xformers' tests: forward, then backward.
+_XFORMERS = {
+    torch.float32: ((3e-4, 2e-5), (9e-4, 1e-4)),
+    torch.float16: ((4e-3, 4e-4), (0.2, 2e-2)),
+    torch.bfloat16: ((2e-2, 5e-3), (0.9, 0.1)),
+}
+
+
+def _xformers(c: Comparison, s: Settings) -> str:
+    if c.name == "lse":
+        return _close(c, 2e-4, 2e-4)
+    return _close(c, *_XFORMERS[c.expected.problem.out_dtype][c.name != "out"])
+
+
+def _aiter(c: Comparison, s: Settings) -> str:
+    if c.low_precision:
+        return _percentage(c, s)
+    tolerance = 0.1 if c.name == "out" and c.expected.problem.q_lens is not None else 1e-2
+    return _close(c, tolerance, tolerance)
+
+
+_FP8 = {"fp8_atol": 0.25, "fp8_rtol": 0.25, "fp8_share": 0.005}
+_PRESETS: dict[str, tuple[Test, Settings]] = {
+    "default": (_default, {"sigmas": SIGMAS, "factor": 2.0, **_FP8, "fp8_sigmas": 2.0}),
+    "flash-attn": (_flash_attn, {"factor": 2.0, "softcap_factor": 3.0, "fp8_factor": 40.0, "floor": 3e-5}),
+    "xformers": (_xformers, {}),
+    "aiter": (_aiter, _FP8),
+    "allclose": (lambda c, s: _close(c, s["atol"], s["rtol"]), {"atol": math.nan, "rtol": math.nan}),
+}
+RULES = tuple(_PRESETS)
+
+
+@dataclass
+class Verdict:
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # tensor to reason
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(f"{name} {why}" for name, why in self.failures.items())
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A preset and its settings, written `default` or, for example, `allclose,atol=1e-2,rtol=1e-2`."""
+
+    name: str = "default"
+    overrides: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Rule:
+        name, *pairs = (part.strip() for part in text.lower().replace(":", ",").split(","))
+        name = name.replace("_", "-")
+        if name not in _PRESETS:
+            raise UsageError(f"unknown rule {name!r}; {suggest(name, _PRESETS)}")
+        rule = cls(name, tuple(_read_setting(name, pair) for pair in pairs if pair))
+        if any(map(math.isnan, rule.settings.values())):
+            raise UsageError("the allclose rule needs both tolerances, as in allclose,atol=1e-2,rtol=1e-2")
+        return rule
+
+    @property
+    def settings(self) -> Settings:
+        # The stock fp8 tolerances presume values near 1, so they spare elements that rounding alone can take past
+        # them. Tolerances that a user sets hold as written.
+        literal = {"fp8_sigmas": 0.0} if any(key in _FP8 for key, _ in self.overrides) else {}
+        return {**_PRESETS[self.name][1], **literal, **dict(self.overrides)}
+
+    def judge(
+        self, got: Outputs, expected: Expected, precision: Precision = EAGER, names: Iterable[str] | None = None
+    ) -> Verdict:
+        """Judges the named tensors of `got`, by default all that it has. They are in the problem's shapes."""
+        verdict, tensors, settings = Verdict(), got.tensors(), self.settings
+        for name in tensors if names is None else names:
+            if not tensors[name].numel():
+                verdict.measurements[name] = Measurement(ok=True)
+                continue
+            comparison = Comparison(name, tensors[name], expected, precision)
+            if reason := _PRESETS[self.name][0](comparison, settings):
+                verdict.failures[name] = reason
+            verdict.measurements[name] = _measurement(comparison, {**_FP8, **settings}, ok=not reason)
+        return verdict
+
+    def passes(self, name: str, got: Tensor, expected: Expected, precision: Precision = EAGER) -> bool:
+        return not got.numel() or not _PRESETS[self.name][0](Comparison(name, got, expected, precision), self.settings)
+
+
+def _read_setting(rule: str, pair: str) -> tuple[str, float]:
+    key, _, text = (part.strip() for part in pair.partition("="))
+    known = _PRESETS[rule][1]
+    if key not in known:
+        raise UsageError(f"the {rule} rule has no setting {key!r}" + (f"; {suggest(key, known)}" if known else ""))
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf or (key == "sigmas" and not value):
+        raise UsageError(f"rule setting {key}: expected a number that is not negative, got {text!r}")
+    return key, value
+
+
+def _rounded(x: float) -> float | None:
+    return float(f"{x:.4g}") if math.isfinite(x) else None
+
+
+def _ratio(a: float, b: float) -> float | None:
+    return _rounded(a / b) if b else None
+
+
+def _measurement(c: Comparison, settings: Settings, *, ok: bool) -> Measurement:
+    f = c.figures
+    worst, index = [], int(f["worst"])
+    for size in reversed(c.got.shape):
+        index, position = divmod(index, size)
+        worst.append(position)
+    norms = f["value_norm"] * f["truth_norm"]
+    return Measurement(
+        ok=ok,
+        max_error=_rounded(f["max_error"]),
+        mean_error=_rounded(f["mean_error"]),
+        pytorch_error=_rounded(f["baseline_max"]),
+        max_ratio=_ratio(f["max_error"], f["baseline_max"]),
+        mean_ratio=_ratio(f["mean_error"], f["baseline_mean"]),
+        sigmas=_rounded(f["sigmas"]),
+        fused_sigmas=_rounded(f["fused_sigmas"]),
+        cosine=round(f["dot"] / norms, 7) if 0 < norms < math.inf else None,
+        bias=_ratio(f["dot"] - f["truth_norm"] ** 2, f["truth_norm"] ** 2),
+        share=_rounded(c.share_beyond(settings["fp8_atol"], settings["fp8_rtol"])) if c.low_precision else None,
+        worst=None if ok else tuple(reversed(worst)),
+    )

@@ -1,0 +1,57 @@
+"""Twins: rows so alike that they round alike, so that their errors add up instead of cancelling.
+
+Repeated tokens and attention sinks have them. For m twins the error of a sum is (Σ x)² rather than Σ x², so each of
+them counts with the effective square (Σ x)² / m.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MAX_CANDIDATES = 4096  # past this many rows, twins are counted in a sample, which keeps the cost linear
+_BLOCK_PAIRS = 2**22
+
+
+@dataclass
+class Twins:
+    """For rows of a partner pair, (K, V) or (Q, dO), each (B, H, S, D)."""
+
+    count: Tensor | None  # (B, H, S, 1); None if every row is alone
+    first: Tensor  # effective squares of K or Q
+    second: Tensor  # of V or dO
+
+
+def alone(first: Tensor, second: Tensor) -> Twins:
+    return Twins(None, first.square().float(), second.square().float())
+
+
+def find_twins(first: Tensor, second: Tensor, weight: Tensor, tolerances: Sequence[float]) -> Twins:
+    """Two rows of `first` (float64) are twins if their scores typically differ by at most a tolerance.
+
+    `weight` (B, H, 1, D) is what a unit step in each channel typically does to a score. With several tolerances, the
+    largest result counts: a wider circle of twins can cancel where a narrower one does not.
+    """
+    batch, heads, length, _ = first.shape
+    features = (first - first.mean(-2, keepdim=True)) * weight
+    rows = torch.cat((first, second, torch.ones_like(first[..., :1])), -1).float()
+    # A stride near the golden ratio samples every period of a repeating pattern evenly.
+    sampled = min(length, _MAX_CANDIDATES)
+    sample = torch.arange(sampled, device=first.device)
+    if sampled < length:
+        sample = (sample.double() * 0.6180339887498949 % 1 * length).long()
+    candidates, candidate_rows = features[:, :, sample], rows[:, :, sample] * (length / sampled)
+
+    effective = rows.square()  # the last channel is the count
+    step = max(_BLOCK_PAIRS // (batch * heads * sampled), 1)
+    for start in range(0, length, step):
+        part = slice(start, start + step)
+        distance = torch.cdist(features[:, :, part], candidates, compute_mode="use_mm_for_euclid_dist").float()
+        itself = torch.arange(length, device=first.device)[part, None] == sample
+        distance.masked_fill_(itself, torch.inf)
+        for tolerance in tolerances:
+            total = (distance <= tolerance).float() @ candidate_rows + rows[:, :, part]
+            effective[:, :, part] = torch.maximum(effective[:, :, part], total.square() / total[..., -1:])
+    first_squares, second_squares, count = effective.split((first.shape[-1], second.shape[-1], 1), -1)
+    return Twins(count, first_squares, second_squares)
