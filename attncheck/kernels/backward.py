@@ -60,8 +60,8 @@ def _score_gradients(
     weights = probabilities
     if not cfg.plain and given(rules.seed):
         keep = kept(cells, seq, rules)
-        weights = tl.where(keep, weights, 0.0)
-        d_weights = tl.where(keep, d_weights, 0.0)
+        weights *= keep
+        d_weights *= keep
     d_scores = probabilities * (d_weights - delta)
     return weights, d_scores, d_scores if cfg.plain else d_scores * cap_slope
 

@@ -143,7 +143,7 @@ def forward_kernel(
             weights, peak, shrink = _weigh(products, scale, peak, cells, seq, rules, IS_FP8, MASKED, cfg)
             total = total * shrink + tl.sum(weights, 1)
             if not cfg.plain and given(rules.seed):
-                weights = tl.where(kept(cells, seq, rules), weights, 0.0)
+                weights *= kept(cells, seq, rules)
 
             if cfg.tma and IS_FP8:
                 v_tile = tl.trans(v_desc.load([seq.batch, seq.kv_head, 0, first_key]).reshape(cfg.channels, cfg.keys))

@@ -111,8 +111,11 @@ def load_cache(
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a @ b in float32. A dequantised `b` is split into three terms of a's dtype, so that it is not rounded."""
-    if a.dtype == b.dtype:
-        result = tl.dot(a, b, input_precision="ieee")
+    if a.dtype == tl.float32:
+        # A sum of one term stops the compiler from recomputing `a` in the dot's layout, which holds 16 copies of it.
+        result = tl.dot(tl.sum(a[:, :, None], 2), b, input_precision="ieee")
+    elif a.dtype == b.dtype:
+        result = tl.dot(a, b)
     else:
         result = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
         for _ in tl.static_range(3):

@@ -20,9 +20,8 @@ NARROW = {
     "bf16": torch.bfloat16,
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
-    "fp8e4b8": torch.float8_e4m3fnuz,
-    "fp8e5b16": torch.float8_e5m2fnuz,
 }
+_UNPATCHED = {"fp8e4b15", "fp8e4b8", "fp8e5b16"}  # rare formats, which stay as Triton has them
 _FP8_VALUES = {
     name: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().numpy()
     for name, dtype in NARROW.items()
@@ -64,7 +63,7 @@ def _round_toward_zero(data: Any, dtype: tl.dtype) -> TensorHandle:
 
 def _cast(original: Method) -> Method:
     def cast(self: Any, source: TensorHandle, target: tl.dtype, *rounding: Any) -> TensorHandle:
-        if "fp8e4b15" in (source.dtype.scalar.name, target.scalar.name):  # torch has no such type
+        if source.dtype.scalar.name in _UNPATCHED or target.scalar.name in _UNPATCHED:
             return original(self, source, target, *rounding)
         toward_zero = bool(rounding) and rounding[0] == ir.ROUNDING_MODE.RTZ
         return (_round_toward_zero if toward_zero else _round)(_widen(source).data, target.scalar)

@@ -126,7 +126,8 @@ def _seed_on(device: torch.device, seed: Any) -> Tensor:
         return torch.randint(2**62, (1,), device=device)
     if not isinstance(seed, (int, torch.SymInt)):
         raise TypeError(f"seed must be an int or an int64 tensor, not {type(seed).__name__}")
-    return torch.full((1,), seed if -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63, device=device)
+    wrapped: Any = seed if -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63
+    return torch.full((1,), wrapped, dtype=torch.int64, device=device)
 
 
 def _needs_dispatcher(q: Tensor, *others: Tensor | None) -> bool:
@@ -199,7 +200,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
 
 
 def _register() -> None:
-    types = {Tensor | None: "Tensor?", str | None: "str?", int: "SymInt", int | None: "SymInt?"}
+    types: dict[Any, str] = {Tensor | None: "Tensor?", str | None: "str?", int: "SymInt", int | None: "SymInt?"}
     types |= {float: "float", float | None: "float?"}
     flat_options = ", ".join(f"{types[kind]} {name}" for name, kind in Options.__annotations__.items())
     inputs = f"Tensor q, Tensor k, Tensor v, {flat_options}"

@@ -105,6 +105,6 @@ def _look_up(x: tl.tensor, cells: Cells, seq: Sequence) -> tl.tensor:
 
 @triton.jit
 def kept(cells: Cells, seq: Sequence, rules: Rules) -> tl.tensor:
-    """The dropout mask. The Philox counter is the position itself, so no tiling or storage changes it."""
+    """The dropout mask, as ones and zeros. The Philox counter is the position itself, whatever the tiling."""
     draws, _b, _c, _d = tl.philox(tl.load(rules.seed), cells.key, cells.query, cells.head, seq.batch)
-    return draws.to(tl.int32, bitcast=True) >= rules.drop_below
+    return tl.where(draws.to(tl.int32, bitcast=True) >= rules.drop_below, 1.0, 0.0)

@@ -4,7 +4,7 @@
     dense      aligned dense tensors of a tuned head size, with no score option; tiles come through TMA descriptors
     ragged     the same for packed, padded and gappy batches, and broadcast heads; tiles come through pointers
     decode     the same for a few query rows, over any storage, pages included
-    aligned    every option, as run-time flags, on half-precision rows that can be read 16 bytes at a time
+    aligned    every option, as run-time flags, on rows that can be read 16 bytes at a time
     strided    everything else
 
 The first three are the plain paths: they skip masking on tiles that are wholly visible.
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from attncheck.kernels import interpreter
-from attncheck.kernels.options import FP8, HALF, Options, Sizes
+from attncheck.kernels.options import FP8, Options, Sizes
 
 ALIGNMENT = 16  # bytes in a vector load, and the granule of TMA
 DECODE_ROWS = 64  # query rows for each KV head up to which a call counts as decoding
@@ -84,13 +84,14 @@ def choose(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes) ->
     rows = sizes.q_len * (sizes.heads // sizes.kv_heads)
     cache = "" if k.dtype == q.dtype else "fp8" if k.dtype in FP8 else "int4"
     tuned_as = "forward_fp8" if q.dtype in FP8 else kernel
-    aligned = not cache and q.dtype != torch.float32 and all(map(_is_aligned, operands))
+    aligned = cache != "int4" and all(map(_is_aligned, operands))
 
-    path = _plain_path(kernel, operands, o, sizes, rows) if aligned else None
+    tunable = aligned and not cache and q.dtype != torch.float32
+    path = _plain_path(kernel, operands, o, sizes, rows) if tunable else None
     if path is not None and (tuned_as, path, sizes.dim) in TUNED:
         tiles, channels = TUNED[tuned_as, path, sizes.dim], sizes.dim
     else:
-        path = "aligned" if aligned and q.dtype in HALF else "strided"
+        path = "aligned" if aligned else "strided"
         channels = 64 if max(sizes.dim, sizes.v_dim) <= 64 or q.dtype == torch.float32 else 128
         tiles = _general_tiles(kernel, q.dtype, cache, path)
     if enlarge_tiles():
