@@ -4,7 +4,8 @@ import random
 
 import pytest
 import torch
-from kernels.naive import E4M3, E5M2, Case, check
+
+from .naive import E4M3, E5M2, Case, check
 
 F32, BF16 = torch.float32, torch.bfloat16
 RAGGED = {"q_lens": (20, 0, 45, 3), "kv_lens": (33, 7, 70, 0)}

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from kernels.naive import E4M3, TOLERANCE, assert_close, naive
 
 from attncheck.kernels import attention
+
+from .naive import E4M3, TOLERANCE, assert_close, naive
 
 
 def inputs(device, dtype=torch.float16, q_len=20, kv_len=150, dim=64):

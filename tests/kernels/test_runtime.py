@@ -7,10 +7,11 @@ import sys
 
 import pytest
 import torch
-from kernels.naive import E4M3
 from torch.utils.checkpoint import checkpoint
 
 from attncheck.kernels import attention, attention_backward, merge
+
+from .naive import E4M3
 
 
 def leaves(device, dtype=torch.float32, length=12):
