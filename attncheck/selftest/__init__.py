@@ -1,0 +1,1 @@
+"""Measures the harness itself: faults caught and false alarms, for each rule."""

@@ -1,0 +1,41 @@
+"""Every kernel of the self-test by name: the correct ones, and the faults."""
+
+import functools
+from collections.abc import Callable
+
+from attncheck.backends.base import Backend
+from attncheck.selftest import correct
+from attncheck.selftest.emulated import Emulated
+from attncheck.selftest.faults import (
+    dropout,
+    empty_rows,
+    extreme_values,
+    ignored_options,
+    index_overflow,
+    layout,
+    mask_geometry,
+    partial_tile,
+    special_paths,
+    stale_memory,
+    state,
+)
+from attncheck.selftest.faults.fault import Fault, name_of
+
+CORRECT: dict[str, Callable[[], Backend]] = {
+    name_of(kernel): functools.partial(Emulated, kernel) for kernel in correct.KERNELS
+}
+
+_CLASSES = (
+    partial_tile,
+    mask_geometry,
+    empty_rows,
+    extreme_values,
+    layout,
+    index_overflow,
+    stale_memory,
+    special_paths,
+    state,
+    dropout,
+    ignored_options,
+)
+FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

@@ -1,0 +1,203 @@
+"""Correct kernels that round differently. An alarm on one of them is a false alarm."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attncheck.selftest.kernel import Kernel, Partial, finite_or_zero
+from attncheck.selftest.loading import rounded
+
+LOG2_E = math.log2(math.e)
+
+
+class Flash(Kernel):
+    """Tiles of 128 keys; float32 scores and accumulators."""
+
+
+class FlashFused(Kernel):
+    """The same, held to the tighter class."""
+
+    precision = "fused"
+
+
+class SmallTiles(FlashFused):
+    """Tiles of 32 keys."""
+
+    tile = 32
+
+
+class LargeTiles(FlashFused):
+    """Tiles of 512 keys."""
+
+    tile = 512
+
+
+class Reversed(FlashFused):
+    """Walks the keys from last to first, 64 at a time."""
+
+    tile = 64
+
+    def tiles(self, span: range) -> Iterator[slice]:
+        return reversed(list(super().tiles(span)))
+
+
+class Exp2(FlashFused):
+    """Takes exponentials in base 2."""
+
+    def exp(self, x: Tensor) -> Tensor:
+        return (x * LOG2_E).exp2()
+
+
+class SplitK(Kernel):
+    """Splits the keys in 4 unless told otherwise, and joins float32 partial results."""
+
+    def splits(self) -> int:
+        return self.call.case.splits or 4
+
+
+class SplitKHalf(SplitK):
+    """Rounds the partial outputs to the output dtype."""
+
+    precision = "fused+half_splits"
+
+    def sweep(self, span: range) -> Partial:
+        out, lse = super().sweep(span)
+        return Partial(rounded(out, self.dtype), lse)
+
+
+class RoundedSum(Kernel):
+    """Sums the denominator from P as rounded to the output dtype."""
+
+    precision = "fused+half_sum"
+
+    def add_weights(self, total: Tensor, decay: Tensor, p: Tensor, keys: slice) -> Tensor:
+        return super().add_weights(total, decay, rounded(p, self.dtype), keys)
+
+
+class PrescaledQ(Kernel):
+    """Multiplies Q by the scale and log2(e), and rounds it again."""
+
+    def dot(self, keys: slice) -> Tensor:
+        return rounded(self.q * (self.scale() * LOG2_E), self.dtype) @ self.k[:, :, keys].mT / LOG2_E
+
+
+class Eager(Kernel):
+    """Plain PyTorch with Q scaled first. Every operation rounds, and autograd gives the gradients."""
+
+    traceable = True
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """The result of one operation. Autograd rounds its gradient too."""
+        return rounded(x, self.dtype)
+
+    def stored(self, name: str) -> Tensor:
+        return getattr(self.call, name) if torch.compiler.is_compiling() else super().stored(name)
+
+    def dot(self, keys: slice) -> Tensor:
+        return self.narrow(self.narrow(self.q * self.scale()) @ self.k.mT)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        cap = self.softcap()
+        return self.narrow(self.narrow(self.narrow(scores / cap).tanh()) * cap) if cap else scores
+
+    def biased(self, scores: Tensor, keys: slice) -> Tensor:
+        return self.narrow(super().biased(scores, keys))
+
+    def attend(self) -> Partial:
+        everything = slice(self.keys)
+        logits = self.scores(everything)
+        if self.sinks is not None:
+            logits = torch.cat((logits, self.sinks.expand(*logits.shape[:3], 1)), -1)
+        lse = logits.detach().logsumexp(-1, keepdim=True)
+        dead = lse == -math.inf
+        p = self.narrow(logits.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0))[..., everything]
+        if self.keep is not None:
+            p = self.narrow(p * self.keep * self.rescale())
+        return Partial(p @ self.v, lse)
+
+    def gradients(self) -> dict[str, Tensor]:
+        leaves = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
+        wanted = {name: x for name, x in leaves.items() if x is not None and name in self.call.differentiable()}
+        with torch.enable_grad():
+            inputs = [x.requires_grad_() for x in wanted.values()]
+            grads = torch.autograd.grad(self.attend().out, inputs, self.do)
+        return {name: g.flatten() if name == "dsinks" else g for name, g in zip(wanted, grads, strict=True)}
+
+
+class EagerScaleAfter(Eager):
+    """Rounds the products and then scales them. fp16 products past 65,504 are scaled first."""
+
+    def scaled(self, products: Tensor) -> Tensor:
+        return products * self.scale()
+
+    def dot(self, keys: slice) -> Tensor:
+        products = self.q @ self.k.mT
+        fits = products.abs() < torch.finfo(self.dtype).max
+        return self.narrow(self.scaled(self.narrow(products).where(fits, products)))
+
+
+class EagerDivide(EagerScaleAfter):
+    """Divides the products by the square root of the head size."""
+
+    def scaled(self, products: Tensor) -> Tensor:
+        return products / math.sqrt(self.q.shape[-1]) if self.call.scale is None else super().scaled(products)
+
+
+class EagerFloatSoftmax(Eager):
+    """Widens the rounded products; softcap, bias and softmax are in float32."""
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return Kernel.capped(self, scores)
+
+    def biased(self, scores: Tensor, keys: slice) -> Tensor:
+        return Kernel.biased(self, scores, keys)
+
+
+class EagerAdditiveMask(Eager):
+    """Adds a mask of zeros and -inf to the scores."""
+
+    def hide(self, scores: Tensor, visible: Tensor) -> Tensor:
+        return scores + visible.float().log()
+
+
+class FloatInside(Eager):
+    """Widens the inputs, and rounds only the results."""
+
+    precision = "fused"
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return x
+
+
+class TwoPass(Kernel):
+    """Finds each row's LSE first, and rounds P once it is normalised."""
+
+    def sweep(self, span: range) -> Partial:
+        out, lse = super().sweep(span)
+        out, shift = torch.zeros_like(out), finite_or_zero(lse)
+        for keys in self.tiles(span):
+            out += self.round_p(self.dropped(self.exp(self.scores(keys) - shift), keys)) @ self.v[:, :, keys]
+        return Partial(out * self.rescale(), lse)
+
+
+KERNELS: tuple[type[Kernel], ...] = (
+    Flash,
+    FlashFused,
+    SmallTiles,
+    LargeTiles,
+    Reversed,
+    Exp2,
+    SplitK,
+    SplitKHalf,
+    RoundedSum,
+    PrescaledQ,
+    TwoPass,
+    Eager,
+    EagerScaleAfter,
+    EagerDivide,
+    EagerFloatSoftmax,
+    EagerAdditiveMask,
+    FloatInside,
+)

@@ -1,0 +1,76 @@
+"""The adapter that makes a backend of an emulated kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.base import Backend
+from attncheck.cases.features import FEATURES
+from attncheck.inputs import DTYPES, Call, Outputs
+from attncheck.inputs.problem import GRADIENTS
+from attncheck.selftest.kernel import Kernel, Partial
+
+
+class _Differentiable(torch.autograd.Function):
+    """Ties a finished forward to its hand-written backward, for checks that go through autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, out: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.kernel = kernel
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.kernel.call = ctx.kernel.call.replace(do=do)
+        return None, None, *map(ctx.kernel.backward().get, GRADIENTS)
+
+
+class Emulated(Backend):
+    dtypes = tuple(DTYPES)
+    features = tuple(FEATURES)
+    deterministic_backward = "flag"
+    nan_in_unused_slots = True
+
+    def __init__(self, kernel: type[Kernel]) -> None:
+        self.kernel, self.precision = kernel, kernel.precision
+        self.lse_limits = {}
+        self.check_limits = {"graph": "the emulation is not written for graph capture"}
+        if not kernel.traceable:
+            self.check_limits |= {"compile": "its backward is opaque to the compiler"}
+        self.device = torch.device("cpu")
+        self._memory: dict[Any, Any] = {}
+
+    def forward(self, call: Call) -> Outputs:
+        kernel = self.kernel(call, self._memory)
+        if torch.compiler.is_compiling():
+            return kernel.forward()
+        with torch.no_grad():
+            outputs = kernel.forward()
+        if torch.is_grad_enabled() and call.q.requires_grad:
+            outputs.out = _Differentiable.apply(kernel, outputs.out, call.q, call.k, call.v, call.bias, call.sinks)
+        return outputs.replace(state=kernel)
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        if outputs.state is None:  # the forward was compiled
+            return super().backward(call, outputs)
+        with torch.no_grad():  # autograd would round the gradients of fp8 inputs to fp8
+            return outputs.replace(**outputs.state.backward())
+
+    @torch.no_grad()
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
+        if self.kernel.traceable:
+            return super().backward_from(call, out, lse)
+        kernel = self.kernel(call, self._memory)
+        kernel.result = _partial(out, lse)
+        return Outputs(out, lse, **kernel.backward())
+
+    @torch.no_grad()
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs:
+        out, lse = self.kernel.merge([_partial(*part) for part in zip(outs, lses, strict=True)])
+        return Outputs(out.transpose(1, 2).to(outs[0].dtype), lse[..., 0])
+
+
+def _partial(out: Tensor, lse: Tensor) -> Partial:
+    return Partial(out.float().transpose(1, 2), lse[..., None])

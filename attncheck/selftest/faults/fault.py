@@ -1,0 +1,70 @@
+"""What the catalogue knows about a faulty kernel."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from attncheck.cases import Case, Selector
+from attncheck.selftest.correct import KERNELS
+from attncheck.selftest.emulated import Emulated
+from attncheck.selftest.kernel import Kernel
+
+K = TypeVar("K", bound=Kernel)
+Needs = Literal["", "lse", "backward"]
+
+
+def name_of(kernel: type[Kernel]) -> str:
+    """`SplitKHalf` is `split-k-half`."""
+    return re.sub(r"(?<!^)(?=[A-Z])", "-", kernel.__name__).lower()
+
+
+@dataclass(frozen=True)
+class Fault:
+    kernel: type[Kernel]
+    fault_class: str
+    # Outside `where`, and in calls that do not ask for what it `needs`, the kernel gives the same bits as its base.
+    # The kernel never reads these: they only spare the self-test calls that can show nothing.
+    where: Selector
+    needs: Needs
+    report: str  # the address of the public report that it is modelled on, if any
+    gpu: bool  # whether it exists only on a GPU
+
+    @property
+    def name(self) -> str:
+        return name_of(self.kernel)
+
+    @property
+    def description(self) -> str:
+        return " ".join((self.kernel.__doc__ or "").split())
+
+    @property
+    def base(self) -> str:
+        """The correct kernel that it was made from."""
+        return next(name_of(parent) for parent in self.kernel.__mro__ if parent in KERNELS)
+
+    def backend(self) -> Emulated:
+        return Emulated(self.kernel)
+
+    def can_show(self, case: Case, *, lse: bool, backward: bool) -> bool:
+        return {"": True, "lse": lse, "backward": backward}[self.needs] and self.where.matches(case)
+
+
+@dataclass
+class FaultClass:
+    """A decorator that gathers the faults of one class."""
+
+    title: str
+    members: list[Fault] = field(default_factory=list)
+
+    def __call__(
+        self, where: str = "", *, needs: Needs = "", report: str = "", gpu: bool = False
+    ) -> Callable[[type[K]], type[K]]:
+        """`report` is a path on GitHub."""
+
+        def register(kernel: type[K]) -> type[K]:
+            address = report and f"https://github.com/{report}"
+            self.members.append(Fault(kernel, self.title, Selector(where), needs, address, gpu))
+            return kernel
+
+        return register

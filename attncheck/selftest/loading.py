@@ -1,0 +1,138 @@
+"""The emulated kernel's memory accesses: from a call's stored tensors to float32 (B, H, S, D), and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.errors import Unsupported
+from attncheck.inputs import Call
+
+Index = tuple[Tensor, ...]  # (B, S) indices into the leading axes of a stored tensor
+
+
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The float32 values that `dtype` can hold."""
+    return x.to(dtype).float()
+
+
+class Loader:
+    """One launch's sizes, loads and stores. B is the batch, H the query heads, R and K the longest sequences."""
+
+    def __init__(self, call: Call, memory: dict[Any, Any]) -> None:
+        self.call = call
+        self.memory = memory  # outlives the launch, like a library's caches
+        self.validate()
+        self.device = call.q.device
+        self.dtype = torch.bfloat16 if call.q.element_size() == 1 else call.q.dtype  # of the results
+        self.batch, self.heads, self.kv_heads = len(call.lengths), call.q.shape[-2], call.k.shape[-2]
+        self.group = self.heads // self.kv_heads
+        self.rows = call.q.shape[1] if call.cu_seqlens_q is None else call.max_q_len
+        self.keys = call.k.shape[1] if call.case.storage in ("dense", "padded") else call.max_kv_len
+        self.row, self.key = self.arange(self.rows)[:, None], self.arange(self.keys)  # (R, 1) and (K,)
+        self.q_len, self.kv_len = self.query_counts().view(-1, 1, 1, 1), self.key_counts().view(-1, 1, 1, 1)
+
+    def validate(self) -> None:
+        q, k, v = self.call.q, self.call.k, self.call.v
+        if k.shape[:-1] != v.shape[:-1]:
+            raise Unsupported("K and V must have the same length and heads")
+        if q.shape[-2] % k.shape[-2]:
+            raise Unsupported("the KV heads must divide the query heads")
+        if not q.device == k.device == v.device:
+            raise Unsupported("Q, K and V must be on one device")
+        if self.call.case.cache == "none" and not q.dtype == k.dtype == v.dtype:
+            raise Unsupported("Q, K and V must have one dtype")
+
+    def arange(self, size: int) -> Tensor:
+        return torch.arange(size, device=self.device)
+
+    def query_counts(self) -> Tensor:
+        offsets = self.call.cu_seqlens_q
+        return torch.full((self.batch,), self.rows, device=self.device) if offsets is None else offsets.diff().long()
+
+    def key_counts(self) -> Tensor:
+        if self.call.cu_seqlens_k is not None:
+            return self.call.cu_seqlens_k.diff().long()
+        lens = self.call.kv_lens
+        return torch.full((self.batch,), self.keys, device=self.device) if lens is None else lens.long()
+
+    def key_starts(self) -> Tensor | None:
+        return self.call.kv_starts if self.call.cu_seqlens_k is None else self.call.cu_seqlens_k[:-1]
+
+    def page_slots(self, table: Tensor, size: int) -> Index:
+        return table[:, self.key // size], self.key % size
+
+    def index(self, name: str) -> Index | None:
+        """Where each sequence's rows are; None if they are in place. Rows past its end name any valid slot."""
+        call = self.call
+        if name in ("k", "v") and call.page_table is not None:
+            return self.page_slots(call.page_table.long(), call.k.shape[1])
+        if name in ("k", "v"):
+            starts, position, tokens = self.key_starts(), self.key, len(call.k)
+        else:
+            starts = None if call.cu_seqlens_q is None else call.cu_seqlens_q[:-1]
+            position, tokens = self.row[:, 0], len(call.q)
+        return None if starts is None else ((starts[:, None] + position).clamp(max=tokens - 1),)
+
+    def used(self, name: str) -> Tensor:
+        """bool (B, 1, S, 1): the rows within their sequence."""
+        return self.key[:, None] < self.kv_len if name in ("k", "v") else self.row < self.q_len
+
+    def stored(self, name: str) -> Tensor:
+        """A tensor of the call, as the kernel's address arithmetic finds it."""
+        return getattr(self.call, name).detach()
+
+    def decode(self, name: str, x: Tensor) -> Tensor:
+        if x.dtype == torch.int32:
+            return self.decode_int4(x, groups=x.shape[-1] - self.call.q.shape[-1] // 8)
+        scale = self.cache_scale(name)
+        return x.float() if scale is None else x.float() * scale[..., None]
+
+    def cache_scale(self, name: str) -> Tensor | None:
+        return getattr(self.call, f"{name}_scale", None)
+
+    def decode_int4(self, words: Tensor, groups: int) -> Tensor:
+        constants = words[..., :groups].contiguous().view(torch.float16).float().unflatten(-1, (groups, 2))
+        codes = (words[..., groups:, None] >> 4 * self.arange(8)) & 15
+        codes = codes.flatten(-2).unflatten(-1, (groups, -1))
+        return (codes * constants[..., :1] + constants[..., 1:]).flatten(-2)
+
+    def descale(self, name: str) -> Tensor | None:
+        """(B or 1, Hk or 1)."""
+        descale = getattr(self.call, f"{name}_descale", None)
+        return None if descale is None else torch.atleast_2d(descale)
+
+    def clear_unused(self, name: str, x: Tensor) -> Tensor:
+        return x if self.call.case.storage == "dense" else x.masked_fill(~self.used(name), 0)
+
+    def kv_head(self) -> Tensor:
+        """(H,): the KV head that each query head reads."""
+        return self.arange(self.heads) // self.group
+
+    def load(self, name: str) -> Tensor:
+        """q, k, v or do as float32 (B, H, S, D), with zeros past each sequence's end."""
+        x = self.decode(name, self.stored(name))
+        if (index := self.index(name)) is not None:
+            x = x[index]
+        x = self.clear_unused(name, x.transpose(1, 2))
+        if (descale := self.descale(name)) is not None:
+            x = x * descale.repeat_interleave(x.shape[1] // descale.shape[1], 1)[..., None, None]
+        if self.call.case.quantize != "none" and name != "do" and x.numel():
+            x = _through_fp8(x)
+        return (x[:, self.kv_head()] if name in ("k", "v") and self.group > 1 else x).contiguous()
+
+    def store(self, name: str, x: Tensor) -> Tensor:
+        """x (B, heads, S, D), arranged like the call's tensor `name`."""
+        x = x.transpose(1, 2)
+        if (index := self.index(name)) is None:
+            return x.contiguous()
+        tokens = len(getattr(self.call, name))
+        slots = index[0].masked_fill(~self.used(name)[:, 0, :, 0], tokens)  # unused rows go to one spare slot
+        return x.new_zeros(tokens + 1, *x.shape[2:]).index_put_((slots,), x)[:tokens]
+
+
+def _through_fp8(x: Tensor) -> Tensor:
+    """Rounded to e4m3 under a power-of-two scale for each head."""
+    largest = x.abs().amax((2, 3), keepdim=True).clamp(min=2.0**-60)
+    scale = (largest / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2()
+    return rounded(x / scale, torch.float8_e4m3fn) * scale

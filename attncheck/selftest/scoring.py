@@ -1,0 +1,93 @@
+"""The emulated kernel's scores: scale, softcap, bias, ALiBi and masks, for one tile of keys at a time."""
+
+import math
+
+from torch import Tensor
+
+from attncheck.cases.axes import OPEN
+from attncheck.selftest.loading import Loader
+
+
+def tile_of(matrix: Tensor, keys: slice) -> Tensor:
+    """Some keys of a mask or bias, which may be broadcast over them."""
+    return matrix if matrix.shape[-1] == 1 else matrix[..., keys]
+
+
+class Scorer(Loader):
+    """Each step gives a tensor that broadcasts to (B, H, R, keys of the tile)."""
+
+    q: Tensor
+    k: Tensor
+    bias: Tensor | None
+
+    def scale(self) -> float:
+        return self.call.softmax_scale
+
+    def softcap(self) -> float:
+        return self.call.softcap
+
+    def window(self) -> tuple[int, int]:
+        return self.call.window
+
+    def is_causal(self) -> bool:
+        return self.call.is_causal
+
+    def diagonal(self) -> Tensor:
+        """The key on each row's diagonal."""
+        return self.row if self.call.causal == "top_left" else self.row + (self.kv_len - self.q_len)
+
+    def distance(self, keys: slice) -> Tensor:
+        """How far each key is to the right of the diagonal."""
+        return self.key[keys] - self.diagonal()
+
+    def in_chunk(self, keys: slice) -> Tensor:
+        return self.key[keys] // self.call.chunk == self.diagonal() // self.call.chunk
+
+    def mask(self) -> Tensor | None:
+        return self.call.mask
+
+    def visible(self, keys: slice) -> Tensor:
+        seen = self.key[keys] < self.kv_len
+        if self.call.cu_seqlens_q is not None:
+            seen = seen & (self.row < self.q_len)
+        left, right = self.window()
+        if self.is_causal():
+            right = 0
+        if left != OPEN:
+            seen = seen & (self.distance(keys) >= -left)
+        if right != OPEN:
+            seen = seen & (self.distance(keys) <= right)
+        if self.call.chunk:
+            seen = seen & self.in_chunk(keys)
+        mask = self.mask()
+        return seen if mask is None else seen & tile_of(mask, keys)
+
+    def dot(self, keys: slice) -> Tensor:
+        """The scaled products of queries and keys."""
+        return (self.q @ self.k[:, :, keys].mT) * self.scale()
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def capped(self, scores: Tensor) -> Tensor:
+        cap = self.softcap()
+        return self.tanh(scores / cap) * cap if cap else scores
+
+    def slopes(self, alibi: Tensor) -> Tensor:
+        return alibi.view(-1, self.heads, 1, 1) if alibi.numel() else alibi[..., None, None]
+
+    def alibi(self, slopes: Tensor, keys: slice) -> Tensor:
+        return -slopes * self.distance(keys).abs()
+
+    def biased(self, scores: Tensor, keys: slice) -> Tensor:
+        if self.bias is not None:
+            scores = scores + tile_of(self.bias, keys)
+        if self.call.alibi is not None:
+            scores = scores + self.alibi(self.slopes(self.call.alibi), keys)
+        return scores
+
+    def hide(self, scores: Tensor, visible: Tensor) -> Tensor:
+        return scores.where(visible, -math.inf)
+
+    def scores(self, keys: slice) -> Tensor:
+        return self.hide(self.biased(self.capped(self.dot(keys)), keys), self.visible(keys))
