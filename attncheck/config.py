@@ -1,35 +1,29 @@
 """From a config file to a suite, with validation."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import AXES, axis_named, names_file, read_value
+from attncheck.cases.axes import AXES, axis_named, integer_reader, names_file, number_reader, read_flag, read_value
 from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
+from attncheck.cases.rng import stable_hash
 from attncheck.errors import UsageError, suggest
 from attncheck.files import as_list, read_table
 
+T = TypeVar("T")
+
 MAX_RANGE = 100_000  # values in one {min, max} range
 _TOP_KEYS = (
-    "description",
-    "backends",
-    "checks",
-    "rule",
-    "known",
-    "select",
-    "assume",
-    "args",
-    "include",
-    "cases",
-    "grid",
+    *("description", "backends", "checks", "rule", "known", "select", "assume", "args", "top_up", "compile_share"),
+    *("include", "cases", "grid"),
 )
-_GRID_KEYS = ("strategy", "count", "where", "checks")
+_GRID_KEYS = ("strategy", "count", "where", "checks", "compile_share")
 _SPELLINGS = {"backend": "backends", "check": "checks", "grids": "grid", "case": "cases", "samples": "count"}
 
 
@@ -40,6 +34,15 @@ class Part:
     origin: str  # file and position, for errors
     grid: Grid
     checks: tuple[str, ...]
+    compile_share: float = 1.0  # of its cases, for backends that compile anew for each shape
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is to be done with one case."""
+
+    checks: tuple[str, ...]
+    rationed: bool = False  # left out for backends that compile anew for each shape
 
 
 @dataclass(frozen=True)
@@ -55,22 +58,26 @@ class Suite:
     select: Selector = field(default_factory=Selector)
     assume: str = ""
     args: Mapping[str, Any] = field(default_factory=dict)
+    top_up: bool = False
 
     @cached_property
-    def cases(self) -> dict[Case, tuple[str, ...]]:
+    def cases(self) -> dict[Case, Work]:
         """Each case, once, with the checks that apply to it."""
-        requested: dict[Case, tuple[str, ...]] = {}
+        found: dict[Case, Work] = {}
         for part in self.parts:
             with _blame(part.origin):
                 case = None
                 for case in part.grid.cases():
-                    earlier = requested.setdefault(case, part.checks)
-                    if earlier != part.checks:
-                        requested[case] = read_checks(earlier + part.checks)
+                    rationed = part.compile_share < 1 and stable_hash("share", case.id) / 2**64 >= part.compile_share
+                    work = _work(checks_for(case, part.checks), rationed)
+                    if (earlier := found.setdefault(case, work)) != work:
+                        found[case] = _work(read_checks(earlier.checks + work.checks), earlier.rationed and rationed)
                 if case is None:
                     raise UsageError(f"holds no case: {part.grid.why_empty()}")
-        chosen = ((case, checks_for(case, checks)) for case, checks in requested.items() if self.select.matches(case))
-        return {case: checks for case, checks in chosen if checks}
+        return {case: work for case, work in found.items() if work.checks and self.select.matches(case)}
+
+
+_work = cache(Work)  # a million cases have only a few between them
 
 
 def shipped_folder() -> Path:
@@ -127,6 +134,11 @@ def _texts(table: Mapping[str, Any], key: str) -> list[str]:
     return values
 
 
+def _setting(table: Mapping[str, Any], key: str, read: Callable[[object], T], default: T) -> T:
+    with _blame(key):
+        return read(table[key]) if key in table else default
+
+
 def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Suite:
     table = {_key(key): value for key, value in raw.items()}
     with _blame(origin):
@@ -152,18 +164,20 @@ def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, including: tu
             select=Selector(",".join(_texts(table, "select"))),
             assume=Selector(",".join(_texts(table, "assume"))).text,
             args=dict(table.get("args", {})),
+            top_up=_setting(table, "top_up", read_flag, False),
         )
 
 
 def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Iterator[Part]:
     checks = read_checks(_texts(table, "checks"))
+    share = _setting(table, "compile_share", number_reader(0), 1.0)
     for name in _texts(table, "include"):
         for part in _load_file(_locate(name, folder), including).parts:
             kept = tuple(check for check in part.checks if check in checks or not checks)
-            yield Part(part.origin, part.grid, kept)
+            yield Part(part.origin, part.grid, kept, min(share, part.compile_share))
     if ids := _texts(table, "cases"):
         listed = [{axis: getattr(case, axis) for axis in AXES} for case in map(Case.parse, ids)]
-        yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS)
+        yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS, share)
     for number, raw in enumerate(as_list(table.get("grid", [])), 1):
         with _blame(f"grid {number}"):
             if not isinstance(raw, Mapping):
@@ -171,8 +185,9 @@ def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, including: 
             settings = {_key(key): value for key, value in raw.items() if _key(key) in _GRID_KEYS}
             axes = {key: value for key, value in raw.items() if _key(key) not in _GRID_KEYS}
             own_checks = read_checks(_texts(settings, "checks"))
+            own_share = _setting(settings, "compile_share", number_reader(0), share)
             grid = _read_grid(settings, axes, folder)
-        yield Part(f"{origin}: grid {number}", grid, own_checks or checks or DEFAULT_CHECKS)
+        yield Part(f"{origin}: grid {number}", grid, own_checks or checks or DEFAULT_CHECKS, own_share)
 
 
 def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Path) -> Grid:
@@ -181,9 +196,7 @@ def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Pat
         raise UsageError(f"unknown strategy {strategy!r}; {suggest(strategy, STRATEGIES)}")
     if "count" in settings and strategy != "random":
         raise UsageError('count needs strategy = "random"')
-    count = str(settings.get("count", Grid.count))
-    if not (count.isascii() and count.isdigit() and len(count) < 20 and int(count) > 0):
-        raise UsageError(f"count: expected a positive whole number, got {count!r}")
+    count = _setting(settings, "count", integer_reader(1), Grid.count)
 
     factors = [_read_factor(str(key), value, folder) for key, value in axes.items()]
     names = [axis for levels in factors for axis in levels[0]]
@@ -191,7 +204,7 @@ def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Pat
         raise UsageError(f"{repeated} is given twice")
     # The order of keys in the file must not change the cases.
     factors.sort(key=lambda levels: min(map(list(AXES).index, levels[0])))
-    return Grid(factors, strategy, int(count), Selector(",".join(_texts(settings, "where"))))
+    return Grid(factors, strategy, count, Selector(",".join(_texts(settings, "where"))))
 
 
 def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
@@ -227,7 +240,7 @@ def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
     if not {"min", "max"} <= set(raw) <= {"min", "max", "step"}:
         raise UsageError(f"{key}: a range has the keys min, max and, if wanted, step")
     with _blame(key):
-        low, high, step = (read_value("seed", raw.get(name, 1)) for name in ("min", "max", "step"))
+        low, high, step = (integer_reader(0)(raw.get(name, 1)) for name in ("min", "max", "step"))
     if step == 0 or (high - low) // step >= MAX_RANGE:
         raise UsageError(f"{key}: a range may hold at most {MAX_RANGE:,} values")
     return list(range(low, high + 1, step))

@@ -118,8 +118,8 @@ def _default(c: Comparison, s: Settings) -> str:
 
 def _truth_is_resolved(c: Comparison) -> bool:
     """Whether the truth stands out from what cancellation alone leaves over."""
-    largest_value = c.expected.problem.v.float().nan_to_num(0).abs().max()
-    return bool(c.truth.abs().max() > largest_value * 2.0**-12) and bool(c.expected.live.any())
+    v = c.expected.problem.v
+    return bool(v.numel() and c.truth.abs().max() > v.float().nan_to_num(0).abs().max() * 2.0**-12)
 
 
 def _flash_attn(c: Comparison, s: Settings) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib.metadata
 import inspect
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,7 @@ _OWN = {
 }
 
 
+@functools.cache
 def entries() -> dict[str, Entry]:
     """Built-in backends, then those that other packages register."""
     built_in = {
@@ -85,14 +87,22 @@ class BackendSpec:
         return entries()[self.text.partition("+")[0]] if self.built_in else Entry(self.text, worker="user")
 
 
-def load_backend(spec: BackendSpec, device: torch.device) -> Backend:
-    """The backend, set up. Raises `Unsupported` if it is not available here, `UsageError` if the user's is broken."""
+def load_backend(spec: BackendSpec, device: torch.device, imported: Callable[[], None] = lambda: None) -> Backend:
+    """The backend, set up. Raises `Unsupported` if it is not available here, `UsageError` if the user's is broken.
+
+    `imported` is called between importing a user's code and the first call of it.
+    """
     from attncheck.backends.refusal import describe
 
     if not spec.built_in:
-        return _prepared(
-            _instance(pickle.loads(spec.pickled) if spec.pickled else load_object(spec.text), spec), device
-        )
+        backend = _instance(pickle.loads(spec.pickled) if spec.pickled else load_object(spec.text), spec)
+        imported()
+        try:
+            return _prepared(backend, device)
+        except (Unsupported, UsageError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"backend {spec.text} failed in setup: {describe(error)}") from error
     if "+" in spec.text:
         from attncheck.backends.paired import Paired
 
@@ -101,7 +111,7 @@ def load_backend(spec: BackendSpec, device: torch.device) -> Backend:
         return _prepared(_instance(load_object(spec.entry.target), spec), device)
     except Unsupported:
         raise
-    except Exception as error:  # a missing or broken library must never break a run
+    except (Exception, SystemExit) as error:  # a missing or broken library must never break a run
         cause = error.__cause__ if isinstance(error, UsageError) and error.__cause__ else error
         raise Unsupported(describe(cause) + (f"; {spec.entry.install}" if spec.entry.install else "")) from error
 

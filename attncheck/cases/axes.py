@@ -18,7 +18,7 @@ def _word(value: object) -> str:
     return str(value).strip().lower().replace("-", "_")
 
 
-def _integer(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
+def integer_reader(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
     def read(value: object) -> int:
         text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
         if not re.fullmatch(r"[+-]?\d[\d_]{0,24}", text, re.ASCII):
@@ -31,7 +31,7 @@ def _integer(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
     return read
 
 
-def _number(low: float = -math.inf, below: float = math.inf) -> Callable[[object], float]:
+def number_reader(low: float = -math.inf, below: float = math.inf) -> Callable[[object], float]:
     def read(value: object) -> float:
         try:
             number = float(str(value))
@@ -48,7 +48,7 @@ def _or_off(read: Callable[[object], Any], off: object) -> Callable[[object], An
     return lambda value: off if _word(value) in (*_OFF, "default", "auto") else read(value)
 
 
-def _flag(value: object) -> bool:
+def read_flag(value: object) -> bool:
     if _word(value) not in (*_ON, *_OFF, "0", "1"):
         raise UsageError(f"expected true or false, got {value!r}")
     return _word(value) in (*_ON, "1")
@@ -60,7 +60,7 @@ def _window(value: object) -> tuple[int, int]:
     sides = value if isinstance(value, list | tuple) else str(value).split(":")
     if len(sides) != 2:
         raise UsageError(f"expected both sides, as in '64:0' or [64, 0], with -1 for an open side; got {value!r}")
-    left, right = map(_or_off(_integer(OPEN), OPEN), sides)
+    left, right = map(_or_off(integer_reader(OPEN), OPEN), sides)
     return left, right
 
 
@@ -95,32 +95,32 @@ _FP32 = "float32 float f32 single"
 # In the order of a case id. docs/configs.md describes each.
 AXES: dict[str, Callable[[object], Any]] = {
     "dtype": _choice("fp32 fp16 bf16 e4m3 e5m2", fp32=_FP32, fp16="float16 half f16", bf16="bfloat16", **_FP8),
-    "batch": _integer(0),
-    "q_len": _integer(0),
-    "kv_len": _integer(0),
-    "heads": _integer(1),
-    "kv_heads": _integer(1),
-    "dim": _integer(1, 4096),
-    "v_dim": _integer(1, 4096),
+    "batch": integer_reader(0),
+    "q_len": integer_reader(0),
+    "kv_len": integer_reader(0),
+    "heads": integer_reader(1),
+    "kv_heads": integer_reader(1),
+    "dim": integer_reader(1, 4096),
+    "v_dim": integer_reader(1, 4096),
     # `true` is resolved by Case, which knows whether the lengths make the alignment matter.
     "causal": _choice(
         "none top_left bottom_right true", top_left="upper_left", bottom_right="lower_right", true="yes on"
     ),
     "window": _window,
-    "chunk": _or_off(_integer(0), 0),
+    "chunk": _or_off(integer_reader(0), 0),
     "mask": _choice("none random padding leading rows prefix documents dilated", file=_PATH + r":[A-Za-z_]\w*"),
-    "scale": _or_off(_number(), None),
+    "scale": _or_off(number_reader(), None),
     "bias": _choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
     "bias_dtype": _choice("input fp32", fp32=_FP32, input="same"),
     "bias_layout": _choice("contiguous permuted"),
-    "bias_inf": _flag,
-    "bias_grad": _flag,
+    "bias_inf": read_flag,
+    "bias_grad": read_flag,
     "alibi": _choice("none head batch", head="true yes on"),
-    "softcap": _or_off(_number(0), 0.0),
-    "sinks": _flag,
+    "softcap": _or_off(number_reader(0), 0.0),
+    "sinks": read_flag,
     "storage": _choice("dense packed padded gappy paged packed_paged", packed="varlen"),
     "lengths": _choice("ragged full uneven empty"),
-    "page_size": _integer(1),
+    "page_size": integer_reader(1),
     "pages": _choice("shuffled ordered shared"),
     "cache": _choice("none int4 int4_g8 fp8"),
     "descale": _choice("tensor head amax none"),
@@ -134,10 +134,10 @@ AXES: dict[str, Callable[[object], Any]] = {
         "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot alternating",
         file=_PATH + r"\.(safetensors|pt|npz)",
     ),
-    "dropout": _or_off(_number(0, 1), 0.0),
-    "deterministic": _flag,
-    "splits": _or_off(_integer(0, 1024), 0),
-    "seed": _integer(0, 2**63 - 1),
+    "dropout": _or_off(number_reader(0, 1), 0.0),
+    "deterministic": read_flag,
+    "splits": _or_off(integer_reader(0, 1024), 0),
+    "seed": integer_reader(0, 2**63 - 1),
 }
 
 _OTHER_NAMES = {

@@ -115,3 +115,22 @@ class Report(Struct):
     summary: dict[str, int] = {}  # status to count
     warnings: list[str] = []
     results: list[Result] = []
+
+    @property
+    def ok(self) -> bool:
+        """Whether `attncheck run` would exit 0."""
+        from attncheck.report.summary import exit_status
+
+        return exit_status(self) == 0
+
+    def __repr__(self) -> str:
+        """The summary that `attncheck run` prints: a notebook shows this, and so does a failed assert."""
+        import io
+
+        from rich.console import Console
+
+        from attncheck.report.terminal import print_report
+
+        text = io.StringIO()
+        print_report(self, Console(file=text, color_system=None, force_jupyter=False))
+        return text.getvalue().rstrip()

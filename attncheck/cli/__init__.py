@@ -1,0 +1,58 @@
+"""The command line: parse, call, print. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import attncheck
+from attncheck.cli import judge, listing, reports, repro, run, selftest
+from attncheck.cli.output import complain
+from attncheck.errors import UsageError
+
+app = typer.Typer(
+    help="The conformance harness for attention kernels.\n\n"
+    "Exit status: 0 conforms, 1 does not (or regressed), 2 could not run as asked.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    *(run.run, repro.repro, judge.judge),
+    *(reports.diff, reports.merge, reports.report),
+    *(listing.backends, listing.cases, listing.init, selftest.selftest),
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"attncheck {attncheck.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves a report too
+    try:
+        app(prog_name="attncheck")
+    except UsageError as error:
+        complain(str(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:  # never 1, which would blame the kernel
+        traceback.print_exc()
+        complain("attncheck itself failed; please report the traceback above")
+    sys.exit(2)

@@ -1,0 +1,65 @@
+"""`attncheck diff`, `merge` and `report`. None of them imports torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from attncheck.cli.output import conclude, console
+
+Baseline = Annotated[Path | None, Option(metavar="REPORT", help="Compare with this run; fail only on regressions.")]
+
+
+def diff(
+    old: Annotated[Path, Argument(help="A run's folder or report.json.")],
+    new: Annotated[Path, Argument(help="The same, of the later run.")],
+) -> None:
+    """Compare two runs. Exits 1 if the new one regressed."""
+    from attncheck.report.diff import diff as compare
+    from attncheck.report.store import load_report
+    from attncheck.report.terminal import print_diff
+
+    changes = compare(load_report(old), load_report(new))
+    print_diff(changes, console())
+    raise typer.Exit(int(changes.regressed))
+
+
+def merge(
+    shards: Annotated[list[Path], Argument(metavar="DIR...", help="The folder of every shard.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the whole run's reports go.")],
+    baseline: Baseline = None,
+) -> None:
+    """Join the shards of one run."""
+    from attncheck.report.merge import copy_scripts
+    from attncheck.report.merge import merge as join
+    from attncheck.report.store import load_report, write_report
+
+    whole, earlier = join([load_report(shard) for shard in shards]), load_report(baseline) if baseline else None
+    copy_scripts(shards, out)
+    write_report(whole, out, baseline=earlier)
+    conclude(whole, out, earlier)
+
+
+def report(
+    run: Annotated[Path, Argument(metavar="DIR", help="A run's folder or report.json.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the reports here. [default: in place]")] = None,
+    baseline: Baseline = None,
+    known: Annotated[list[Path] | None, Option(metavar="FILE", help="Apply these known faults instead.")] = None,
+    matrix: Annotated[bool, Option("--matrix", help="Only print the conformance matrix, in Markdown.")] = False,
+) -> None:
+    """Render a stored run again. Exits as that run did."""
+    from attncheck.report import markdown
+    from attncheck.report.known import apply_known, load_known, shipped_known_path
+    from attncheck.report.store import load_report, write_report
+    from attncheck.report.summary import finish
+
+    stored, earlier = load_report(run), load_report(baseline) if baseline else None
+    if known:
+        stored = finish(apply_known(stored, load_known([shipped_known_path(), *known])))
+    if matrix:
+        print(markdown.matrix(stored))
+        return
+    folder = out or (run if run.is_dir() else run.parent)
+    write_report(stored, folder, baseline=earlier)
+    conclude(stored, folder, earlier)

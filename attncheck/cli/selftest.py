@@ -1,0 +1,34 @@
+"""`attncheck selftest`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from attncheck.cli import options
+from attncheck.cli.output import console
+
+
+def selftest(
+    config: options.Config = None,
+    device: Annotated[str, Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
+    seed: options.Seed = 0,
+    repeat: Annotated[int, Option(min=1, help="Run the correct kernels with this many seeds.")] = 1,
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Only this kernel or class; repeatable.")] = None,
+    peers: Annotated[bool, Option(help="Also measure the peers' rules on their own grids.")] = True,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write the figures here too.")] = None,
+) -> None:
+    """Measure the harness itself: faults caught and false alarms, for each rule."""
+    import msgspec
+
+    from attncheck.report.disk import write_atomically
+    from attncheck.selftest import print_selftest, run_selftest
+
+    report = run_selftest(
+        config=config or "quick", device=device, seed=seed, repeat=repeat, only=options.words(only), peers=peers
+    )
+    print_selftest(report, console())
+    if json:
+        write_atomically(json, msgspec.json.format(msgspec.json.encode(report)))
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,243 @@
+"""What happens inside a worker: backends are loaded, checks run and failures are explained."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+import attncheck
+from attncheck import diagnose
+from attncheck.backends.base import Backend
+from attncheck.backends.refusal import describe
+from attncheck.backends.registry import BackendSpec, load_backend, source_hash
+from attncheck.cases import Case, Selector
+from attncheck.cases.features import features_of
+from attncheck.checks import Outcome, Trial, run_check
+from attncheck.checks.trial import Shared
+from attncheck.config import Work
+from attncheck.errors import Unsupported, UsageError
+from attncheck.precision import Precision
+from attncheck.report.known import matches_known
+from attncheck.report.model import BackendInfo, Environment, Result
+from attncheck.run import top_up
+from attncheck.run.protocol import Finding, Job, Phase, Setup
+from attncheck.tolerance import Rule
+
+_IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
+_PROBE_SECONDS = 10.0  # probing makes a few dozen calls in one phase
+_CPU_SCORES_PER_SECOND = 1e7  # a slow but honest kernel; large cases get time in proportion
+_RELEASE_BYTES = 2**31  # cached GPU memory above this is given back after a task, since workers share a GPU
+_MAX_PICTURED = 12  # failures of one backend, in each worker
+_FORWARD_CHECKS = {"forward", "lse", "mask", "invariance", "stream", "graph", "refusal"}
+
+
+class DeviceLost(Exception):
+    """After an illegal access, every later CUDA call of this process fails."""
+
+
+class Executor:
+    def __init__(self, setup: Setup, send: Callable[[object], None] = lambda message: None) -> None:
+        self.setup, self._send = setup, send
+        self.tainted = False
+        self._backends: dict[str, Backend] = {}
+        self._infos: dict[str, BackendInfo] = {}
+        self._compiled: set[tuple[object, ...]] = set()
+        self._diagnosis_seconds = setup.diagnosis_seconds
+        self._causes: dict[str, list[str]] = {}  # found so far, by backend
+
+    @cached_property
+    def device(self) -> torch.device:
+        if self.setup.device != "cpu" and torch.cuda.is_available():
+            return torch.device("cuda", 0)
+        if self.setup.device.startswith("cuda"):
+            raise UsageError(
+                f"device {self.setup.device} was asked for, but torch {torch.__version__} sees no such GPU"
+            )
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+        return torch.device("cpu")
+
+    @cached_property
+    def rule(self) -> Rule:
+        return Rule.parse(self.setup.rule)
+
+    @cached_property
+    def _environment(self) -> Environment:
+        versions = {"attncheck": attncheck.__version__, "python": platform.python_version(), "torch": torch.__version__}
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions["triton"] = importlib.metadata.version("triton")
+        if self.device.type == "cuda":
+            versions |= {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
+        hardware = torch.cuda.get_device_name() if self.device.type == "cuda" else _cpu_name()
+        system = f"{platform.system()} {platform.machine()}"
+        return Environment(self.device.type, hardware, system, {name: str(text) for name, text in versions.items()})
+
+    def environment(self) -> tuple[Environment, int]:
+        """And the number of GPUs. The rule is read here too, so that a bad one stops the run at once."""
+        _ = self.rule
+        return self._environment, torch.cuda.device_count() if self.device.type == "cuda" else 0
+
+    def describe(self, spec: BackendSpec) -> BackendInfo:
+        """Loads a backend, and probes it if it is a bare function whose conventions are not yet known."""
+        info = BackendInfo(spec.name, spec.text)
+        try:
+            backend = self._backends[spec.name] = self._load(spec)
+        except Unsupported as reason:
+            return replace(info, unavailable=str(reason))
+        self._infos[spec.name] = replace(
+            info,
+            versions=backend.versions(),
+            precision=backend.precision and str(Precision.parse(backend.precision)),
+            conventions=backend.conventions(),
+            notes=backend.notes(),
+            source_hash=source_hash(spec),
+        )
+        return self._infos[spec.name]
+
+    def _load(self, spec: BackendSpec) -> Backend:
+        device = self.device
+        self._send(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
+        try:
+            return load_backend(
+                spec, device, lambda: self._send(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
+            )
+        finally:
+            self._send(Phase(inside=False))
+            self._require_device()
+
+    def _require_device(self) -> None:
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                raise DeviceLost(describe(error)) from None
+
+    def trial(self, name: str, case: Case, shared: Shared | None = None, *, gradients: bool = True) -> Trial:
+        if name not in self._backends and (reason := self.describe(self.setup.specs[name]).unavailable):
+            raise UsageError(f"backend {name} is not available: {reason}")
+        backend = self._backends[name]
+        kind = (name, case.dtype, case.dim, case.v_dim, case.layout, *features_of(case))
+        compiling = backend.compiles_per_shape or kind not in self._compiled
+        self._compiled.add(kind)
+        extra = backend.compile_seconds + (case.scores / _CPU_SCORES_PER_SECOND if self.device.type == "cpu" else 0)
+        entering, leaving = Phase(True, compiling, extra), Phase(inside=False)
+        return Trial(
+            backend,
+            case,
+            self.rule,
+            Selector(self.setup.assume),
+            shared,
+            gradients_wanted=gradients,
+            announce=lambda inside: self._send(entering if inside else leaving),
+        )
+
+    def top_up(self, name: str, cases: dict[Case, Work]) -> dict[Case, Work]:
+        return top_up.extra_cases(lambda case: self.trial(name, case), cases, learn=not self.setup.specs[name].built_in)
+
+    def run(self, jobs: list[Job]) -> None:
+        """Sends one result for each job and check, in order. It stops early only if this process is tainted."""
+        shared = Shared(jobs[0].case, self.device)
+        gradients = any(not _FORWARD_CHECKS.issuperset(job.checks) and self._has_backward(job) for job in jobs)
+        for job in jobs:
+            trial = self.trial(job.backend, job.case, shared, gradients=gradients)
+            for check in job.checks:
+                self._send(self.check(trial, job, check))
+                if trial.tainted:
+                    self.tainted = True
+                    return
+        del shared, trial
+        if self.device.type == "cuda" and torch.cuda.memory_reserved() > _RELEASE_BYTES:
+            torch.cuda.empty_cache()
+
+    def _has_backward(self, job: Job) -> bool:
+        backend = self._backends.get(job.backend)
+        return backend is None or not backend.unsupported(job.case, gradients=True)
+
+    def check(self, trial: Trial, job: Job, check: str) -> Result:
+        if job.rationed and trial.backend.compiles_per_shape and not trial.declined(job.case):
+            return job.result(check, "skipped", "compiles for each shape, so it gets a share of this suite")
+        started = time.perf_counter()
+        try:
+            outcome = run_check(trial, check)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._require_device()
+            return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
+        if outcome.status != "pass" or check == "refusal":
+            self._require_device()
+        result = job.result(
+            check,
+            outcome.status,
+            outcome.reason,
+            measurements=outcome.measurements,
+            figures=outcome.figures,
+            traceback=outcome.traceback,
+            kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
+            seconds=round(time.perf_counter() - started, 4),
+        )
+        if result.status == "fail" and self._diagnosis_seconds > 0 and not self._is_known(result):
+            started = time.perf_counter()
+            pictures = len(self._causes.get(job.backend, ())) < _MAX_PICTURED
+            result = self._diagnosed(result, trial, outcome, pictures=pictures)
+            self._diagnosis_seconds -= time.perf_counter() - started
+        return result
+
+    def _is_known(self, result: Result) -> bool:
+        return matches_known(self.setup.known, result, self._infos[result.backend], self._environment)
+
+    def _diagnosed(self, result: Result, trial: Trial, outcome: Outcome, *, pictures: bool) -> Result:
+        """A verdict stands even if explaining it fails."""
+        causes = self._causes.setdefault(result.backend, [])
+        hint = result.cause or next((cause for cause in reversed(causes) if cause), "")
+        try:
+            found = diagnose.diagnose(trial, result.check, outcome, hint=hint, pictures=pictures)
+        except Exception:
+            self.tainted = trial.tainted = not self._device_works()
+            return replace(result, traceback=f"The diagnosis failed:\n{traceback.format_exc()}")
+        causes.append(found.cause)
+        self.tainted = trial.tainted = trial.tainted or not self._device_works()
+        return replace(
+            result, location=found.location, cause=found.cause, diagnosis=found.text, pictures=found.pictures
+        )
+
+    def _device_works(self) -> bool:
+        try:
+            self._require_device()
+        except DeviceLost:
+            return False
+        return True
+
+    def investigate(self, result: Result, seconds: float) -> Finding:
+        """Shrinks a failure for up to `seconds`, explains it and writes its script. Crashes are not run again."""
+        trial, outcome = self.trial(result.backend, Case.parse(result.case)), None
+        if result.status in ("fail", "error"):
+            outcome = run_check(trial, result.check)
+            if outcome.status != result.status:
+                return Finding(result)
+            if result.status == "fail" and not result.pictures:
+                result = self._diagnosed(result, trial, outcome, pictures=True)
+            if seconds > 0:
+                smallest = diagnose.shrink(trial, result.check, outcome, seconds=seconds, cause=result.cause)
+                trial, result = self.trial(result.backend, smallest), replace(result, smallest=smallest.id)
+                outcome = run_check(trial, result.check)
+        script = diagnose.write_script(trial, result.check, outcome, spec=self.setup.specs[result.backend].text)
+        self.tainted |= trial.tainted or not self._device_works()
+        return Finding(result, script or "")
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if sys.platform == "linux":
+            for line in Path("/proc/cpuinfo").read_text().splitlines():
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,180 @@
+"""From settings to the backends and cases of a run, with everything validated before anything runs."""
+
+import dataclasses
+import hashlib
+import importlib.util
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from attncheck.backends.registry import BackendSpec, entries
+from attncheck.cases import Case, Selector
+from attncheck.cases.checks import checks_for, read_checks
+from attncheck.cases.grid import MAX_CASES
+from attncheck.config import Suite, Work, load_suite
+from attncheck.errors import UsageError
+from attncheck.report.known import KnownFault, load_known, shipped_known_path
+from attncheck.report.merge import shard_of
+from attncheck.report.model import Report
+from attncheck.report.store import load_report
+from attncheck.run.protocol import Job, Task
+from attncheck.run.settings import Settings, read_literal
+
+Cases = Mapping[Case, Work]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    suite: Suite
+    specs: list[BackendSpec]
+    named: bool  # whether the backends were asked for, rather than being all that are available
+    known: list[KnownFault]
+    baseline: Report | None
+
+    @property
+    def rule(self) -> str:
+        return self.settings.rule or self.suite.rule
+
+    @property
+    def assume(self) -> str:
+        return _both(self.suite.assume, self.settings.assume)
+
+    @cached_property
+    def select(self) -> Selector:
+        return Selector(_both(self.suite.select.text, self.settings.select))
+
+    @cached_property
+    def whole(self) -> Cases:
+        """The suite's cases under each seed, before `select` and `shard`."""
+        seeds = range(self.settings.seed, self.settings.seed + self.settings.repeat)
+        if len(self.suite.cases) * len(seeds) > MAX_CASES:
+            raise UsageError(f"--repeat {len(seeds)} takes the suite past the limit of {MAX_CASES:,} cases")
+        if seeds == range(1):
+            return self.suite.cases
+        return {case.replace(seed=case.seed + n): work for case, work in self.suite.cases.items() for n in seeds}
+
+    @cached_property
+    def core(self) -> Cases:
+        """The cases that every backend gets."""
+        return self.narrowed(self.whole)
+
+    @cached_property
+    def suite_hash(self) -> str:
+        digest = hashlib.sha256(repr(read_checks(self.settings.checks)).encode())
+        for case, work in self.whole.items():
+            digest.update(f"{case.id} {work}\n".encode())
+        return digest.hexdigest()[:16]
+
+    def narrowed(self, cases: Cases) -> Cases:
+        """What `select`, `shard` and `checks` leave of some cases."""
+        shard, wanted = self.settings.shard, read_checks(self.settings.checks)
+        kept = {}
+        for case, work in cases.items():
+            if self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0]):
+                kept[case] = Work(checks_for(case, wanted), work.rationed) if wanted else work
+        return {case: work for case, work in kept.items() if work.checks}
+
+    def replayed(self, backend: str) -> Cases:
+        """The baseline's cases for a backend. What the baseline skipped stays rationed."""
+        if self.baseline is None:
+            return {}
+        name = _baseline_name(self.baseline, backend, len(self.specs))
+        checks, ran = defaultdict(list), set()
+        for result in (result for result in self.baseline.results if result.backend == name):
+            checks[result.case].append(result.check)
+            if result.status != "skipped":
+                ran.add(result.case)
+        return self.narrowed({Case.parse(id): Work(read_checks(names), id not in ran) for id, names in checks.items()})
+
+    def cases_of(self, backend: str, top_up: Cases) -> Cases:
+        cases = {**self.narrowed(top_up), **self.core}
+        for case, work in self.replayed(backend).items():
+            own = cases.get(case, work)
+            cases[case] = Work(read_checks(own.checks + work.checks), own.rationed and work.rationed)
+        return cases
+
+
+def _both(first: str, second: str) -> str:
+    """The selector that holds where both do."""
+    ours, theirs = ([part for part in Selector(text).text.split(";") if part.strip()] for text in (first, second))
+    return ";".join(f"{a},{b}" for a in ours for b in theirs) or first or second
+
+
+def make_plan(settings: Settings) -> Plan:
+    baseline = None if settings.baseline is None else load_report(settings.baseline)
+    if settings.config is None and baseline:
+        suite = Suite(baseline.run.config, (), rule=baseline.run.rule, assume=baseline.run.assume)
+        suite = dataclasses.replace(suite, args={name: read_literal(v) for name, v in baseline.run.args.items()})
+    else:
+        suite = load_suite("quick" if settings.config is None else settings.config)
+
+    # A report is data: only built-in backends are taken from it, since a file's name would be code to run.
+    known_names = entries()
+    inherited = [b.spec for b in baseline.backends if b.spec in known_names and not b.unavailable] if baseline else []
+    asked = settings.backends or suite.backends or inherited
+    specs = _specs(asked or list(known_names), {**suite.args, **settings.args}, settings.autotune)
+    if baseline:
+        if asked and settings.backends and len(baseline.backends) > 1:
+            baseline = _only(baseline, {spec.name for spec in specs})
+        conventions = {info.name: info.conventions for info in baseline.backends}
+        specs = [
+            dataclasses.replace(spec, conventions=conventions.get(_baseline_name(baseline, spec.name, len(specs)), {}))
+            for spec in specs
+        ]
+    known = load_known([shipped_known_path(), *suite.known, *settings.known])
+    plan = Plan(settings, suite, specs, bool(asked), known, baseline)
+    Selector(plan.assume)
+    if not plan.core and not settings.shard and not any(plan.replayed(spec.name) for spec in specs):
+        narrowing = f" that matches {plan.select}" if plan.select.text else ""
+        raise UsageError(f"{suite.name} has no case{narrowing} to which the checks apply")
+    return plan
+
+
+def _specs(asked: Iterable[str | BackendSpec], args: Mapping[str, object], autotune: str) -> list[BackendSpec]:
+    parsed = [BackendSpec.parse(each) if isinstance(each, str) else each for each in asked]
+    specs = list({(spec.text, spec.pickled): spec for spec in parsed}.values())
+    times = Counter(spec.name for spec in specs)  # two folders may each have a kernel.py
+    return [
+        dataclasses.replace(spec, name=spec.text if times[spec.name] > 1 else spec.name, args=args, autotune=autotune)
+        for spec in specs
+    ]
+
+
+def _only(baseline: Report, names: Collection[str]) -> Report:
+    """The part of a baseline that is about the backends asked for; all of it if it knows none of them."""
+    backends = [info for info in baseline.backends if info.name in names]
+    results = [result for result in baseline.results if result.backend in names]
+    return replace(baseline, backends=backends, results=results) if backends else baseline
+
+
+def _baseline_name(baseline: Report, backend: str, backends_now: int) -> str:
+    """A single backend is compared with the baseline's single backend, whatever their names."""
+    names = [info.name for info in baseline.backends if not info.unavailable]
+    return names[0] if len(names) == backends_now == 1 else backend
+
+
+def why_absent(spec: BackendSpec) -> str:
+    """What can be told without starting a worker."""
+    entry = spec.entry
+    if entry.requires and importlib.util.find_spec(entry.requires) is None:
+        return f"{entry.requires} is not installed; {entry.install}"
+    return ""
+
+
+def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list[Task]:
+    """One task for each reference and worker, in the order that forces the fewest compilations."""
+    jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
+    for spec in specs:
+        worker = spec.entry.worker
+        for case, work in cases.get(spec.name, {}).items():
+            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed))
+
+    def order(key: tuple[str, Case]) -> tuple[object, ...]:
+        worker, case = key
+        return worker, case.dtype, case.dim, case.v_dim, case.cache, case.storage, case.causal, case.scores
+
+    return [Task(key[0], tuple(jobs[key])) for key in sorted(jobs, key=order)]

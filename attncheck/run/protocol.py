@@ -1,0 +1,82 @@
+"""What a station and its workers say to each other. Everything here can be pickled and holds no torch object."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from attncheck.backends.registry import BackendSpec
+from attncheck.cases import Case
+from attncheck.report.known import KnownFault
+from attncheck.report.model import Result
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every worker of a run is told when it starts."""
+
+    specs: Mapping[str, BackendSpec]
+    device: str = "auto"
+    rule: str = "default"
+    assume: str = ""
+    known: Sequence[KnownFault] = field(default_factory=list)  # not worth diagnosing
+    timeout: float = 30.0
+    diagnosis_seconds: float = 30.0  # for each worker
+
+
+@dataclass(frozen=True)
+class Job:
+    backend: str
+    case: Case
+    checks: tuple[str, ...]
+    rationed: bool = False
+
+    def result(self, check: str, status: str, reason: str, **more: object) -> Result:
+        return Result(self.backend, self.case.id, check, status, reason, **more)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Jobs that share one reference and run in one kind of worker."""
+
+    worker: str
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What looking closer at one failure gave."""
+
+    result: Result  # with its diagnosis and smallest case
+    script: str = ""  # source text
+
+
+# A worker answers a request with any number of `Phase` and `Result` messages, and then one of the last three.
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The worker has entered the backend's code, or left it."""
+
+    inside: bool
+    compiling: bool = False  # the first call of its kind
+    extra_seconds: float = 0.0  # beyond the timeout
+
+
+@dataclass(frozen=True)
+class Done:
+    value: object = None
+    retire: bool = False  # the worker is unfit for more
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The request was bad: a `UsageError`."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The device is lost to this process, or the harness failed outside any check."""
+
+    reason: str
+    device: bool

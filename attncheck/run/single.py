@@ -1,0 +1,87 @@
+"""One case in this very process."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from attncheck.checks.trial import BackendError
+from attncheck.errors import CannotJudge, Unsupported, UsageError
+from attncheck.inputs import Outputs, Problem
+from attncheck.inputs.storage import Malformed
+from attncheck.report.disk import write_atomically
+from attncheck.report.failure import describe_failure
+from attncheck.report.model import FAULTS, Report, Result
+from attncheck.report.summary import finish
+from attncheck.report.text import one_line
+from attncheck.run.executor import DeviceLost, Executor
+from attncheck.run.plan import make_plan
+from attncheck.run.protocol import Job
+from attncheck.run.session import run_info, setup_of
+from attncheck.run.settings import Settings
+from attncheck.run.station import worker_env
+
+_SHRINK_SECONDS = 60.0
+
+
+class Reproduction:
+    def __init__(self, settings: Settings) -> None:
+        self._plan = make_plan(settings)
+        (self._spec,), ((case, work),) = self._plan.specs, self._plan.core.items()
+        self._job = Job(self._spec.name, case, work.checks)
+        os.environ.update(self._spec.entry.env)
+        if settings.device.startswith("cuda:"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = worker_env(int(settings.device[5:]), 1)["CUDA_VISIBLE_DEVICES"]
+        # Whoever asks for one case wants to see it fail, and why, even if the fault is a known one.
+        setup = dataclasses.replace(setup_of(self._plan, [self._spec]), known=[], diagnosis_seconds=math.inf)
+        self._executor = Executor(setup)
+        self._info = self._executor.describe(self._spec)
+        if self._info.unavailable:
+            raise UsageError(f"backend {self._spec.name} is not available: {self._info.unavailable}")
+        self._trial = self._executor.trial(self._spec.name, case)
+
+    def run(self, *, shrink: bool = False, script: Path | None = None) -> Report:
+        report = Report(environment=self._executor.environment()[0], run=run_info(self._plan), backends=[self._info])
+        for check in self._job.checks:
+            try:
+                report.results.append(self._executor.check(self._trial, self._job, check))
+            except DeviceLost as error:
+                report.results.append(self._job.result(check, "crash", str(error)))
+                break
+        first = next((i for i, result in enumerate(report.results) if result.status in FAULTS), None)
+        if first is not None and (shrink or script):
+            finding = self._executor.investigate(report.results[first], _SHRINK_SECONDS * shrink)
+            if script and finding.script:
+                write_atomically(script, finding.script.encode())
+            report.results[first] = replace(finding.result, script=str(script) if script and finding.script else "")
+        elif script:
+            report.warnings.append("no script was written, since nothing failed")
+        return finish(report)
+
+    def describe(self, report: Report) -> str:
+        def text(result: Result) -> str:
+            if result.status in FAULTS:
+                return "\n".join(
+                    filter(None, (describe_failure(result, self._info, report.run), _clean(result.traceback)))
+                )
+            lines = [one_line(f"{result.status.upper()}  {result.backend}  {result.check}   {result.reason}").rstrip()]
+            for name, m in result.measurements.items():
+                if m.max_error is not None:
+                    ratio = "" if m.max_ratio is None else f", {m.max_ratio:.2g}x PyTorch's"
+                    lines.append(f"  {name:<8}  error {m.max_error:.3g}{ratio}, {m.sigmas:.2g} sigma")
+            return "\n".join(lines + [_clean(result.traceback)] * result.harness_fault)
+
+        return "\n".join([*map(text, report.results), *map(one_line, report.warnings)])
+
+    def tensors(self) -> tuple[Problem, Outputs]:
+        trial = self._trial
+        try:
+            return trial.problem, trial.trained if trial.has_gradients else trial.plain
+        except (Unsupported, CannotJudge, Malformed, BackendError) as error:
+            raise UsageError(f"nothing to save: the backend gave no output ({error})") from None
+
+
+def _clean(text: str) -> str:
+    return "\n".join(line if line.isprintable() else one_line(line) for line in text.splitlines())

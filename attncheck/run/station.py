@@ -1,0 +1,177 @@
+"""A station does one thing at a time in workers of its own, and decides whose fault it is when one is lost."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.backends.registry import BackendSpec
+from attncheck.cases import Case
+from attncheck.config import Work
+from attncheck.errors import UsageError
+from attncheck.report.model import BackendInfo, Environment, Result
+from attncheck.run.process import Lost, WorkerProcess
+from attncheck.run.protocol import Finding, Job, Setup, Task
+
+MAX_HANGS = 3
+MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
+_CRASH_SHARE = 0.25
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+
+
+class Stopped(Exception):
+    """The station was stopped while it worked."""
+
+
+@dataclass
+class Health:
+    """How each backend has fared. Stations that share one give a backend up together."""
+
+    cases: Counter[str] = field(default_factory=Counter)
+    crashes: Counter[str] = field(default_factory=Counter)
+    hangs: Counter[str] = field(default_factory=Counter)
+
+    def given_up(self, backend: str) -> str:
+        if self.hangs[backend] >= MAX_HANGS:
+            return "given up: the backend keeps hanging"
+        if self.crashes[backend] >= max(MAX_CRASHES, _CRASH_SHARE * self.cases[backend]):
+            return "given up: the backend keeps crashing"
+        return ""
+
+
+def worker_env(gpu: int | None, threads: int) -> dict[str, str]:
+    """Gives a worker one of the visible GPUs (None: leaves that as it is) and its share of the cores."""
+    env = {name: os.environ.get(name, str(threads)) for name in _THREAD_VARIABLES}
+    if gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        env["CUDA_VISIBLE_DEVICES"] = str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
+    return env
+
+
+class Station:
+    def __init__(self, setup: Setup, env: Mapping[str, str], health: Health | None = None) -> None:
+        self.setup, self._env, self._health = setup, env, health or Health()
+        self._workers: dict[str, WorkerProcess] = {}
+        self._stopped = False
+
+    def start(self, backend: str) -> WorkerProcess:
+        """The backend's worker. A new one imports torch while the caller does something else."""
+        entry = self.setup.specs[backend].entry
+        worker = self._workers.get(entry.worker)
+        if not self._stopped and (worker is None or not worker.alive):
+            peers = (spec.entry for spec in self.setup.specs.values())
+            env = {name: value for peer in peers if peer.worker == entry.worker for name, value in peer.env.items()}
+            worker = self._workers[entry.worker] = WorkerProcess({**self._env, **env})
+        if self._stopped or worker is None:
+            self.stop()
+            raise Stopped
+        return worker
+
+    def _ask(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
+        try:
+            return self.start(backend).ask(self.setup, method, *args, **options)
+        except Lost:
+            if self._stopped:
+                raise Stopped from None
+            raise
+
+    def environment(self, backend: str) -> tuple[Environment, int]:
+        try:
+            return self._ask(backend, "environment")
+        except Lost as lost:
+            raise UsageError(f"a worker could not start: {lost}\n{lost.log}".strip()) from None
+
+    def describe(self, spec: BackendSpec) -> BackendInfo:
+        try:
+            return self._ask(spec.name, "describe", spec)
+        except Lost as lost:
+            if spec.built_in:
+                return BackendInfo(spec.name, spec.text, unavailable=f"while it was loaded, {lost}")
+            if spec.conventions or not lost.inside:
+                raise UsageError(f"backend {spec.text} could not be loaded: {lost}\n{lost.log}".strip()) from None
+            self._health.hangs[spec.name] += lost.hung
+        # The cases will show where it crashes.
+        return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
+
+    def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
+        if self._health.hangs[backend]:
+            return {}
+        try:
+            return self._ask(backend, "top_up", backend, dict(cases))
+        except Lost:
+            return {}
+
+    def investigate(self, result: Result, seconds: float) -> Finding:
+        """Shrinking tries shapes that no suite has, and may crash. The failure then stays as it was."""
+        for allowed in dict.fromkeys((seconds, 0.0)):
+            try:
+                return self._ask(result.backend, "investigate", result, allowed)
+            except Lost:
+                continue
+        return Finding(result)
+
+    def run(self, task: Task, emit: Callable[[Result], None]) -> None:
+        """Emits exactly one result for each job and check, whatever happens to the workers."""
+        pending = []
+        for job in task.jobs:
+            self._health.cases[job.backend] += 1
+            if reason := self._health.given_up(job.backend):
+                _skip(job, job.checks, reason, emit)
+            else:
+                pending.append(job)
+
+        def received(result: Result) -> None:
+            pending[0] = dataclasses.replace(pending[0], checks=pending[0].checks[1:])
+            if not pending[0].checks:
+                del pending[0]
+            emit(result)
+
+        while pending:
+            patient = not any(self._health.hangs[job.backend] for job in pending)
+            try:
+                self._ask(pending[0].backend, "run", list(pending), patient=patient, on_result=received)
+            except Lost as lost:
+                job = pending.pop(0) if pending else None
+                if job:
+                    emit(self._blame(job, lost))
+                    _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
+
+    def _blame(self, job: Job, lost: Lost) -> Result:
+        """Runs the check that was under way once more, alone in a fresh worker."""
+        check, again = job.checks[0], []
+        try:
+            alone = dataclasses.replace(job, checks=(check,))
+            self._ask(job.backend, "run", [alone], patient=not lost.hung, on_result=again.append)
+        except Lost as repeated:
+            lost, again = repeated, []
+        if not lost.inside and "SIGKILL" in str(lost):
+            return again[0] if again else job.result(check, "skipped", "the system ended the worker: out of memory")
+        if not lost.inside and not lost.entered:
+            return (
+                again[0] if again else job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
+            )
+        (self._health.hangs if lost.hung else self._health.crashes)[job.backend] += 1
+        reason = f"{lost}; order-dependent: it did not recur alone in a fresh process" if again else str(lost)
+        status = "timeout" if lost.hung else "crash"
+        return job.result(check, status, reason, traceback=lost.log, order_dependent=bool(again))
+
+    def stop(self) -> None:
+        """Ends every worker at once, from any thread. Whatever the station was doing raises `Stopped`."""
+        self._stopped = True
+        for worker in list(self._workers.values()):
+            worker.kill()
+
+    def revive(self) -> None:
+        self._stopped = False
+
+    def close(self) -> None:
+        self.stop()
+        for worker in self._workers.values():
+            worker.close()
+
+
+def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Callable[[Result], None]) -> None:
+    for check in checks:
+        emit(job.result(check, "skipped", reason))
