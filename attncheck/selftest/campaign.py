@@ -1,0 +1,99 @@
+"""Every kernel on every case of one suite. Cases are outermost, so that one reference serves all kernels."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from attncheck.backends.base import Backend
+from attncheck.cases import Case
+from attncheck.cases.rng import stable_hash
+from attncheck.checks import Outcome
+from attncheck.checks.trial import Shared
+from attncheck.selftest.catalogue import CORRECT
+from attncheck.selftest.faults.fault import Fault
+from attncheck.selftest.panel import RecordedTrial, Rulings, run_under
+from attncheck.selftest.scores import Finding
+
+ALARMS = ("fail", "error")
+# The checks that make one call. The others make up to a thousand, or build references of their own.
+SINGLE_CALL = ("forward", "lse", "backward")
+
+
+def cost(case: Case) -> int:
+    return case.scores + case.elements
+
+
+def _accepted(outcome: Outcome) -> bool:
+    """A rule that would pass a trivial answer too has still accepted this one."""
+    return outcome.status == "pass" or outcome.reason.startswith("proves nothing")
+
+
+class _Bench:
+    """One case: its reference, and each kernel's trial."""
+
+    def __init__(self, case: Case, checks: Sequence[str], device: torch.device) -> None:
+        self.case, self.shared, self.rulings = case, Shared(case, device), Rulings()
+        self.gradients_wanted = not set(checks) <= {"forward", "lse", "mask", "invariance", "refusal"}
+        self.trials: dict[str, RecordedTrial] = {}
+
+    def run(self, name: str, backend: Backend, check: str, rules: Sequence[str]) -> dict[str, Outcome]:
+        if name not in self.trials:
+            trial = RecordedTrial(backend, self.case, shared=self.shared, gradients_wanted=self.gradients_wanted)
+            self.trials[name] = trial
+        return run_under(rules, self.trials[name], check, self.rulings)
+
+    def finding(self, name: str, check: str, outcome: Outcome) -> Finding:
+        return Finding(name, self.case.id, check, outcome.status, outcome.reason)
+
+
+class Campaign:
+    """The tally of one pass over a suite, for each rule."""
+
+    def __init__(
+        self, rules: Sequence[str], faults: Sequence[Fault], correct: Sequence[str], device: torch.device
+    ) -> None:
+        self.rules, self.faults, self.correct, self.device = rules, faults, correct, device
+        self.caught: dict[str, dict[str, Finding]] = {rule: {} for rule in rules}
+        self.false_alarms: dict[str, list[Finding]] = {rule: [] for rule in rules}
+        self.judged = dict.fromkeys(rules, 0)
+        # Backends live for the whole pass, as a library does in a test process.
+        self._backends = {name: make() for name, make in CORRECT.items()} | {f.name: f.backend() for f in faults}
+        for backend in self._backends.values():
+            backend.device = device
+
+    def run_case(self, case: Case, checks: Sequence[str], *, all_correct: bool = True) -> None:
+        """Correct kernels take turns at the costly checks and, unless `all_correct`, at the others too."""
+        bench = _Bench(case, checks, self.device)
+        in_turn = [self.correct[stable_hash(case.id) % len(self.correct)]] if self.correct else []
+        for check in checks:
+            done: dict[str, Mapping[str, Outcome]] = {}
+            for fault in self.faults:
+                if rules := [rule for rule in self.rules if fault.name not in self.caught[rule]]:
+                    self._try_fault(bench, fault, check, rules, done)
+            for name in self.correct if all_correct and check in SINGLE_CALL else in_turn:
+                self._correct(bench, name, check, done)
+
+    def _correct(
+        self, bench: _Bench, name: str, check: str, done: dict[str, Mapping[str, Outcome]]
+    ) -> Mapping[str, Outcome]:
+        if name not in done:
+            done[name] = bench.run(name, self._backends[name], check, self.rules)
+            for rule, outcome in done[name].items():
+                self.judged[rule] += _accepted(outcome) or outcome.status in ALARMS
+                if outcome.status in ALARMS:
+                    self.false_alarms[rule].append(bench.finding(name, check, outcome))
+        return done[name]
+
+    def _try_fault(
+        self, bench: _Bench, fault: Fault, check: str, rules: Sequence[str], done: dict[str, Mapping[str, Outcome]]
+    ) -> None:
+        if check in SINGLE_CALL and not fault.can_show(bench.case, lse=check == "lse", backward=check == "backward"):
+            return
+        base = self._correct(bench, fault.base, check, done)
+        rules = [rule for rule in rules if _accepted(base[rule])]
+        # Other checks derive further cases from this one, and the base's calls tell which.
+        if not any(fault.can_show(case, lse=lse, backward=b) for case, lse, b in bench.trials[fault.base].calls):
+            return
+        for rule, outcome in bench.run(fault.name, self._backends[fault.name], check, rules).items():
+            if outcome.status in ALARMS:
+                self.caught[rule][fault.name] = bench.finding(fault.name, check, outcome)

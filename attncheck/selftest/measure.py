@@ -1,0 +1,110 @@
+"""`run_selftest`: the catalogue on a suite, and on the peers' suites."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attncheck.cases import Case
+from attncheck.config import load_suite
+from attncheck.errors import UsageError, suggest
+from attncheck.ref import true_float32
+from attncheck.selftest.campaign import Campaign, cost
+from attncheck.selftest.catalogue import CORRECT, FAULTS
+from attncheck.selftest.faults.fault import Fault
+from attncheck.selftest.peers import PEERS, sample
+from attncheck.selftest.scores import Score, SelftestReport
+
+Progress = Callable[[str, int, int], None]  # the suite, cases done and cases in all
+
+
+@dataclass
+class _Plan:
+    faults: list[Fault]
+    correct: list[str]
+    device: torch.device
+    seeds: range
+    progress: Progress
+
+    def measure(self, scores: list[Score], cases: Mapping[Case, Sequence[str]], *, all_correct: bool) -> list[Score]:
+        """Fills in the scores, which are of one suite."""
+        ordered = sorted(cases, key=cost)
+        for passes, seed in enumerate(self.seeds):
+            campaign = Campaign([score.rule for score in scores], self.faults, self.correct, self.device)
+            for done, case in enumerate(ordered, passes * len(ordered) + 1):
+                campaign.run_case(case.replace(seed=case.seed + seed), cases[case], all_correct=all_correct)
+                self.progress(scores[0].suite, done, len(ordered) * len(self.seeds))
+            for score in scores:
+                caught = campaign.caught[score.rule]
+                score.caught = {n: first for n, first in score.caught.items() if n in caught} if passes else caught
+                score.false_alarms += campaign.false_alarms[score.rule]
+                score.judged += campaign.judged[score.rule]
+        return scores
+
+    def on_own_grid(self, rule: str) -> Score:
+        drawn = sample(PEERS[rule], self.faults, self.device.type, self.seeds[0])
+        score = Score(rule, PEERS[rule], len(drawn.cases), drawn.suite_cases, untried=drawn.untried)
+        return self.measure([score], drawn.cases, all_correct=False)[0]
+
+
+def run_selftest(
+    *,
+    config: str | os.PathLike[str] | Mapping[str, Any] = "quick",
+    device: str = "cpu",
+    seed: int = 0,
+    repeat: int = 1,
+    only: str | Sequence[str] | None = None,
+    peers: bool = True,
+    progress: Progress = lambda suite, done, total: None,
+) -> SelftestReport:
+    """Counts faults caught and false alarms.
+
+    The suite runs `repeat` times, with seeds from `seed` up, and a fault must be caught each time. `only` names
+    kernels of the catalogue. `peers` adds the peers' rules, on this suite and on their own.
+    """
+    if seed < 0 or repeat < 1:
+        raise UsageError(f"the seed must be at least 0 and repeat at least 1, got {seed} and {repeat}")
+    started, target, suite = time.monotonic(), _device(device), load_suite(config)
+    faults, correct = _chosen([only] if isinstance(only, str) else only or ())
+    needs_gpu = [fault.name for fault in faults if fault.gpu and target.type != "cuda"]
+    faults = [fault for fault in faults if fault.name not in needs_gpu]
+    if not faults and not correct:
+        raise UsageError(f"{', '.join(needs_gpu)} exists only on a GPU")
+    plan = _Plan(faults, correct, target, range(seed, seed + repeat), progress)
+    cases = {case: work.checks for case, work in suite.cases.items()}
+    peer_rules = list(PEERS) if peers else []
+
+    with true_float32():
+        scores = [Score(rule, suite.name, len(cases), len(cases)) for rule in ("default", *peer_rules)]
+        same_cases = plan.measure(scores, cases, all_correct=True)
+        own_grids = [plan.on_own_grid(rule) for rule in peer_rules]
+    return SelftestReport(
+        device=torch.cuda.get_device_name(target) if target.type == "cuda" else target.type,
+        seeds=list(plan.seeds),
+        faults={fault.name: fault.fault_class for fault in faults},
+        correct=[name for name in CORRECT if name in correct or any(fault.base == name for fault in faults)],
+        needs_gpu=needs_gpu,
+        same_cases=same_cases,
+        own_grids=own_grids,
+        seconds=round(time.monotonic() - started, 1),
+    )
+
+
+def _device(text: str) -> torch.device:
+    kind, _, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or (":" in text and not index.isdecimal()):
+        raise UsageError(f"unknown device {text!r}; choose from cpu, cuda, cuda:N")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"there is no device {text}: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(kind, int(index) if index else None)
+
+
+def _chosen(names: Sequence[str]) -> tuple[list[Fault], list[str]]:
+    for name in names:
+        if name not in FAULTS and name not in CORRECT:
+            raise UsageError(f"the catalogue has no kernel {name!r}; {suggest(name, [*FAULTS, *CORRECT])}")
+    names = names or [*FAULTS, *CORRECT]
+    return [fault for name, fault in FAULTS.items() if name in names], [name for name in CORRECT if name in names]

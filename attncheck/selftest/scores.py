@@ -1,0 +1,56 @@
+"""What the self-test measured."""
+
+import msgspec
+
+REQUIRED_SHARE = 0.95  # of the faults, under the default rule
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """A check that a kernel did not pass."""
+
+    kernel: str
+    case: str
+    check: str
+    status: str
+    reason: str
+
+
+class Score(msgspec.Struct):
+    """One rule on one suite."""
+
+    rule: str
+    suite: str
+    cases: int  # that were run, for each seed
+    suite_cases: int  # more than `cases` if those are a sample
+    caught: dict[str, Finding] = {}  # each fault that was caught under every seed, with the first evidence
+    false_alarms: list[Finding] = []
+    judged: int = 0  # checks of correct kernels that ended in a verdict
+    untried: list[str] = []  # faults that only cases too large for the sample could show
+
+
+class SelftestReport(msgspec.Struct):
+    device: str
+    seeds: list[int]
+    faults: dict[str, str]  # name to class
+    correct: list[str]
+    needs_gpu: list[str]  # faults that were left out for want of one
+    same_cases: list[Score]  # every rule on the chosen suite, the default rule first
+    own_grids: list[Score]  # each peer's rule on that peer's suite
+    seconds: float = 0.0
+
+    def escapes(self, score: Score) -> list[str]:
+        return [name for name in self.faults if name not in score.caught]
+
+    def by_class(self, score: Score) -> dict[str, tuple[int, int]]:
+        """Each class's faults caught, and faults in all."""
+        counts: dict[str, tuple[int, int]] = {}
+        for name, fault_class in self.faults.items():
+            caught, total = counts.get(fault_class, (0, 0))
+            counts[fault_class] = caught + (name in score.caught), total + 1
+        return counts
+
+    @property
+    def ok(self) -> bool:
+        """Whether the default rule caught enough, and raised no false alarm."""
+        score = self.same_cases[0]
+        return score.judged > 0 and not score.false_alarms and len(score.caught) >= REQUIRED_SHARE * len(self.faults)
