@@ -21,4 +21,50 @@ class Entry:
         return dataclasses.replace(self, target=target)
 
 
-LIBRARIES: dict[str, Entry] = {}
+def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, Entry]:
+    """A library's backends share one worker, and no other library does: imports can clash, and shims are global."""
+    return {name: Entry(f"external.{module}:{cls}", install, module, env) for name, cls in classes.items()}
+
+
+_FLASH_ATTN = "pip install flash-attn --no-build-isolation"
+_AMD_TRITON = f"export FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE, then {_FLASH_ATTN}"
+
+LIBRARIES: dict[str, Entry] = {
+    **_library("flash_attn_2", {"flash-attn-2": "Compiled"}, _FLASH_ATTN),
+    **_library(
+        "flash_attn_2", {"flash-attn-2-triton": "Triton", "flash-attn-2-triton-decode": "TritonDecode"}, _AMD_TRITON
+    ),
+    **_library(
+        "flash_attn_3", {"flash-attn-3": "FlashAttention3"}, "build hopper/ in github.com/Dao-AILab/flash-attention"
+    ),
+    **_library("flash_attn_4", {"flash-attn-4": "FlashAttention4"}, "pip install --pre flash-attn-4"),
+    **_library(
+        "xformers",
+        {"xformers-flash": "Flash", "xformers-cutlass": "Cutlass", "xformers-splitk": "SplitK"},
+        "pip install xformers",
+        XFORMERS_ENABLE_TRITON="1",
+        MSLK_PYTHON_ONLY="1",  # none of these ops is in mslk's compiled library
+    ),
+    **_library(
+        "aiter",
+        {"aiter-mha": "Mha", "aiter-mha-v3": "MhaV3", "aiter-decode": "Decode", "aiter-unified": "Unified"},
+        "pip install amd-aiter",
+    ),
+    **_library(
+        "flashinfer",
+        {
+            "flashinfer-fa2": "Fa2",
+            "flashinfer-fa3": "Fa3",
+            "flashinfer-decode": "Decode",
+            "flashinfer-single": "Single",
+        },
+        "pip install flashinfer-python",
+    ),
+    **_library("sage", {"sage": "Sage"}, "pip install sageattention"),
+    **_library(
+        "jax",
+        {"jax-xla": "Xla", "jax-cudnn": "Cudnn"},
+        "pip install jax, or 'jax[cuda13]' for a GPU",
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",  # it would take three quarters of the GPU's memory
+    ),
+}

@@ -1,0 +1,1 @@
+"""One adapter file for each external library. A library is imported in `Backend.setup`, never before."""

@@ -1,0 +1,170 @@
+"""The Triton attention kernels of AMD's aiter."""
+
+import importlib
+import importlib.util
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.external import flash_attn_3
+from attncheck.backends.external.translate import (
+    FORWARD_ONLY,
+    HALF,
+    descales,
+    gradient_buffers,
+    out_from_rows,
+    query_offsets,
+    query_rows,
+)
+from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.errors import Unsupported
+from attncheck.inputs import Call, Outputs
+
+_CHIP = "gfx950"  # assumed without ROCm: it has tables of tile sizes, and the same e4m3 as NVIDIA
+_COMMON = ("gqa", "causal", "bottom_right", "scale")
+_DIMS = {"dim>256; v_dim>256": "dim is at most 256"}
+
+
+def _module(name: str) -> Any:
+    """A module of `aiter.ops.triton`; later releases keep the attention ones in a subpackage."""
+    moved = importlib.util.find_spec(f"aiter.ops.triton.{name}") is None
+    return importlib.import_module(f"aiter.ops.triton.{'attention.' if moved else ''}{name}")
+
+
+class _Aiter(TritonLibrary):
+    module = "aiter"
+    written_for_amd = True
+    entry_module: str
+    dtypes: tuple[str, ...] = ("fp32", *HALF)
+    limits = _DIMS
+    precision = "fused"
+    packages = ("amd-aiter", "triton")
+
+    def load(self) -> None:
+        if self.off_rocm:
+            if "aiter" not in sys.modules:  # its `__init__` builds ROCm extensions, so the package is left empty
+                spec = importlib.util.find_spec("aiter")
+                assert spec is not None
+                sys.modules["aiter"] = importlib.util.module_from_spec(spec)
+            _module("utils._triton.arch_info").get_arch = lambda: _CHIP
+        self.library = _module(self.entry_module)
+
+
+class Mha(_Aiter):
+    entry_module = "mha"
+    features = (*_COMMON, "dense", "packed", "v_dim", "alibi", "dropout")
+    limits = _DIMS | {"v_dim>dim": "v_dim is at most dim"}
+    lse_limits: dict[str, str] = {}  # noqa: RUF012
+    refusals = ("Positional encoding support requires",)
+    dead_lse = (0.0,)
+    deterministic_backward = "always"
+
+    @staticmethod
+    def _slopes(call: Call) -> Tensor | None:
+        return None if call.alibi is None else call.alibi.expand(len(call.lengths), -1)
+
+    def attend(self, call: Call) -> Outputs:
+        options = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": call.is_causal}
+        options |= {"alibi_slopes": self._slopes(call), "return_lse": True}  # type: ignore[dict-item]
+        if not call.case.packed_queries:
+            return Outputs(*self.library.flash_attn_func(call.q, call.k, call.v, **options))
+        sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
+        out, lse = self.library.flash_attn_varlen_func(call.q, call.k, call.v, *sequences, **options)
+        return Outputs(out, lse.T)
+
+    @torch.no_grad()
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
+        if call.case.storage != "dense" or call.q.shape[-1] % 8:
+            raise Unsupported("its backward takes an LSE for dense input with dim a multiple of 8")
+        grads = gradient_buffers(call)
+        grads[0].zero_()  # as its own caller does
+        tensors = call.do, call.q, call.k, call.v, out, lse.contiguous(), *grads, None
+        options = call.softmax_scale, self._slopes(call), call.is_causal, None, None, call.max_q_len, call.max_kv_len
+        with self.running():
+            self.library.flash_attn_onekernel_backward(*tensors, *options, dropout_p=0.0, USE_INT64_STRIDES=True)
+        return Outputs(out, lse, *grads)
+
+
+class MhaV3(_Aiter, flash_attn_3.Interface):
+    """The window is passed to the backward too, because the functions accept it."""
+
+    entry_module = "mha_v3"
+    dtypes = ("fp32", *HALF, "e4m3")
+    features: tuple[str, ...] = (*_COMMON, "dense", "packed", "v_dim", "window", "descale")
+    refusals = ("not (yet )?(supported|implemented)",)
+    dead_lse = (0.0, -math.inf)
+    deterministic_backward = "always"
+    compiles_per_shape = True
+
+    def load(self) -> None:
+        super().load()
+        if self.off_rocm:  # its fp8 path checks the chip's name
+            _module("_triton_kernels.flash_attn_triton_amd.utils").get_arch = lambda: _CHIP
+
+    def attend(self, call: Call) -> Outputs:
+        explicit_backward = call.case.fp8 and call.do is not None
+        return flash_attn_3.Interface.attend(self, call.replace(return_lse=True) if explicit_backward else call)
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        if not call.case.fp8:
+            return super().backward(call, outputs)
+        assert outputs.lse is not None
+        return self.backward_from(call, outputs.out, outputs.lse)  # autograd would round the gradients to fp8
+
+    @torch.no_grad()
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
+        arguments = flash_attn_3.backward_arguments(call, out, lse, [None] * 3)
+        with self.running():
+            dq, dk, dv, _ = self.library.flash_attn_3.bwd(*arguments, 0, *descales(call))
+        return Outputs(out, lse, dq, dk, dv)
+
+
+class Decode(MhaV3):
+    """`mha_v3.flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
+
+    dtypes = HALF
+    features = (*_COMMON, "padded", "paged", "window")
+    backward_limits = FORWARD_ONLY
+    precision = "eager"
+    compiles_per_shape = False
+
+
+class Unified(_Aiter):
+    entry_module = "unified_attention"
+    dtypes = ("fp32", *HALF, "e4m3")
+    features = (*_COMMON, "paged", "packed_paged", "window", "softcap", "alibi", "sinks")
+    limits = _DIMS | {
+        "causal=none": "is always causal",
+        "alibi=batch": "takes one ALiBi slope for each head",
+        "page_size!=16|32|64|128|256": "a page is a tile: a power of two from 16 to 256",
+    }
+    backward_limits = FORWARD_ONLY
+    nan_in_unused_slots = True
+
+    def attend(self, call: Call) -> Outputs:
+        q = query_rows(call)
+        out = torch.full(q.shape, math.nan, dtype=torch.bfloat16 if call.case.fp8 else q.dtype, device=q.device)
+        self.library.unified_attention(
+            q,
+            call.k,
+            call.v,
+            out,
+            cu_seqlens_q=query_offsets(call),
+            max_seqlen_q=call.max_q_len,
+            seqused_k=call.kv_lens,
+            max_seqlen_k=call.max_kv_len,
+            softmax_scale=call.softmax_scale,
+            causal=call.is_causal,
+            window_size=call.window,
+            block_table=call.page_table,
+            softcap=call.softcap,
+            q_descale=None,
+            k_descale=None,
+            v_descale=None,
+            alibi_slopes=call.alibi,
+            sinks=call.sinks,
+        )
+        return Outputs(out_from_rows(out, call))

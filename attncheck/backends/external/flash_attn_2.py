@@ -1,0 +1,203 @@
+"""FlashAttention 2: its compiled kernels, and the Triton back end that it has for AMD GPUs."""
+
+import importlib
+import math
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.base import Backend
+from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, gradient_buffers, pack_lse
+from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.cases import Case
+from attncheck.errors import Unsupported
+from attncheck.inputs import Call, Outputs
+
+_TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
+_SCORES = ("gqa", "causal", "bottom_right", "window", "scale", "softcap", "alibi")
+_LIMITS = {"dim>256": "dim is at most 256", "softcap>0,dropout>0": "has no dropout with softcap"}
+
+
+def cache_arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """K, V and where their rows are, for `flash_attn_with_kvcache` of FlashAttention 2 and 3."""
+    if call.kv_starts is None or call.kv_lens is None:
+        return call.k, call.v, {"cache_seqlens": call.kv_lens}
+    # Gappy keys are one cache entry, of which each sequence skips a different number of leading rows.
+    where = {"cache_batch_idx": torch.zeros_like(call.kv_lens), "cache_leftpad": call.kv_starts}
+    return call.k[None], call.v[None], where | {"cache_seqlens": call.kv_starts + call.kv_lens}
+
+
+def _uses_cache(case: Case) -> bool:
+    return not case.packed_queries and (case.storage != "dense" or case.splits > 0)
+
+
+def _options(call: Call) -> dict[str, Any]:
+    return {
+        "softmax_scale": call.softmax_scale,
+        "causal": call.is_causal,
+        "softcap": call.softcap,
+        "alibi_slopes": call.alibi,
+    }
+
+
+def _sequences(call: Call) -> tuple[Any, ...]:
+    offsets = call.cu_seqlens_k
+    if call.kv_lens is not None:  # paged keys give their lengths as offsets too
+        offsets = torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+    return call.cu_seqlens_q, offsets, call.max_q_len, call.max_kv_len
+
+
+class _Interface(Backend):
+    """The Python functions, which are the same for both back ends."""
+
+    dtypes = HALF
+    precision = "fused"
+    lse_limits: dict[str, str] = {}  # noqa: RUF012
+
+    def import_interface(self, *, triton: bool) -> None:
+        try:
+            package = importlib.import_module("flash_attn")
+        except ModuleNotFoundError as error:
+            if error.name == "flash_attn_2_cuda":
+                raise ImportError("the installed flash_attn has no compiled kernels") from error
+            raise
+        if not hasattr(package, "flash_attn_interface"):
+            raise ImportError("the installed flash_attn is not FlashAttention 2")
+        self._library, self._version = package.flash_attn_interface, package.__version__
+        if getattr(self._library, "USE_TRITON_ROCM", False) != triton:
+            raise ImportError(f"{_TRITON_SWITCH} selects the other back end of flash_attn")
+
+    def versions(self) -> dict[str, str]:
+        return {"flash-attn": self._version} | super().versions()
+
+    def attend(self, call: Call) -> Outputs:
+        options = _options(call) | {"window_size": call.window}
+        if _uses_cache(call.case):
+            k, v, where = cache_arguments(call)
+            options |= where | {"block_table": call.page_table, "num_splits": call.case.splits}
+            out, lse = self._library.flash_attn_with_kvcache(call.q, k, v, **options, return_softmax_lse=True)
+            return Outputs(out, lse)
+        options |= {"dropout_p": call.dropout, "deterministic": call.case.deterministic}
+        options["return_attn_probs"] = call.return_lse or call.return_keep
+        if call.case.packed_queries:
+            result = self._library.flash_attn_varlen_func(
+                call.q, call.k, call.v, *_sequences(call), **options, block_table=call.page_table
+            )
+        else:
+            result = self._library.flash_attn_func(call.q, call.k, call.v, **options)
+        if not options["return_attn_probs"]:
+            return Outputs(result)
+        out, lse, signed = result  # `signed` is padded, and its sign bit marks the dropped probabilities
+        keep = ~signed[..., : call.max_q_len, : call.max_kv_len].signbit() if call.return_keep else None
+        return Outputs(out, lse, keep=keep)
+
+    @torch.no_grad()
+    def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
+        if call.case.storage != "dense" or call.alibi is not None or call.q.shape[-1] % 8:
+            raise Unsupported("its backward takes an LSE for dense input, without ALiBi, with dim a multiple of 8")
+        grads = gradient_buffers(call)
+        options = _options(call) | {"dropout_p": 0.0, "deterministic": call.case.deterministic}
+        options |= {"window_size_left": call.window[0], "window_size_right": call.window[1]}
+        self._library._flash_attn_backward(call.do, call.q, call.k, call.v, out, lse.contiguous(), *grads, **options)
+        return Outputs(out, lse, *grads)
+
+
+class Compiled(_Interface):
+    devices = ("cuda",)
+    features = (*_SCORES, "dense", "packed", "padded", "gappy", "paged", "packed_paged", "empty", "dropout", "splits")
+    limits = _LIMITS | {
+        "batch=0; q_len=0": "needs at least one query",
+        "storage=paged|packed_paged,page_size%256!=0": "a page is a multiple of 256 keys",
+        "splits>0,storage=packed|packed_paged; splits>128": "only the KV cache call takes splits, up to 128",
+        "dropout>0,storage=padded|gappy; dropout>0,splits>0": "the KV cache call has no dropout",
+        "kv_len=0,splits>0": "the KV cache call needs a cache",
+    }
+    backward_limits = {f"{CACHES}; splits>0": "the KV cache call has no backward"}  # noqa: RUF012
+    refusals = ("this build has only", "This flash attention build does not support", "only supports Ampere")
+    precision = "fused+fast_tanh"
+    dead_lse = (math.inf,)
+    deterministic_backward = "flag"
+    nan_in_unused_slots = True
+    returns_keep = True
+
+    def setup(self) -> None:
+        if os.environ.get(_TRITON_SWITCH) == "TRUE":
+            raise ImportError(f"{_TRITON_SWITCH} selects the Triton back end of flash_attn")
+        self.import_interface(triton=False)
+
+    def forward(self, call: Call) -> Outputs:
+        outputs = self.attend(call)
+        if call.return_lse and outputs.lse is not None and call.alibi is not None and _causal_kernel(call):
+            outputs.lse = outputs.lse.double() - _alibi_shift(call, call.alibi)
+        return outputs
+
+    def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
+        if case.storage not in ("dense", "packed") or case.splits or (lse and case.alibi != "none"):
+            return None
+        name = "flash_attn_varlen_func" if case.packed_queries else "flash_attn_func"
+        sizes = f" cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}," if case.packed_queries else ""
+        return (
+            f"from flash_attn import {name}\n"
+            f"out, lse, _ = {name}(\n"
+            f"    q, k, v,{sizes} dropout_p={case.dropout}, softmax_scale=scale, causal={case.causal != 'none'},\n"
+            f"    window_size={case.window}, softcap={case.softcap}, deterministic={case.deterministic},\n"
+            f"    alibi_slopes={'None' if case.alibi == 'none' else 'alibi'}, return_attn_probs=True,\n)"
+        )
+
+
+def _causal_kernel(call: Call) -> bool:
+    """Whether the library picks its causal kernel: a left side that spans all the room for keys counts as open."""
+    left, right = call.window
+    if call.case.packed_queries:
+        room = call.max_kv_len
+    else:
+        room = call.k.shape[-3] * (1 if call.page_table is None else call.page_table.shape[1])
+    return (call.is_causal or right == 0) and (left < 0 or left >= room)
+
+
+def _alibi_shift(call: Call, slopes: Tensor) -> Tensor:
+    """The causal kernel adds slope · key, not -slope · distance, which raises the LSE by slope · diagonal."""
+    offsets = torch.tensor([keys - queries for queries, keys in call.lengths], device=slopes.device)
+    diagonal = offsets[:, None, None] + torch.arange(call.max_q_len, device=slopes.device)  # (B, 1, Sq)
+    shift = slopes.double()[..., None] * diagonal
+    return pack_lse(shift, call) if call.case.packed_queries else shift
+
+
+class Triton(TritonLibrary, _Interface):
+    """The window and softcap are passed on because the functions accept them."""
+
+    module = "flash_attn"
+    written_for_amd = True
+    dtypes = ("fp32", *HALF)
+    features: tuple[str, ...] = (*_SCORES, "dense", "packed", "dropout")
+    limits = _LIMITS
+    dead_lse = (0.0,)
+    deterministic_backward = "always"
+    compiles_per_shape = True
+    packages = ("triton",)
+
+    def load(self) -> None:
+        if os.environ.get(_TRITON_SWITCH) != "TRUE":
+            raise ImportError(f"{_TRITON_SWITCH} is not TRUE")
+        self.import_interface(triton=True)
+        if self.interpreted:  # the custom ops are registered for GPUs only
+            for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
+                op = getattr(self._library, f"_flash_attn_{name}")
+                op.register_kernel("cpu", op._init_fn)
+
+    def attend(self, call: Call) -> Outputs:
+        outputs = _Interface.attend(self, call)
+        if call.case.packed_queries and outputs.lse is not None and outputs.lse.ndim == 3:
+            outputs.lse = pack_lse(outputs.lse, call)
+        return outputs
+
+
+class TritonDecode(Triton):
+    """`flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
+
+    features = (*_SCORES, "padded")
+    backward_limits = FORWARD_ONLY
+    precision = "eager"
+    dead_lse = (-math.inf, 0.0)

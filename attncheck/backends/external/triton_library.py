@@ -1,0 +1,119 @@
+"""Lets a library's Triton kernels start on a device that they were not written for. No library file is edited."""
+
+import functools
+import importlib.util
+import types
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.base import Backend
+from attncheck.backends.interpreted import mark_interpreted
+from attncheck.errors import Unsupported
+from attncheck.inputs import Call, Outputs
+
+ON_ROCM = torch.version.hip is not None
+_AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")  # launch options that only AMD's compiler knows
+# What a wrapper learns about the GPU under the interpreter, to choose tiles and splits by: an H100's figures.
+_CAPABILITY = (9, 0)
+_MULTIPROCESSORS = 132
+
+
+@contextmanager
+def _as_if_on_gpu() -> Iterator[None]:
+    """Wrappers assert that their tensors are on the current GPU, and ask for its size."""
+    answers = {
+        "current_device": lambda: None,  # equal to a CPU tensor's device index
+        "get_device_capability": lambda device=None: _CAPABILITY,
+        "get_device_properties": lambda device: types.SimpleNamespace(multi_processor_count=_MULTIPROCESSORS),
+    }
+    with mock.patch.object(Tensor, "is_cuda", True), mock.patch.multiple(torch.cuda, **answers):
+        yield
+
+
+@functools.cache
+def _accept_amd_kernels(interpreted: bool) -> None:
+    """Changes Triton for the whole process, which is why these backends have workers of their own."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.interpreter import InterpretedFunction
+
+    kernel_type = InterpretedFunction if interpreted else triton.JITFunction
+    launch, autotune = kernel_type.run, triton.autotune
+
+    def launch_without_amd_options(kernel: Any, *args: Any, **options: Any) -> Any:
+        for name in set(_AMD_OPTIONS) - set(kernel.arg_names):
+            options.pop(name, None)
+        return launch(kernel, *args, **options)
+
+    def autotune_by_real_arguments(configs: Any, key: list[str], **options: Any) -> Any:
+        # These kernels name keys that they have no argument for, which newer Tritons reject.
+        return lambda kernel: autotune(configs, [name for name in key if name in kernel.arg_names], **options)(kernel)
+
+    kernel_type.run = launch_without_amd_options
+    triton.autotune = autotune_by_real_arguments
+    if interpreted:  # the libraries ask the driver for its target while they are imported
+        target = GPUTarget("cpu", "interpreter", 32)
+        driver = types.SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
+        triton.runtime.driver.set_active(driver)
+
+
+class TritonLibrary(Backend):
+    """Runs natively on a GPU, and under the interpreter on a CPU. Subclasses write `load` and `attend`."""
+
+    devices = ("cpu", "cuda")
+    module: str  # the top-level package
+    written_for_amd = False
+
+    def load(self) -> None:
+        """Imports the library."""
+        raise NotImplementedError
+
+    def attend(self, call: Call) -> Outputs:
+        raise NotImplementedError
+
+    @property
+    def interpreted(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def off_rocm(self) -> bool:
+        return self.written_for_amd and (self.interpreted or not ON_ROCM)
+
+    def setup(self) -> None:
+        if importlib.util.find_spec(self.module) is None:  # before Triton is imported, which takes seconds
+            raise ModuleNotFoundError(f"No module named {self.module!r}")
+        if self.interpreted:
+            from attncheck.kernels import interpreter
+
+            if not interpreter.active():
+                raise Unsupported("on a CPU, TRITON_INTERPRET=1 must be set before Triton is imported")
+            mark_interpreted(self)
+        elif not ON_ROCM and "fp32" in self.dtypes:
+            self.precision += "+tf32"  # the default of `tl.dot` on NVIDIA
+        if self.off_rocm:
+            _accept_amd_kernels(self.interpreted)
+            self.refusals = (*self.refusals, "out of resource")  # the tiles were sized for another chip
+        self.load()
+
+    def running(self) -> AbstractContextManager[None]:
+        """Goes around every call of the library."""
+        return _as_if_on_gpu() if self.interpreted else nullcontext()
+
+    def forward(self, call: Call) -> Outputs:
+        with self.running():
+            return self.attend(call)
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        with self.running():
+            return super().backward(call, outputs)
+
+    def notes(self) -> list[str]:
+        notes = ["runs under Triton's interpreter, on the smaller cases"] if self.interpreted else []
+        if self.off_rocm:
+            notes.append("runs without ROCm: this tests AMD's kernel source, not its compiler or chips")
+        return notes
