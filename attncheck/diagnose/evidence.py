@@ -1,0 +1,85 @@
+"""What is known about one failure: which tensors are wrong, and by how much in each element."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attncheck.cases import Case
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs, Problem
+from attncheck.precision import Precision
+from attncheck.tolerance import SIGMAS, Comparison, Rule
+
+TILES = (8, 16, 32, 64, 128, 256)  # the block sizes that kernels use
+BY_QUERY = ("out", "lse", "dq")
+BY_KEY = ("dk", "dv")
+
+
+def by_row(name: str, x: Tensor) -> Tensor:
+    """A result as (batch, position, head, channel). The LSE gets one channel."""
+    return x.transpose(1, 2)[..., None] if name == "lse" else x
+
+
+def largest_at(x: Tensor) -> list[int]:
+    return [int(i) for i in torch.unravel_index(x.argmax(), x.shape)]
+
+
+@dataclass(eq=False)
+class Evidence:
+    got: Outputs
+    expected: Expected
+    rule: Rule
+    precision: Precision
+    case: Case | None = None  # how the inputs were stored; unknown for a user's saved tensors
+    order: str = "bshd"  # the backend's own memory order
+
+    @property
+    def problem(self) -> Problem:
+        return self.expected.problem
+
+    @cached_property
+    def wrong(self) -> dict[str, Comparison]:
+        """The tensors that fail the rule."""
+        truth = self.expected.truth.tensors()
+        return {
+            name: Comparison(name, x.detach(), self.expected, self.precision)
+            for name, x in self.got.tensors().items()
+            if name in truth and not self.rule.passes(name, x.detach(), self.expected, self.precision)
+        }
+
+    @cached_property
+    def excess(self) -> dict[str, Tensor]:
+        """Each element's error as a multiple of its limit, infinite where the element is not finite."""
+        return {name: _excess(comparison) for name, comparison in self.wrong.items()}
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """The tensors to explain. A backward builds on the forward, so a wrong forward is explained by itself."""
+        return next(([name] for name in ("out", "lse") if name in self.wrong), list(self.wrong))
+
+    @property
+    def backward(self) -> bool:
+        return self.targets[0] not in ("out", "lse")
+
+    def wrong_rows(self, name: str) -> Tensor:
+        """bool (B, S, H)."""
+        return (by_row(name, self.excess[name]) > 1).any(-1)
+
+    @cached_property
+    def worst(self) -> list[int]:
+        """(batch, position, head, channel) of the first target's worst element."""
+        name = self.targets[0]
+        return largest_at(by_row(name, self.excess[name]))
+
+
+def _excess(comparison: Comparison) -> Tensor:
+    """Rules other than the default can fail a tensor that is within its budget. Its largest errors then count."""
+    broken = ~comparison.value.isfinite()
+    for precision in (comparison.precision, comparison.precision.replace(eager=False)):
+        excess = (comparison.in_sigmas(precision) / SIGMAS).masked_fill(broken, math.inf)
+        if (excess > 1).any():
+            return excess
+    return (2 * comparison.error / comparison.error.max()).nan_to_num(0)

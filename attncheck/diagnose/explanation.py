@@ -1,0 +1,77 @@
+"""From wrong tensors to a diagnosis, with no call to the kernel."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from attncheck.diagnose import mistakes
+from attncheck.diagnose.evidence import Evidence
+from attncheck.diagnose.fitting import Fit, fit
+from attncheck.diagnose.locate import locate
+from attncheck.diagnose.mistakes.breakdowns import BLANK
+from attncheck.diagnose.pictures import error_pictures
+from attncheck.diagnose.rounding import undeclared_class
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs
+from attncheck.precision import Precision
+from attncheck.report.model import Picture
+from attncheck.tolerance import Rule
+
+_MAX_RIVALS = 3  # more fitting mistakes than this say nothing
+
+
+@dataclass
+class Diagnosis:
+    location: str = ""  # where the wrong elements are, and their pattern
+    cause: str = ""  # short key of the one mistake that fits; "" if none does, or several
+    text: str = ""  # the cause in words, or the few that fit equally; "" if none fits
+    pictures: list[Picture] = field(default_factory=list)
+
+
+def explain(got: Outputs, expected: Expected, rule: Rule, precision: Precision, *, hint: str = "") -> Diagnosis:
+    """Where `got` is wrong and which known mistake fits. `hint` is a cause to try first, and to prefer to its equals."""
+    evidence = Evidence(got, expected, rule, precision)
+    return conclude(evidence, fitting_mistakes(evidence, hint))
+
+
+@torch.no_grad()
+def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
+    """The best fit of each cause that fits, from the first tier in which any does."""
+    if not e.wrong or not math.prod(e.problem.shape):
+        return []
+    for tier in (mistakes.EXACT, mistakes.FITTED):
+        if hint:
+            hinted = best_of_each(fit(guess, e) for family in tier for guess in family(e) if guess.cause == hint)
+            if hinted and not any(mistakes.breakdowns.blank(e)):
+                return hinted
+        if fits := best_of_each(fit(guess, e) for family in tier for guess in family(e)):
+            return fits
+    return best_of_each([undeclared_class(e)])
+
+
+def best_of_each(fits: Iterable[Fit | None]) -> list[Fit]:
+    """Of one cause's fits that are about as good, the first: families list the likelier guess first."""
+    best: dict[str, Fit] = {}
+    for found in fits:
+        if found and (found.cause not in best or found.misfit < 0.9 * best[found.cause].misfit):
+            best[found.cause] = found
+    return list(best.values())
+
+
+def in_words(fits: list[Fit]) -> tuple[str, str]:
+    """The cause and its text."""
+    if all(found.cause == BLANK for found in fits) or len(fits) > _MAX_RIVALS:
+        return "", ""
+    if len(fits) == 1:
+        return fits[0].cause, fits[0].text
+    listed = "; ".join(f"({number}) {found.text}" for number, found in enumerate(fits, 1))
+    return "", f"this case cannot tell these apart: {listed}"
+
+
+@torch.no_grad()
+def conclude(e: Evidence, fits: list[Fit], *, pictures: bool = True) -> Diagnosis:
+    if not e.wrong:
+        return Diagnosis()
+    return Diagnosis(locate(e), *in_words(fits), error_pictures(e) if pictures else [])

@@ -1,0 +1,175 @@
+"""Whether a guess fits. It must come close on a few rows, then on all, then conform, and be no empty claim."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, Evidence, by_row, largest_at
+from attncheck.diagnose.guess import Guess, slab
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs, Problem
+
+_SCREEN_ROWS = 4
+_MAX_UNSCREENED = {"cpu": 2**21, "cuda": 2**27}  # scores for which every guess can afford a whole backward
+_CLOSE = 0.5  # the share of the error that may remain, on the wrong elements, for a guess to be worth a budget
+_TELLING = 2.0  # an element tells a guess from the truth where they are this many σ apart
+_REMAINING = 0.3  # the share of that distance by which the results may miss the guess, over those elements
+
+
+@dataclass
+class Fit:
+    cause: str
+    text: str
+    misfit: float  # the distance from the guess, as a share of the guess's distance from the truth
+
+
+def fit(guess: Guess, e: Evidence) -> Fit | None:
+    if guess.only and not set(e.targets) <= set(guess.only):
+        return None
+    # Rows that are unrelated under the right options need not be so under others.
+    changes = {"independent_rows": False, "do": guess.problem.do if e.backward else None}
+    if guess.problem is not e.problem:
+        guess = dataclasses.replace(guess, problem=guess.problem.replace(**changes))
+    if _screened(guess, e) and (misfit := _confirmed(guess, e)) is not None:
+        return Fit(guess.cause, _scope(guess, e) + guess.text, misfit)
+    if e.backward and guess.plain and guess.problem.shape == e.problem.shape and _screened(guess, e, saved=True):
+        stale = _from_saved(guess, e.expected.truth)
+        if (misfit := _confirmed(stale, e)) is not None:
+            return Fit(guess.cause, f"the forward is right; {_matches(e)} {guess.text}", misfit)
+    return None
+
+
+def _matches(e: Evidence) -> str:
+    return f"{', '.join(e.targets)} {'matches' if len(e.targets) == 1 else 'match'}"
+
+
+def _scope(guess: Guess, e: Evidence) -> str:
+    if not e.backward:
+        return "matches "
+    forward = Expected(guess.problem.replace(do=None))
+    everywhere = guess.only or e.rule.passes("out", guess.undo("out", e.got.out), forward, e.precision)
+    return f"{_matches(e)} " if everywhere else f"the forward is right; {_matches(e)} "
+
+
+def _from_saved(guess: Guess, saved: Outputs) -> Guess:
+    """The guess for a backward that makes the mistake by itself, with the output and LSE of a right forward.
+
+    Its P is r times the guess's own, with r = exp(L - saved L), which is the same as a dO that is r times as large.
+    Its Δ comes from the saved output, which adds P · r · dO · (O - saved O) to dS.
+    """
+    problem = guess.problem
+    own = ref.truth(problem.replace(do=None))
+    assert problem.do is not None and own.lse is not None and saved.lse is not None
+    do = problem.do * by_row("lse", (own.lse - saved.lse).exp().nan_to_num(0, posinf=0))
+    shift = (do * (own.out - saved.out)).sum(-1, keepdim=True).transpose(1, 2)  # (B, H, Sq, 1)
+    q, k, v, _ = ref.operands(problem, torch.float64)
+    dq, dk = torch.zeros_like(q), torch.zeros_like(k)
+    dbias = q.new_zeros((1, 1, 1, 1) if problem.bias is None else problem.bias.shape)
+    for block in ref.blocks(problem):
+        exact = ref.exact_forward(block, q, k, v)
+        ds = exact.p * shift[block.at_rows]
+        ref.add_reduced(block, dbias, ds)
+        ds = ds * problem.softmax_scale * (1 - (exact.capped / problem.softcap) ** 2 if problem.softcap else 1)
+        dq[block.at_rows] = ref.per_kv_head(ds, k[block.at_keys])
+        dk[block.at_keys] += (ds.mT @ q[block.at_rows]).unflatten(1, (-1, problem.group)).sum(2)
+    added = {"dq": dq.transpose(1, 2), "dk": dk.transpose(1, 2), "dbias": dbias}
+    adjusted = {name: (-x).add for name, x in added.items()}
+    return dataclasses.replace(guess, problem=problem.replace(do=do), adjusted=adjusted)
+
+
+def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> bool:
+    return bool((got - predicted)[wrong].norm() <= _CLOSE * (got - truth)[wrong].nan_to_num(math.inf).norm())
+
+
+def _screened(guess: Guess, e: Evidence, *, saved: bool = False) -> bool:
+    """Compares the worst rows of one tensor in float64, which costs little and rules out nearly every guess."""
+    name, problem = e.targets[0], guess.problem
+    if name not in BY_QUERY:
+        return problem is e.problem or math.prod(problem.shape) <= _MAX_UNSCREENED.get(problem.q.device.type, 0)
+    excess = by_row(name, guess.move(name, e.excess[name]))
+    sequence, row = largest_at(excess)[:2] if name in guess.moved else e.worst[:2]
+    at = slice(sequence, sequence + 1), slice(max(row + 1 - _SCREEN_ROWS, 0), row + 1)
+    few = dataclasses.replace(guess, problem=slab(problem, sequence, at[1]))
+    got, truth = (by_row(name, guess.undo(name, x))[at] for x in (e.wrong[name].value, e.wrong[name].truth))
+    if saved:
+        whole = e.expected.truth
+        assert whole.lse is not None
+        few = _from_saved(few, Outputs(whole.out[at], whole.lse[at[0], :, at[1]]))
+        got, truth = few.undo(name, got), few.undo(name, truth)
+    predicted = ref.truth(few.problem if e.backward else few.problem.replace(do=None))
+    wrong = (excess[at] > 1) & ~_excused(name, got, predicted)
+    if name in guess.exempt:
+        wrong &= ~by_row(name, guess.exempt[name])[at]
+    return _is_close(got, by_row(name, predicted.tensors()[name]), truth, wrong)
+
+
+def _excused(name: str, got: Tensor, predicted: Outputs) -> Tensor:
+    """The elements (B, S, H, D) that a kernel may have lost because the mistake leaves their row without keys."""
+    assert predicted.lse is not None
+    return by_row("lse", predicted.lse == -math.inf) & (~got.isfinite() | (name == "lse"))
+
+
+def _confirmed(guess: Guess, e: Evidence) -> float | None:
+    """The misfit, if every target conforms under the guess and the truth would not."""
+    expected = e.expected if guess.problem is e.problem else Expected(guess.problem)
+    names = [name for name in e.targets if _comparable(name, guess.problem, e.problem, expected.truth)]
+    pairs = {name: _in_its_terms(name, guess, e, expected.truth) for name in names}
+    if not names or not all(_is_close(*pair) for pair in pairs.values()):
+        return None
+    if not all(e.rule.passes(name, got, expected, e.precision) for name, (got, *_) in pairs.items()):
+        return None
+    # The LSE and the output come from one softmax.
+    if names == ["lse"] and not guess.only:
+        out = _in_its_terms("out", guess, e, expected.truth)[0]
+        if not e.rule.passes("out", out, expected, e.precision):
+            return None
+    if guess.exempt and guess.problem is e.problem:
+        return 0.0
+
+    distance = missed = 0.0
+    for name, (got, predicted, truth, wrong) in pairs.items():
+        sigma = expected.bound(name, e.precision)
+        if sigma[wrong].isinf().double().mean() > _CLOSE:  # under this guess, rounding could do anything there
+            return None
+        apart = ((predicted - truth) / sigma).nan_to_num(0, posinf=0, neginf=0)
+        telling = apart.abs() > _TELLING
+        distance += float(apart[telling].square().sum())
+        missed += float(((got - predicted) / sigma)[telling].square().sum())
+    return math.sqrt(missed / distance) if distance and missed <= _REMAINING**2 * distance else None
+
+
+def _comparable(name: str, guessed: Problem, asked: Problem, predicted: Outputs) -> bool:
+    """A guess may do away with the bias or the sinks, and so with their gradients."""
+    if name == "dbias" and guessed.bias is not None and asked.bias is not None:
+        return name in predicted.tensors() and guessed.bias.shape == asked.bias.shape
+    return name in predicted.tensors()
+
+
+def _in_its_terms(name: str, guess: Guess, e: Evidence, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, the guess's prediction, the truth and the wrong elements, as the guess's problem arranges them.
+
+    Where the guess has nothing to say, all three are the prediction.
+    """
+    predicted = outputs.tensors()[name]
+    got, truth = (guess.undo(name, x.tensors()[name]) for x in (e.got, e.expected.truth))
+    silent = ~guess.move(name, e.expected.judged(name)) | guess.exempt.get(name, False)
+    wrong = guess.move(name, e.excess[name]) > 1 if name in e.excess else torch.zeros_like(silent)
+    if name in BY_QUERY:
+        excused = _excused(name, by_row(name, got), outputs)
+        silent = silent | (excused[..., 0].transpose(1, 2) if name == "lse" else excused)
+    elif name in BY_KEY:
+        silent = silent | ~e.problem.used_keys()[..., None, None]
+
+    corner = tuple(slice(size) for size in got.shape)  # a guess may add keys
+
+    def completed(x: Tensor, rest: Tensor) -> Tensor:
+        rest = rest.clone()
+        rest[corner] = torch.where(silent, rest[corner], x)
+        return rest
+
+    nowhere = torch.zeros_like(predicted, dtype=torch.bool)
+    return completed(got, predicted), predicted, completed(truth, predicted), completed(wrong, nowhere)

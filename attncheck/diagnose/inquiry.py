@@ -1,0 +1,112 @@
+"""A diagnosis that can put more questions to the kernel."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import suppress
+
+from attncheck.cases import Case
+from attncheck.checks import Outcome, Trial, run_check
+from attncheck.checks.trial import BackendError
+from attncheck.diagnose.evidence import Evidence
+from attncheck.diagnose.explanation import Diagnosis, conclude, fitting_mistakes, in_words
+from attncheck.diagnose.fitting import Fit
+from attncheck.diagnose.keys_seen import KeysSeen, read_keys
+from attncheck.diagnose.mistakes.breakdowns import BLANK
+from attncheck.errors import CannotJudge, Unsupported, UsageError
+from attncheck.inputs.storage import Malformed
+
+_MASK_CAUSES = (
+    *("causal_alignment", "causal_added", "ignored_causal", "diagonal_off_by_one", "window_off_by_one"),
+    *("ignored_window", "ignored_chunk", "ignored_mask", "inverted_mask", "mask_as_bias", "lost_keys"),
+)
+# These judge one ordinary call, made as the case says. Other checks change the storage or join several calls.
+DIRECT_CHECKS = ("forward", "lse", "backward", "dropout")
+_MORE_ROWS = 5  # queries that a neighbouring case has at least
+_MAX_NEIGHBOUR_SCORES = 2**24
+
+
+def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pictures: bool = True) -> Diagnosis:
+    """`explain`, and what only the kernel can tell: the keys that it saw, and which of several equal fits holds."""
+    if check == "mask":
+        keys = _keys_seen(trial)
+        if keys is None:
+            return Diagnosis()
+        fits = keys.fitting_mistakes()
+        fits = [found for found in fits if found.cause == hint] or _narrowed(trial, check, fits)
+        return Diagnosis(keys.text(), *in_words(fits), [keys.picture()] if pictures else [])
+
+    evidence = _evidence(trial, check, outcome)
+    if evidence is None:
+        return Diagnosis()
+    fits = _narrowed(trial, check, fitting_mistakes(evidence, hint))
+    diagnosis = conclude(evidence, fits, pictures=pictures)
+    finite = "out" in evidence.wrong and bool(evidence.wrong["out"].value.isfinite().all())
+    mask_like = finite and check in DIRECT_CHECKS and all(found.cause in _MASK_CAUSES for found in fits)
+    if mask_like and pictures and (keys := _keys_seen(trial)):
+        diagnosis.location += f"; {keys.text()}"
+        diagnosis.pictures.append(keys.picture())
+    return diagnosis
+
+
+def causes(trial: Trial, check: str, outcome: Outcome) -> list[str]:
+    """The keys of all the mistakes that fit this one case."""
+    if check == "mask":
+        keys = _keys_seen(trial)
+        return [found.cause for found in keys.fitting_mistakes()] if keys else []
+    evidence = _evidence(trial, check, outcome)
+    return [found.cause for found in fitting_mistakes(evidence)] if evidence else []
+
+
+def on_case(trial: Trial, case: Case) -> Trial:
+    return dataclasses.replace(trial, case=case, shared=None)
+
+
+def _evidence(trial: Trial, check: str, outcome: Outcome) -> Evidence | None:
+    if outcome.got is None or outcome.expected is None:
+        return None
+    precision = trial.precision.replace(half_splits=True) if check == "merge" else trial.precision
+    case = trial.case if check in DIRECT_CHECKS else None
+    return Evidence(outcome.got, outcome.expected, trial.rule, precision, case, trial.backend.layout)
+
+
+def _keys_seen(trial: Trial) -> KeysSeen | None:
+    with suppress(BackendError, Unsupported, CannotJudge, Malformed):
+        return None if trial.tainted else read_keys(trial)
+    return None
+
+
+def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:
+    """Mistakes that agree on this case often differ on a neighbouring one."""
+    if check not in (*DIRECT_CHECKS, "mask") or trial.tainted:
+        return fits
+    for axis, case in _neighbours(trial.case):
+        if len(fits) < 2:
+            break
+        neighbour = on_case(trial, case)
+        outcome = run_check(neighbour, check)
+        if outcome.status == "fail":
+            there = causes(neighbour, check, outcome)
+            fits = [found for found in fits if found.cause in there] or fits
+        elif outcome.status == "pass":
+            # Many faults come and go with the shape. These two would not with the values, or with the strides.
+            cleared = {"values": BLANK, "layout": "axes_swapped"}.get(axis)
+            fits = [found for found in fits if found.cause != cleared]
+    return fits
+
+
+def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
+    """Steps towards a case on which no two mistakes agree. Each keeps the steps before it."""
+    q_len = max(case.q_len, _MORE_ROWS)
+    steps: list[tuple[str, dict[str, object]]] = [
+        ("values", {"values": "normal"}),
+        ("layout", {"layout": "contiguous"}),
+        ("q_len", {"q_len": q_len, "kv_len": q_len if case.q_len == case.kv_len else case.kv_len}),
+        ("kv_len", {"kv_len": max(case.kv_len, q_len) + 37}),
+        ("scale", {"scale": None if case.scale is None else 0.37}),
+    ]
+    for axis, changes in steps:
+        with suppress(UsageError):
+            changed = case.replace(**changes)
+            if changed != case and changed.scores <= _MAX_NEIGHBOUR_SCORES:
+                case = changed
+                yield axis, case

@@ -1,0 +1,79 @@
+"""The keys that a kernel really saw, beside those asked for."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.cases.checks import APPLIES
+from attncheck.checks import Trial
+from attncheck.checks.probes import block_starts, read_mask
+from attncheck.diagnose import mistakes
+from attncheck.diagnose.evidence import Evidence, largest_at
+from attncheck.diagnose.explanation import best_of_each
+from attncheck.diagnose.fitting import Fit
+from attncheck.diagnose.locate import spans
+from attncheck.diagnose.pictures import mask_picture
+from attncheck.inputs import Outputs
+from attncheck.report.model import Picture
+
+_MAX_SCORES = 2**26  # several masks are held whole
+_MAX_CALLS = 32
+_MAX_INTERPRETED_CALLS = 8
+
+
+@dataclass
+class KeysSeen:
+    trial: Trial
+    keys: list[int]  # the keys that were read back
+    seen: Tensor  # bool (B, H, Sq, keys); like `asked`, False in rows that should have no keys
+    asked: Tensor
+
+    def _worst_head(self) -> tuple[int, int]:
+        sequence, head = largest_at((self.seen != self.asked).sum((2, 3)))
+        return sequence, head
+
+    def text(self) -> str:
+        sequence, head = self._worst_head()
+        seen, asked = self.seen[sequence, head], self.asked[sequence, head]
+        rows = (seen != asked).any(-1).nonzero()[:, 0].tolist()
+        examples = ", ".join(
+            f"query {row} saw keys {spans(seen[row], self.keys)} instead of {spans(asked[row], self.keys)}"
+            for row in dict.fromkeys((rows[0], rows[-1]))
+        )
+        total = self.trial.problem.shape[3]
+        return examples + (f" (of the {len(self.keys):,} keys read back)" if len(self.keys) < total else "")
+
+    def picture(self) -> Picture:
+        at = self._worst_head()
+        return mask_picture(self.seen[at], self.asked[at], f"keys seen, sequence {at[0]}, head {at[1]}")
+
+    def fitting_mistakes(self) -> list[Fit]:
+        """The mistakes that give exactly this mask."""
+        trial, live = self.trial, self.trial.expected.live[..., None]
+        evidence = Evidence(Outputs(trial.problem.q), trial.expected, trial.rule, trial.precision)
+        fits = []
+        for guess in (guess for family in mistakes.OF_THE_MASK for guess in family(evidence)):
+            visible = ref.visibility(guess.problem)
+            # NaN in a row that the mistake leaves without keys reads as seeing all of them.
+            excused = ~visible.any(-1, keepdim=True) & self.seen.all(-1, keepdim=True)
+            predicted = visible[..., self.keys] & live
+            if ((predicted == self.seen) | excused).all() and ((predicted != self.asked) & ~excused).any():
+                fits.append(Fit(guess.cause, f"matches {guess.text}", 0.0))
+        return best_of_each(fits)
+
+
+def read_keys(trial: Trial) -> KeysSeen | None:
+    """None if the kernel sees the right keys, or if they cannot be read."""
+    if not APPLIES["mask"](trial.case) or trial.case.scores > _MAX_SCORES:
+        return None
+    problem = trial.problem
+    starts = list(block_starts(problem))
+    calls = _MAX_CALLS if trial.backend.max_scores == math.inf else _MAX_INTERPRETED_CALLS
+    if len(starts) > calls:
+        starts = [starts[i] for i in torch.linspace(0, len(starts) - 1, calls).round().long().tolist()]
+    keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]
+    seen, asked = read_mask(trial, starts) & trial.expected.live[..., None], ref.visibility(problem)[..., keys]
+    return None if torch.equal(seen, asked) else KeysSeen(trial, keys, seen, asked)

@@ -1,0 +1,141 @@
+"""Mistakes in where an element is looked for."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from attncheck.diagnose.evidence import Evidence
+from attncheck.diagnose.guess import Change, Guess
+from attncheck.inputs import store
+from attncheck.inputs.layouts import FILLER
+
+_AXES = "bshd"
+
+
+def reread(x: Tensor, stored: str, read: str) -> Tensor:
+    """What is seen of x (B, S, H, D) if it lies in memory in one order of axes and is read in another."""
+    memory = x.permute([_AXES.index(axis) for axis in stored])
+    seen = memory.reshape([x.shape[_AXES.index(axis)] for axis in read])
+    return seen.permute([read.index(axis) for axis in _AXES])
+
+
+def _when_packed(change: Change, used: Tensor) -> Change:
+    """The same change to the used rows, taken as one long sequence."""
+
+    def changed(x: Tensor) -> Tensor:
+        result = x.clone()
+        result[used] = change(x[used][None])[0]
+        return result
+
+    return changed
+
+
+def transposed(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    for name, usual, flipped in product("vk", ("bhsd", "bshd"), ("bhds", "bdhs")):
+        tensor = name.upper()
+        directions = (
+            (usual, flipped, f"{tensor} transposed: it is stored as (keys, dim) and read as (dim, keys)"),
+            (flipped, usual, f"{tensor} transposed: it is stored as (dim, keys) and read as (keys, dim)"),
+        )
+        for stored, read, text in directions:
+            change: Change = partial(reread, stored=stored, read=read)
+            for each in (change,) if p.q_lens is None else (change, _when_packed(change, p.used_keys())):
+                misread = p.replace(**{name: each(getattr(p, name))})
+                yield Guess(f"{name}_transposed", text, misread, moved={f"d{name}": each})
+
+
+def swapped_axes(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    _, heads, q_len, kv_len = p.shape
+    if heads == 1 and q_len == kv_len == 1:
+        return
+    names = ("out", "dq", "dk", "dv")
+    for stored, read in (("bshd", "bhsd"), ("bhsd", "bshd")) if heads > 1 else ():
+        change = partial(reread, stored=stored, read=read)
+        misread = p.replace(q=change(p.q), k=change(p.k), v=change(p.v))
+        text = f"the sequence and head axes swapped: {{}} in {stored.upper()} order taken for {read.upper()}"
+        both = misread.replace(do=None if p.do is None else change(p.do))
+        yield Guess("axes_swapped", text.format("inputs and output"), both, moved=dict.fromkeys(names, change))
+        yield Guess("axes_swapped", text.format("inputs"), misread, moved=dict.fromkeys(names[1:], change))
+        back = partial(reread, stored=read, read=stored)
+        yield Guess("axes_swapped", text.format("a result"), p, moved=dict.fromkeys(names, back), only=names)
+
+    by_position = (p.mask, p.bias, p.alibi, p.sinks, p.keep, p.q_lens, p.kv_lens, p.ignore_rows)
+    if e.targets == ["out"] and q_len % kv_len == 0 and all(x is None for x in by_position):
+        swap = partial(torch.transpose, dim0=1, dim1=2)
+        text = "the sequence and head axes swapped: attention runs across the heads of each position"
+        across = p.replace(q=swap(p.q), k=swap(p.k), v=swap(p.v), do=None)
+        yield Guess("axes_swapped", text, across, moved={"out": swap})
+
+
+def round_robin(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    heads, kv_heads = p.shape[1], p.k.shape[2]
+    if kv_heads in (1, heads):
+        return
+    # In this order of the query heads, the mistaken grouping is the right one.
+    order = torch.arange(heads, device=p.q.device).view(-1, kv_heads).T.flatten()
+
+    def along(axis: int) -> Change:
+        return lambda x: x.index_select(axis, order) if x.shape[axis] == heads else x
+
+    axes = {"q": 2, "do": 2, "ignore_rows": -1, "mask": 1, "bias": 1, "keep": 1, "alibi": -1, "sinks": 0}
+    reordered = {name: along(axis)(x) for name, axis in axes.items() if (x := getattr(p, name)) is not None}
+    moved = {name: along(axis) for name, axis in {"out": 2, "dq": 2, "lse": 1, "dbias": 1, "dsinks": 0}.items()}
+    text = f"heads grouped round-robin: query head h reads KV head h % {kv_heads} instead of h // {p.group}"
+    yield Guess("round_robin_heads", text, p.replace(**reordered), moved=moved)
+
+
+def ignored_strides(e: Evidence) -> Iterator[Guess]:
+    p, case = e.problem, e.case
+    if case is None or case.storage != "dense" or case.fp8 or case.cache != "none" or case.layout.startswith("huge"):
+        return
+    if case.layout in ("contiguous", "v_transposed") and case.do_layout == "contiguous":
+        return
+    stored = store(p, case, e.order, gradients=e.backward).tensors()
+    usual = store(p, case.replace(layout="contiguous", do_layout="contiguous"), e.order, gradients=e.backward).tensors()
+    # A transposed V that is read as if it were not has a cause of its own.
+    inputs = () if case.layout == "v_transposed" else (("q", "k", "v"), ("k", "v"), ("q",), ("k",), ("v",))
+    for names in (*inputs, ("do",)) if e.backward else inputs:
+        misread = {name: _with_strides(stored[name], usual[name]) for name in names}
+        words = ", ".join("dO" if name == "do" else name.upper() for name in names)
+        if all(x is not None for x in misread.values()):
+            yield Guess("ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread))
+    if inputs and (v := _with_strides(stored["v"], stored["k"])) is not None:
+        yield Guess("ignored_strides", "V read with K's strides", p.replace(v=v))
+
+
+def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
+    """None if that would read past x's memory."""
+    last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, model.stride(), strict=True))
+    inside = last * x.element_size() < x.untyped_storage().nbytes()
+    return x.detach().as_strided(x.shape, model.stride()) if inside else None
+
+
+def ignored_page_table(e: Evidence) -> Iterator[Guess]:
+    p, case = e.problem, e.case
+    if case is None or not case.paged:
+        return
+    call = store(p, case)
+    table, slots = call.page_table, call.slots[1]
+    assert table is not None and slots is not None
+    pools = {}
+    for name, x in (("k", p.k), ("v", p.v)):
+        pools[name] = x.new_full((len(call.k) * case.page_size, *x.shape[2:]), FILLER)
+        pools[name][slots] = x[p.used_keys()]
+    sequence = torch.arange(len(table), device=table.device)
+    needed = torch.tensor([-(-keys // case.page_size) for _, keys in p.lengths], device=table.device)
+    first_pages = (
+        ("from the start of the pool", 0 * sequence),
+        ("from a fixed share of the pool for each sequence", sequence * table.shape[1]),
+        ("one sequence after another", needed.cumsum(0) - needed),
+        ("from each sequence's first page on", table[:, 0].long()),
+    )
+    for how, first in first_pages:
+        rows = (first[:, None] * case.page_size + torch.arange(p.shape[3], device=table.device)) % len(pools["k"])
+        text = f"pages read in order, {how}: the page table is ignored"
+        yield Guess("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))

@@ -1,0 +1,190 @@
+"""Mistakes in which keys a query sees."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.nn.functional import pad
+
+from attncheck import ref
+from attncheck.cases.axes import OPEN
+from attncheck.diagnose.evidence import TILES, Evidence
+from attncheck.diagnose.guess import (
+    Guess,
+    can_write_out,
+    hiding,
+    key_counts,
+    key_index,
+    reach,
+    slab,
+    with_filled_slots,
+    written_out,
+)
+from attncheck.inputs import Problem
+from attncheck.inputs.layouts import FILLER
+from attncheck.inputs.quantize import spread
+from attncheck.report.text import count
+
+_CORNERS = {"top_left": "top-left", "bottom_right": "bottom-right"}
+
+
+def causality(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    square = all(queries == keys for queries, keys in p.lengths)
+    if p.causal == "none":
+        for corner in ("top_left",) if square else _CORNERS:
+            which = "" if square else f"{_CORNERS[corner]} "
+            yield Guess("causal_added", f"a {which}causal mask that was not asked for", p.replace(causal=corner))
+        if not square and (p.window != (OPEN, OPEN) or p.chunk or p.alibi is not None) and can_write_out(p):
+            text = "positions counted from the top-left corner, where bottom-right was asked for"
+            yield Guess("causal_alignment", text, written_out(p.replace(causal="top_left"), reach(p)))
+        return
+    yield Guess("ignored_causal", "attention without the causal mask: it is ignored", p.replace(causal="none"))
+    if not square:
+        other = "top_left" if p.causal == "bottom_right" else "bottom_right"
+        text = f"a causal mask aligned {_CORNERS[other]}, where {_CORNERS[p.causal]} was asked for"
+        yield Guess("causal_alignment", text, p.replace(causal=other))
+
+
+def off_by_one(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    left, right = reach(p)
+    if not can_write_out(p):
+        return
+    sides = {"on the left": (1, 0)} if left < math.inf else {}
+    if p.causal == "none" and right < math.inf:
+        sides |= {"on the right": (0, 1)} | ({"on both sides": (1, 1)} if sides else {})
+    for step, size in ((-1, "short"), (1, "too long")):
+        for side, (at_left, at_right) in sides.items():
+            band = left + step * at_left, right + step * at_right
+            yield Guess("window_off_by_one", f"a window that is one key {size} {side}", written_out(p, band))
+    if p.causal != "none":
+        for step, effect in ((-1, "misses the key on its diagonal"), (1, "sees one key past its diagonal")):
+            for band in dict.fromkeys(((left, step), (left - step, step))):
+                text = f"a causal mask that is off by one: each query {effect}"
+                yield Guess("diagonal_off_by_one", text, written_out(p, band))
+
+
+def ignored_masks(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    if p.window != (OPEN, OPEN):
+        yield Guess("ignored_window", "attention without the window: it is ignored", p.replace(window=(OPEN, OPEN)))
+    if OPEN not in p.window and p.causal == "none":
+        for side, window in (("left", (OPEN, p.window[1])), ("right", (p.window[0], OPEN))):
+            yield Guess("ignored_window", f"a window whose {side} side is ignored", p.replace(window=window))
+    if p.chunk:
+        yield Guess("ignored_chunk", "attention without the chunks: they are ignored", p.replace(chunk=0))
+    if p.mask is not None:
+        yield Guess("ignored_mask", "attention without the mask: it is ignored", p.replace(mask=None))
+
+
+def inverted(e: Evidence) -> Iterator[Guess]:
+    if (mask := e.problem.mask) is not None:
+        yield Guess("inverted_mask", "the inverted mask: True is taken to hide a key", e.problem.replace(mask=~mask))
+
+
+def lost_ends(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    keys, key = key_counts(p), key_index(p)
+    yield Guess("lost_keys", "attention without the last key", hiding(p, key == keys - 1))
+    yield Guess("lost_keys", "attention without the first key", hiding(p, key == 0))
+    for tile in _distinct_tiles(p, down=True):
+        lost = _the_same([n % tile for _, n in p.lengths], "key") or "keys"
+        text = f"attention without the last {lost}, past the last whole tile of {tile}: the partial tile is lost"
+        yield Guess("lost_keys", text, hiding(p, key >= keys // tile * tile))
+
+
+def _distinct_tiles(problem: Problem, *, down: bool = False) -> list[int]:
+    """The tiles that leave a partial one. Of those that round the key counts alike, the one nearest the usual 64."""
+    found: dict[tuple[int, ...], int] = {}
+    for tile in sorted(TILES, key=lambda tile: abs(math.log2(tile / 64))):
+        found.setdefault(tuple((keys if down else -keys) % tile for _, keys in problem.lengths), tile)
+    return [tile for rests, tile in found.items() if any(rests)]
+
+
+def _the_same(numbers: list[int], noun: str) -> str:
+    return count(numbers[0], noun) if len(set(numbers)) == 1 else ""
+
+
+def _to_whole_tiles(
+    problem: Problem, tile: int, k_value: torch.Tensor | float, v_value: torch.Tensor | float
+) -> Problem:
+    """Each sequence's keys filled up to a multiple of the tile. The diagonal stays where it was."""
+    wide = written_out(problem, room=-problem.shape[3] % tile)
+    return with_filled_slots(wide, k_value, v_value).replace(kv_lens=tuple(n + -n % tile for _, n in problem.lengths))
+
+
+def padding_keys(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    if not can_write_out(p):
+        return
+    masked = p.mask is not None or p.chunk or min(reach(p)) < math.inf
+    for tile in _distinct_tiles(p):
+        extra = _the_same([-n % tile for _, n in p.lengths], "extra key") or "extra keys"
+        text = f"attention over {extra} of score 0: the last tile's padding is not masked (tiles of {tile})"
+        padded = _to_whole_tiles(p, tile, 0.0, 0.0)
+        yield Guess("padding_keys", text, padded)
+        if masked or p.alibi is not None:  # the padding may escape the other masks too
+            assert padded.mask is not None
+            padding = key_index(padded) >= key_counts(p)
+            bias = None if padded.bias is None else torch.where(padding, 0, padded.bias)
+            yield Guess("padding_keys", text, padded.replace(mask=padded.mask | padding, bias=bias))
+
+
+def unused_slots(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    if p.kv_lens is None or not can_write_out(p) or (e.case and e.case.storage == "packed"):
+        return
+    k_value, v_value = (
+        FILLER if p.descales is None else FILLER * spread(p.descales[i], x) for i, x in ((1, p.k), (2, p.v))
+    )
+    # A user's own tensors hold in their unused rows what the kernel saw there.
+    whole = with_filled_slots(p, k_value, v_value) if e.case else p
+    text = "attention over the whole cache, unused slots included: the key counts are ignored"
+    yield Guess("unused_slots", text, whole.replace(kv_lens=None))
+    yield Guess("unused_slots", text, written_out(whole).replace(kv_lens=None))
+    if e.case:
+        for tile in (e.case.page_size,) if e.case.paged else _distinct_tiles(p):
+            text = f"attention over unused cache slots, to the end of the last {'page' if e.case.paged else 'tile'}"
+            filled = _to_whole_tiles(p, tile, k_value, v_value)
+            yield Guess("unused_slots", text, filled)
+            if p.mask is None and p.bias is None and p.keep is None:  # the diagonal may move to the new end
+                yield Guess("unused_slots", text, p.replace(k=filled.k, v=filled.v, kv_lens=filled.kv_lens))
+
+
+def attending_empty_rows(e: Evidence) -> Iterator[Guess]:
+    """A mask made of a large finite number hides nothing in a row where it hides everything."""
+    p = e.problem
+    dead = ~e.expected.live & p.used_queries()[:, None]  # (B, H, Sq)
+    if not dead.any() or not can_write_out(p):
+        return
+    whole = written_out(p)
+    assert whole.mask is not None
+    bias = None if whole.bias is None else torch.where(dead[..., None], 0, whole.bias)
+    opened = whole.replace(mask=whole.mask | dead[..., None], bias=bias, bias_grad=False)
+    rows = dead.transpose(1, 2)[..., None]
+    for what, q in (("the mean of V", p.q.masked_fill(rows, 0)), ("attention over the hidden keys", p.q)):
+        text = f"{what} in rows with no keys, which should be zero: the mask is a finite number, not -inf"
+        yield Guess("empty_rows", text, opened.replace(q=q), exempt={"dq": rows} if q is not p.q else {})
+
+
+def fitted_lost_keys(e: Evidence) -> Iterator[Guess]:
+    """Finds the key, or the tile of keys, whose loss best explains the worst row."""
+    p = e.problem
+    if e.targets != ["out"] or p.v.shape[-1] < TILES[0]:
+        return
+    sequence, row, head, _ = e.worst
+    one = slab(p, sequence, slice(row, row + 1))
+    q, k, v, _ = ref.operands(one, torch.float64)
+    exact = ref.exact_forward(ref.Block(one, slice(0, 1), slice(0, 1), slice(0, p.shape[3])), q, k, v)
+    weights, terms = exact.p[0, head, 0, :, None], exact.pz[0, head, 0, :, None] * v[0, head // p.group]  # (Sk, ...)
+    candidates = []
+    for width in (1, *TILES):
+        weight, term = (pad(x, (0, 0, 0, -len(x) % width)).unflatten(0, (-1, width)).sum(1) for x in (weights, terms))
+        without = (exact.out[0, head, 0] - term) / (1 - weight)
+        distance = (without - e.got.out[sequence, row, head].detach()).norm(dim=-1).nan_to_num(math.inf)
+        candidates.append((float(distance.min()), int(distance.argmin()) * width, width))
+    for _, first, width in sorted(candidates)[:3]:
+        last = min(first + width, p.shape[3]) - 1
+        text = f"attention without key {first}" if first == last else f"attention without keys {first} to {last}"
+        yield Guess("lost_keys", text, hiding(p, (key_index(p) >= first) & (key_index(p) <= last)))

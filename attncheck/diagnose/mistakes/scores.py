@@ -1,0 +1,108 @@
+"""Mistakes in the scores: the scale, and the terms that are added to them."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.diagnose.evidence import Evidence, by_row
+from attncheck.diagnose.guess import Guess, divided_by, slab
+from attncheck.inputs.quantize import spread
+
+_FIT_ROWS = 8
+_FIT_OCTAVES = 8.0  # a fitted scale lies within this many doublings of the one asked for
+_FIT_POINTS = 33  # in each round of the search, which narrows the range sixteenfold
+_FIT_ROUNDS = 7  # enough for float32
+
+
+def scales(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    asked, default = p.softmax_scale, p.q.shape[-1] ** -0.5
+    if p.scale is not None and not math.isclose(asked, default):
+        text = f"the default scale {default:.4g}: the scale {asked:.4g} that was asked for is ignored"
+        yield Guess("ignored_scale", text, p.replace(scale=None))
+    usual = (
+        (1.0, "the scale is missing"),
+        (2 * asked, "it is doubled"),
+        (asked / 2, "it is halved"),
+        (asked**2, "it is squared, as if applied twice"),
+        (asked / math.log(2), "it is multiplied by log2(e), as for exp2, and then given to exp"),
+        (asked * math.log(2), "exp2 is used without the factor log2(e)"),
+        (-asked, "its sign is flipped"),
+        (1 / (asked or 1), "it is inverted"),
+        (p.v.shape[-1] ** -0.5, "it comes from V's dimension"),
+    )
+    tried = [asked, default]
+    for scale, how in usual:
+        if not any(math.isclose(scale, other) for other in tried):
+            tried.append(scale)
+            yield Guess("scale", f"a scale of {scale:.4g} instead of {asked:.4g}: {how}", p.replace(scale=scale))
+
+
+def fitted_scale(e: Evidence) -> Iterator[Guess]:
+    p, name = e.problem, e.targets[0]
+    if e.backward or not p.softmax_scale:
+        return
+    sequence, row, head, _ = e.worst
+    rows = slice(max(row + 1 - _FIT_ROWS, 0), row + 1)
+    few = slab(p, sequence, rows)
+    q, k, v, _ = ref.operands(few, torch.float64)
+    exact = ref.exact_forward(ref.Block(few, slice(0, 1), slice(0, few.shape[2]), slice(0, p.shape[3])), q, k, v)
+    raw, added = exact.raw[0, head], (exact.scores - exact.capped)[0, head]  # (n, Sk)
+    z = 1 if exact.z is None else exact.z[0, head]
+    got = by_row(name, e.wrong[name].value)[sequence, rows, head]
+    judged = by_row(name, e.expected.judged(name))[sequence, rows, head]
+
+    def misfit(factors: Tensor) -> Tensor:
+        scores = factors[:, None, None] * raw
+        scores = (p.softcap * torch.tanh(scores / p.softcap) if p.softcap else scores) + added
+        lse = scores.logsumexp(-1, keepdim=True)
+        lse = lse if p.sinks is None else torch.logaddexp(lse, p.sinks[head].double())
+        predicted = lse if name == "lse" else ((scores - lse).exp().nan_to_num(0) * z) @ v[0, head // p.group]
+        return torch.where(judged, predicted - got, 0).square().sum((1, 2))
+
+    octave, span = 0.0, _FIT_OCTAVES
+    for _ in range(_FIT_ROUNDS):
+        octaves = octave + span * torch.linspace(-1, 1, _FIT_POINTS, dtype=torch.float64, device=raw.device)
+        octave, span = float(octaves[misfit(octaves.exp2()).argmin()]), span * 2 / (_FIT_POINTS - 1)
+    if abs(octave) < _FIT_OCTAVES - 1:  # at the ends, any scale beyond would do as well
+        scale = p.softmax_scale * 2**octave
+        text = f"a scale of {scale:.4g} instead of {p.softmax_scale:.4g}: {2**octave:.5g} times the one asked for"
+        yield Guess("scale", text, p.replace(scale=scale))
+
+
+def ignored_terms(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    options = {"softcap": "the softcap", "bias": "the bias", "alibi": "ALiBi", "sinks": "the sink"}
+    for option, words in options.items():
+        off = 0.0 if option == "softcap" else None
+        if isinstance(value := getattr(p, option), Tensor) or value:
+            yield Guess(f"ignored_{option}", f"attention without {words}: it is ignored", p.replace(**{option: off}))
+
+
+def misplaced_terms(e: Evidence) -> Iterator[Guess]:
+    p, scale = e.problem, e.problem.softmax_scale
+    if p.mask is not None:
+        text = "the boolean mask added to the scores as a bias of 0 and 1, which hides no key"
+        bias = p.mask.float() if p.bias is None else p.bias.float() + p.mask
+        yield Guess("mask_as_bias", text, p.replace(mask=None, bias=bias, bias_grad=False))
+    if scale > 0 and p.bias is not None:
+        text = "the bias added before the scale, and so scaled with the scores"
+        adjusted = {"dbias": divided_by(scale)} if p.bias_grad else {}
+        yield Guess("bias_before_scale", text, p.replace(bias=p.bias.double() * scale), adjusted=adjusted)
+    if p.alibi is not None:
+        text = "ALiBi added before the scale, and so scaled with the scores"
+        yield Guess("bias_before_scale", text, p.replace(alibi=p.alibi * scale))
+
+
+def missing_descales(e: Evidence) -> Iterator[Guess]:
+    p = e.problem
+    if p.descales is None:
+        return
+    tensors = zip("qkv", (p.q, p.k, p.v), p.descales, strict=True)
+    codes = {name: x / spread(descale, x) for name, x, descale in tensors}
+    for names in ("qkv", "qk", "q", "k", "v"):
+        text = f"the bare fp8 codes of {', '.join(names.upper())}: the descale is missing"
+        yield Guess("missing_descale", text, p.replace(**{name: codes[name] for name in names}))

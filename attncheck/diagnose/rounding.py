@@ -1,0 +1,118 @@
+"""Whether the errors are those of a precision class that the backend did not declare.
+
+A wider class accepts small faults too, so conforming under it is not enough. For a class that rounds its operands,
+the errors must follow those of operands rounded in that way. For the others they must look like noise.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.diagnose.evidence import Evidence, by_row
+from attncheck.diagnose.fitting import Fit
+from attncheck.inputs import Problem
+
+_FOLLOWS = 0.5  # the least cosine between the errors and simulated ones; the rounding of P is not simulated
+_MIN_ELEMENTS = 128  # in fewer, such a cosine can be chance
+_MIN_SIDE = 8  # rows and channels that it takes to tell noise from a pattern
+_PATTERN = 0.4  # a larger share of the squared error in one direction is a pattern
+_TF32_DROPPED_BITS = 13
+_SCALE_AXES = ((0, 1, 2, 3), (1, 3), (3,))  # one scale for the tensor, for each head, or for each row
+_E4M3_MAX, _INT8_MAX = 448, 127
+
+
+def _rounded(problem: Problem, names: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> Problem:
+    return problem.replace(**{name: how(x.float()) for name in names if (x := getattr(problem, name)) is not None})
+
+
+def _tf32(problem: Problem) -> Iterator[Problem]:
+    for half_step in (0, 1 << _TF32_DROPPED_BITS - 1):  # truncated, or rounded to nearest
+
+        def cut(x: Tensor, half_step: int = half_step) -> Tensor:
+            return ((x.view(torch.int32) + half_step) >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS).view(torch.float32)
+
+        yield _rounded(problem, ("q", "k", "v", "do"), cut)
+
+
+def _scaled(to_code: Callable[[Tensor], Tensor], top: int, axes: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    def quantized(x: Tensor) -> Tensor:
+        step = x.abs().amax(axes, keepdim=True).clamp(min=2.0**-60) / top
+        return to_code(x / step) * step
+
+    return quantized
+
+
+def _e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn).float()
+
+
+def _fp8(problem: Problem) -> Iterator[Problem]:
+    for how in (_e4m3, *(_scaled(_e4m3, _E4M3_MAX, axes) for axes in _SCALE_AXES)):
+        yield _rounded(problem, ("q", "k", "v"), how)
+
+
+def _int8(problem: Problem) -> Iterator[Problem]:
+    for axes in _SCALE_AXES:
+        yield _rounded(problem, ("q", "k"), _scaled(torch.round, _INT8_MAX, axes))
+
+
+# Extra, narrowest first: what it means, the problems it applies to, and its simulation if it has one.
+_EXTRAS: dict[str, tuple[str, Callable[[Problem], bool], Callable[[Problem], Iterator[Problem]] | None]] = {
+    "half_lse": ("an LSE that is rounded to half precision", lambda p: p.dtype != torch.float32, None),
+    "half_sum": ("a denominator summed from half-precision terms", lambda p: p.dtype != torch.float32, None),
+    "half_splits": ("partial results kept in half precision", lambda p: p.dtype != torch.float32, None),
+    "half_grads": ("gradients accumulated in half precision", lambda p: p.dtype != torch.float32, None),
+    "fast_tanh": ("an approximate tanh", lambda p: p.softcap > 0, None),
+    "eager": ("scores, or a prescaled Q, rounded to the input dtype", lambda p: p.dtype != torch.float32, None),
+    "tf32": ("float32 products done in TF32", lambda p: p.dtype == torch.float32, _tf32),
+    "int8_scores": ("Q and K quantised to int8", lambda p: not p.fp8, _int8),
+    "fp8": ("operands quantised to fp8", lambda p: not p.fp8, _fp8),
+}
+_ONLY_FOR = {"half_lse": ("lse",), "half_sum": ("lse",), "half_grads": ("dq", "dk", "dv")}
+
+
+def undeclared_class(e: Evidence) -> Fit | None:
+    name = e.targets[0]
+    error = e.wrong[name].value - e.wrong[name].truth
+    if error.numel() < _MIN_ELEMENTS or not error.isfinite().all():
+        return None
+    problem = e.problem if e.backward else e.problem.replace(do=None)
+    noisy = _looks_like_noise(e, name, error)
+    for extra, (meaning, applies, simulations) in _EXTRAS.items():
+        if getattr(e.precision, extra) or not applies(problem) or name not in _ONLY_FOR.get(extra, (name,)):
+            continue
+        if not (noisy if simulations is None else any(_follows(e, name, error, p) for p in simulations(problem))):
+            continue
+        precision = e.precision.replace(**{extra: True})
+        bounded = e.expected.bound(name, precision)[e.excess[name] > 1].isfinite().all()
+        if bounded and all(e.rule.passes(n, c.got, e.expected, precision) for n, c in e.wrong.items()):
+            text = f'matches the rounding of {meaning}; if that is meant, precision="{precision}" makes it conform'
+            return Fit("precision", text, 0.0)
+    return None
+
+
+def _follows(e: Evidence, name: str, error: Tensor, rounded: Problem) -> bool:
+    simulated = torch.where(e.expected.judged(name), ref.truth(rounded).tensors()[name] - e.wrong[name].truth, 0)
+    sigma = e.expected.budget(e.precision).sigma.tensors()[name]
+    a, b = (error / sigma).flatten(), (simulated / sigma).flatten()
+    return bool(a @ b > _FOLLOWS * a.norm() * b.norm()) and bool(a.norm() < b.norm() / _FOLLOWS**2)
+
+
+def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:
+    """Whether the errors reach most rows, and share no direction: neither the truth's nor one among the channels."""
+    error, truth = by_row(name, error), by_row(name, e.wrong[name].truth)
+    if error.ndim != 4:
+        return False
+    excess = by_row(name, e.excess[name]).amax(-1)[(truth != 0).any(-1)]
+    if len(excess) < _MIN_SIDE or not excess.median() > excess.max() / 16:
+        return False
+    energy = error.square().sum()
+    if (error * truth).sum() ** 2 > _PATTERN * energy * truth.square().sum():
+        return False
+    if name == "lse":
+        return bool(error.sum() ** 2 < _PATTERN * energy * len(excess))
+    heads = error.transpose(1, 2)
+    strongest = torch.linalg.matrix_norm(heads, 2).square().sum()
+    return min(heads.shape[2:]) >= _MIN_SIDE and bool(strongest < _PATTERN * energy)

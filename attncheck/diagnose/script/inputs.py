@@ -1,0 +1,115 @@
+"""Source code that rebuilds the inputs of a call, with their strides, from torch alone."""
+
+import base64
+import math
+import textwrap
+import zlib
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from attncheck.inputs import Call
+from attncheck.inputs.layouts import FILLER
+
+# Statements that set the named variable to a contiguous tensor like the one given; None where they cannot.
+Recipe = Callable[[str, Tensor], str | None]
+
+_MAX_LISTED = 64  # floats that are written as a list
+_MAX_FILLED = 2**26  # elements; a larger allocation is mostly a gap that nothing touches
+_DRAWN = ("q", "k", "v", "do", "bias")
+OPTIONS = (
+    *("lengths", "return_lse", "causal", "is_causal", "window", "chunk", "scale", "softmax_scale", "softcap"),
+    *("dropout", "max_q_len", "max_kv_len"),
+)
+
+_UNPACK = """
+def unpack(text, dtype, *shape):
+    data = bytearray(zlib.decompress(base64.b64decode(text)))
+    return torch.frombuffer(data, dtype=dtype).view(shape).to(device, copy=True)
+"""
+
+
+def _sizes(x: Tensor) -> str:
+    return ", ".join(map(str, x.shape))
+
+
+def plain(name: str, x: Tensor) -> str | None:
+    """Normal values."""
+    if name not in _DRAWN or not x.is_floating_point() or not x.float().isfinite().all():
+        return None
+    return f"{name} = torch.randn({_sizes(x)}).to(device, {x.dtype})"
+
+
+def imitation(name: str, x: Tensor) -> str | None:
+    """Random values of the same sign and size, and the same first channel where that is a constant."""
+    if plain(name, x) is None or not x.numel():
+        return plain(name, x)
+    values = x.float().flatten(0, -2)
+    values = values[(values != FILLER).any(-1)]  # unused slots
+    if not values.numel() or (values == values[0, 0]).all():
+        return f"{name} = torch.full(({_sizes(x)}), {float(x.flatten()[0])}).to(device, {x.dtype})"
+    carrier = x.shape[-1] > 1 and bool((values[:, 0] == values[0, 0]).all()) and name in ("q", "k")
+    rest = values[:, 1:] if carrier else values
+    draw, typical = ("rand", math.sqrt(1 / 3)) if (rest >= 0).all() else ("randn", 1.0)
+    factor = float(f"{float(rest.square().mean().sqrt()) / typical:.1g}")
+    drawn = f"torch.{draw}({_sizes(x)})" + (f".mul({factor:g})" if factor != 1 else "")
+    source = f"{name} = {drawn}.to(device, {x.dtype})"
+    return source + (f"\n{name}[..., 0] = {float(values[0, 0])}" if carrier else "")
+
+
+def exact(name: str, x: Tensor) -> str:
+    if not x.numel():
+        return f"{name} = torch.empty({_sizes(x)}, dtype={x.dtype}, device=device)"
+    if x.ndim < 3 and name not in _DRAWN and (x.numel() <= _MAX_LISTED or not x.is_floating_point()):
+        return f"{name} = torch.tensor({x.tolist()}, dtype={x.dtype}, device=device)"
+    data = x.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    text = "\n".join(textwrap.wrap(base64.b64encode(zlib.compress(data)).decode(), 116))
+    return f'{name} = unpack("""\n{text}""", {x.dtype}, {_sizes(x)})'
+
+
+def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Collection[str] = ()) -> str:
+    """Sets every tensor of the call, and those of its options that are `read`. Tensors in `keep` stay exact."""
+    lines: list[str] = []
+    memories: dict[int, str] = {}
+    for name, x in call.tensors().items():
+        lines += _tensor(name, x.detach(), exact if name in keep else recipe, memories)
+    lines += [f"{name} = {name}.detach().requires_grad_()" for name, x in call.tensors().items() if x.requires_grad]
+    lines += [f"{name} = {getattr(call, name)!r}" for name in OPTIONS if name in read]
+    absent = [name for name, x in vars(call).items() if x is None and name in read and name not in OPTIONS]
+    lines += [" = ".join([*absent, "None"])] if absent else []
+    if "predicate" in read and call.predicate is not None:
+        shape = (len(call.lengths), call.q.shape[-2], call.max_q_len, call.max_kv_len)
+        lines.append(f"predicate = lambda b, h, i, j: mask.expand{shape}[b, h, i, j]")
+    source = "\n".join([f"device = {call.q.device.type!r}", "torch.manual_seed(0)", *lines])
+    return f"import base64\nimport zlib\n\n{_UNPACK}\n\n{source}" if "unpack(" in source else source
+
+
+def _tensor(name: str, x: Tensor, recipe: Recipe, memories: dict[int, str]) -> list[str]:
+    """The values are made in their memory order where that gives the strides, and else copied into a buffer."""
+    shape = tuple(x.shape)
+    x = x[tuple(slice(None) if step else slice(1) for step in x.stride())] if x.numel() else x
+    expand = [f"{name} = {name}.expand{shape}"] if x.shape != shape else []
+
+    def values(like: Tensor) -> str:
+        return recipe(name, like) or exact(name, like)
+
+    size = x.untyped_storage().nbytes() // x.element_size()
+    if size == x.numel() or not x.numel():
+        if _is_dense(x):
+            return [values(x), *expand]
+        if x.ndim == 4 and _is_dense(x.transpose(1, 2)):
+            return [values(x.transpose(1, 2)), f"{name} = {name}.transpose(1, 2)", *expand]
+    lines = [values(x)]
+    if (address := x.untyped_storage().data_ptr()) not in memories:
+        memories[address] = f"{name}_memory"
+        filler = FILLER if x.is_floating_point() else 1
+        made = f"full(({size},), {filler}" if size <= _MAX_FILLED else f"empty({size}"
+        lines.append(f"{name}_memory = torch.{made}, dtype={x.dtype}, device=device)")
+    view = f"{memories[address]}.as_strided({name}.shape, {x.stride()}, {x.storage_offset()})"
+    return [*lines, f"{name} = {view}.copy_({name})", *expand]
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Contiguous even in the strides of axes of size 1, which `is_contiguous` overlooks and a kernel may not."""
+    return x.stride() == torch.empty(x.shape, device="meta").stride()
