@@ -16,14 +16,21 @@ class Entry:
     worker: str = ""  # backends with the same word share a process, and with it their references
     env: Mapping[str, str] = field(default_factory=dict)  # set in that process before anything is imported
     by_default_on: tuple[str, ...] = ("cpu", "cuda")  # where it runs when no backend is named
+    requires: str = ""  # a top-level module: without it, the backend is unavailable and no worker is started
+    untested: str = ""  # what of it has never run against the real library
 
     def replace(self, *, target: str) -> Entry:
         return dataclasses.replace(self, target=target)
 
 
+# Adapter file to the package that it imports, where the two differ.
+_PACKAGES = {"flash_attn_2": "flash_attn", "flash_attn_4": "flash_attn", "sage": "sageattention"}
+
+
 def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, Entry]:
     """A library's backends share one worker, and no other library does: imports can clash, and shims are global."""
-    return {name: Entry(f"external.{module}:{cls}", install, module, env) for name, cls in classes.items()}
+    entry = Entry("", install, worker=module, env=env, requires=_PACKAGES.get(module, module))
+    return {name: entry.replace(target=f"external.{module}:{cls}") for name, cls in classes.items()}
 
 
 _FLASH_ATTN = "pip install flash-attn --no-build-isolation"

@@ -13,6 +13,7 @@ from attncheck.backends.external import flash_attn_3
 from attncheck.backends.external.translate import (
     FORWARD_ONLY,
     HALF,
+    batch_slopes,
     descales,
     gradient_buffers,
     out_from_rows,
@@ -62,13 +63,9 @@ class Mha(_Aiter):
     dead_lse = (0.0,)
     deterministic_backward = "always"
 
-    @staticmethod
-    def _slopes(call: Call) -> Tensor | None:
-        return None if call.alibi is None else call.alibi.expand(len(call.lengths), -1)
-
     def attend(self, call: Call) -> Outputs:
-        options = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": call.is_causal}
-        options |= {"alibi_slopes": self._slopes(call), "return_lse": True}  # type: ignore[dict-item]
+        options: dict[str, Any] = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": call.is_causal}
+        options |= {"alibi_slopes": batch_slopes(call), "return_lse": True}
         if not call.case.packed_queries:
             return Outputs(*self.library.flash_attn_func(call.q, call.k, call.v, **options))
         sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
@@ -82,7 +79,7 @@ class Mha(_Aiter):
         grads = gradient_buffers(call)
         grads[0].zero_()  # as its own caller does
         tensors = call.do, call.q, call.k, call.v, out, lse.contiguous(), *grads, None
-        options = call.softmax_scale, self._slopes(call), call.is_causal, None, None, call.max_q_len, call.max_kv_len
+        options = call.softmax_scale, batch_slopes(call), call.is_causal, None, None, call.max_q_len, call.max_kv_len
         with self.running():
             self.library.flash_attn_onekernel_backward(*tensors, *options, dropout_p=0.0, USE_INT64_STRIDES=True)
         return Outputs(out, lse, *grads)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attncheck.backends.base import Backend
-from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, gradient_buffers, pack_lse
+from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, batch_slopes, gradient_buffers, pack_lse
 from attncheck.backends.external.triton_library import TritonLibrary
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
@@ -188,8 +188,10 @@ class Triton(TritonLibrary, _Interface):
                 op.register_kernel("cpu", op._init_fn)
 
     def attend(self, call: Call) -> Outputs:
-        outputs = _Interface.attend(self, call)
-        if call.case.packed_queries and outputs.lse is not None and outputs.lse.ndim == 3:
+        outputs = _Interface.attend(self, call.replace(alibi=batch_slopes(call)))
+        if outputs.lse is not None and call.kv_lens is not None:  # (B·H, Sq)
+            outputs.lse = outputs.lse.unflatten(0, (len(call.lengths), -1))
+        elif outputs.lse is not None and call.case.packed_queries and outputs.lse.ndim == 3:
             outputs.lse = pack_lse(outputs.lse, call)
         return outputs
 

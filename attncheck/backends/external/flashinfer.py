@@ -68,10 +68,12 @@ def _masks(call: Call, mask: Tensor) -> list[Tensor]:
 
 def _head_scales(call: Call) -> list[Tensor]:
     """The descales of fp8 inputs, as one number for each head."""
-    if call.q_descale is None or call.k_descale is None or call.v_descale is None:
+    if not call.case.fp8:
         return []
-    pairs = (call.q_descale, call.q), (call.k_descale, call.k), (call.v_descale, call.v)
-    return [scale.flatten().repeat_interleave(x.shape[-2] // scale.numel()) for scale, x in pairs]
+    one = torch.ones(1, device=call.q.device)
+    scales = (one if x is None else x.flatten() for x in (call.q_descale, call.k_descale, call.v_descale))
+    heads = (x.shape[-2] for x in (call.q, call.k, call.v))
+    return [scale.repeat_interleave(count // len(scale)) for scale, count in zip(scales, heads, strict=True)]
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -169,9 +171,7 @@ class Fa3(_Prefill):
     features = (*_SCORES, *_STORAGE, "v_dim", "descale")
     limits = _LIMITS | {
         "dtype=e4m3|e5m2,descale=head,batch>1": "all sequences share their descales",
-        "dtype=e4m3|e5m2,window!=none; dtype=e4m3|e5m2,softcap>0; dtype=e4m3|e5m2,dim!=v_dim": (
-            "fp8 has no window, softcap or v_dim"
-        ),
+        "dtype=e4m3|e5m2,softcap>0; dtype=e4m3|e5m2,dim!=v_dim": "fp8 has no softcap or v_dim",
     }
     precision = "fused+fast_tanh"
 

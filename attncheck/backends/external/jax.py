@@ -93,6 +93,8 @@ class Xla(_Jax):
         super().setup()
         if self.device.type == "cuda":
             self.precision += "+tf32"  # JAX's default for float32 products on a GPU
+        else:
+            self.limits = {"dtype=fp16": "XLA has no fp16 product with a float32 result on a CPU", **self.limits}
 
 
 class Cudnn(_Jax):

@@ -54,6 +54,11 @@ def descales(call: Call) -> list[Tensor | None]:
     return [None if x is None else x.expand(shape) for x in (call.q_descale, call.k_descale, call.v_descale)]
 
 
+def batch_slopes(call: Call) -> Tensor | None:
+    """The ALiBi slopes as (B, H)."""
+    return None if call.alibi is None else call.alibi.expand(len(call.lengths), -1)
+
+
 def gradient_buffers(call: Call) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in (call.q, call.k, call.v)]
 
