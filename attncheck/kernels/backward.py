@@ -102,7 +102,6 @@ def dq_kernel(
     shifts: Table,
     deltas: Table,
     dbias: Table,
-    dbias_by_query: Table,
     layout: Layout,
     rules: Rules,
     tiles: tl.tensor,
@@ -133,7 +132,6 @@ def dq_kernel(
     value_scale = descale(rules.v_descale, seq) * rules.keep_scale
     walk = walk_keys(tile, 0, 1, seq, layout, rules, cfg)
     dq_sum = tl.full((cfg.queries, cfg.channels), 0.0, tl.float32)
-    dbias_sum = tl.full((cfg.queries,), 0.0, tl.float32)
     for MASKED in tl.static_range(0 if cfg.plain else 1, 2):
         first_step, end_step = steps(walk, MASKED, cfg)
         for step in range(first_step, end_step):
@@ -153,15 +151,10 @@ def dq_kernel(
                 cells, seq, rules, MASKED, cfg,
             )  # fmt: skip
             dq_sum = accumulate(dq_sum, d_products.to(k_tile.dtype), k_tile)
-            if not cfg.plain:
-                if given(dbias.ptr) & leads:
-                    tl.store(cell(dbias, seq.batch, cells.head, cells.query, cells.key), d_scores, mask=cells.visible)
-                if given(dbias_by_query.ptr):
-                    dbias_sum += tl.sum(d_scores, 1)
+            if not cfg.plain and given(dbias.ptr) & leads:
+                tl.store(cell(dbias, seq.batch, cells.head, cells.query, cells.key), d_scores, mask=cells.visible)
 
     store(dq, queries, channels, dq_sum * (rules.scale * descale(rules.k_descale, seq)), cfg)
-    if not cfg.plain:
-        tl.store(row_cell(dbias_by_query, queries), dbias_sum, mask=rows.valid & (given(dbias_by_query.ptr) & leads))
 
 
 @triton.jit
@@ -259,8 +252,7 @@ def backward(
     shift, delta = lse.new_empty((2, *lse.shape[:-1], tokens + -tokens % 4))[..., :tokens]  # rows of 16-byte vectors
     row_stats = (table(shift, last_axis="query"), table(delta, last_axis="query"))
     bias = o.bias if wants_dbias else None
-    bias_kind, bias_sums = (None, None) if bias is None else _bias_sums(bias, sizes)
-    dbias = {kind: table(bias_sums if kind == bias_kind else None) for kind in ("full", "by_query", "by_key")}
+    full_dbias, dbias_by_key = _bias_buffers(bias, sizes)
 
     inputs = tuple(map(operand, (q, k, v, dout)))
     shared = (arguments.layout(q, k, o, sizes), arguments.rules(o, sizes, q.dtype))
@@ -270,33 +262,41 @@ def backward(
     tiles = -(-sizes.q_len * (sizes.heads // sizes.kv_heads) // cfg.queries)
     descs = [descriptor(x, cfg.keys, cfg.channels) if cfg.tma else None for x in (k, v)]
     stats = (table(lse, last_axis="query"), table(dlse, last_axis="query"), *row_stats)
-    args = (*inputs, *descs, operand(out), operand(dq), *stats, dbias["full"], dbias["by_query"], *shared, tiles)
+    args = (*inputs, *descs, operand(out), operand(dq), *stats, table(full_dbias), *shared, tiles)
     launch(dq_kernel, (sequences * tiles, -(-sizes.dim // cfg.channels)), q.device, args, cfg)
 
     cfg = variants.choose("dkv", (q, k, v, dout, dk, dv), o, sizes)
     tiles = -(-sizes.kv_len // cfg.keys)
     descs = [descriptor(x, cfg.queries, cfg.channels) if cfg.tma else None for x in (q, dout)]
-    args = (*inputs, *descs, operand(dk), operand(dv), *row_stats, dbias["by_key"], *shared, tiles)
+    args = (*inputs, *descs, operand(dk), operand(dv), *row_stats, table(dbias_by_key), *shared, tiles)
     launch(dkv_kernel, (sequences * tiles, -(-max(sizes.dim, sizes.v_dim) // cfg.channels)), q.device, args, cfg)
 
-    return (
-        dq,
-        dk,
-        dv,
-        None if bias is None or bias_sums is None else bias_sums.sum_to_size(bias.shape).to(bias.dtype),
-        None if o.sinks is None else _sink_gradient(o.sinks, lse, delta),
-    )
+    dbias = dsinks = None
+    if o.sinks is not None:
+        dsinks = _sink_gradients(o.sinks, lse, delta).sum_to_size(sizes.heads, 1)[:, 0]
+    if bias is not None:
+        sums = dbias_by_key if full_dbias is None else full_dbias
+        if sums is None:
+            sums = _row_sums(o.sinks, lse, dlse, delta)[..., None]
+        dbias = sums.sum_to_size(bias.shape).to(bias.dtype).contiguous()
+    return dq, dk, dv, dbias, dsinks
 
 
-def _bias_sums(bias: Tensor, sizes: Sizes) -> tuple[str, Tensor]:
-    """A float32 buffer for dS. The kernels sum over a broadcast query or key axis, and torch over the others."""
-    queries, keys = (1, 1, *bias.shape)[-2:]
-    kind = "by_query" if keys == 1 else "by_key" if queries == 1 else "full"
-    shape = (sizes.batch, sizes.heads, 1 if kind == "by_key" else sizes.q_len, keys)
-    return kind, bias.new_zeros(shape, dtype=torch.float32)
+def _bias_buffers(bias: Tensor | None, sizes: Sizes) -> tuple[Tensor | None, Tensor | None]:
+    """Float32 buffers for dS, of which a bias needs at most one: whole, or summed over queries."""
+    queries, keys = (1, 1) if bias is None else (1, 1, *bias.shape)[-2:]
+    if bias is None or keys == 1:
+        return None, None
+    buffer = bias.new_zeros((sizes.batch, sizes.heads, queries, keys), dtype=torch.float32)
+    return (None, buffer) if queries == 1 else (buffer, None)
 
 
-def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """A sink is a key whose value is 0, so its dS is -P Δ."""
-    shares = torch.exp(sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf))
-    return -(shares * delta).sum_to_size(sinks.shape[0], 1)[:, 0]
+def _sink_gradients(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """Each row's dS at its sink, which is a key of value 0: -P Δ."""
+    return -torch.exp(sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)) * delta
+
+
+def _row_sums(sinks: Tensor | None, lse: Tensor, dlse: Tensor | None, delta: Tensor) -> Tensor:
+    """dS summed over keys. With the sink's share it comes to dlse exactly, whereas adding it up leaves noise."""
+    sums = torch.zeros_like(delta) if dlse is None else dlse.masked_fill(lse == -math.inf, 0)
+    return sums if sinks is None else sums - _sink_gradients(sinks, lse, delta)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from attncheck.kernels import options
@@ -60,8 +61,12 @@ def attention(
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, k_scale=k_scale, v_scale=v_scale,
         quantize=quantize, splits=splits,
     )  # fmt: skip
-    run = torch.ops.attncheck.attention if _needs_dispatcher(q, k, v, bias, sinks) else _forward
-    out, lse = run(q, k, v, *o)
+    if _is_traced(q):
+        out, lse = torch.ops.attncheck.attention(q, k, v, *o)
+    elif torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias, sinks)):
+        out, lse = _Eager.apply(q, k, v, *o)
+    else:
+        out, lse = _forward(q, k, v, *o)
     return (out, lse) if return_lse else out
 
 
@@ -84,7 +89,7 @@ def attention_backward(
     if not dout.device == out.device == lse.device == q.device:
         raise ValueError(f"dout, out and lse must be on q's device, {q.device}")
     with torch.no_grad():
-        dq, dk, dv, dbias, dsinks = torch.ops.attncheck.attention_backward(dout, None, out, lse, True, q, k, v, *o)
+        dq, dk, dv, dbias, dsinks = _gradients(dout, None, out, lse, True, q, k, v, *o)
     return dq, dk, dv, None if o.bias is None else dbias, None if o.sinks is None else dsinks
 
 
@@ -130,11 +135,13 @@ def _seed_on(device: torch.device, seed: Any) -> Tensor:
     return torch.full((1,), wrapped, dtype=torch.int64, device=device)
 
 
-def _needs_dispatcher(q: Tensor, *others: Tensor | None) -> bool:
-    """Whether autograd or a tracer must see the call. Plain inference skips the dispatcher's overhead."""
-    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta or is_in_torch_dispatch_mode():
-        return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, *others))
+def _is_traced(x: Tensor) -> bool:
+    """Whether a compiler, a mode or a tensor subclass must see the custom op. Other calls skip its overhead."""
+    return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or is_in_torch_dispatch_mode()
+
+
+def _gradients(dout: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return (torch.ops.attncheck.attention_backward if _is_traced(dout) else _backward)(dout, *args)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tensor, Tensor]:
@@ -185,18 +192,29 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
+@once_differentiable
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     wanted = ctx.needs_input_grad
     if tensors[0].dtype in options.FP8 and any(wanted[:3]):
         raise TypeError("autograd would round the gradients of fp8 inputs to fp8: use attention_backward")
     dout = torch.zeros_like(out) if dout is None else dout
-    gradients = torch.ops.attncheck.attention_backward(dout, dlse, out, lse, wanted[3], *tensors, *ctx.numbers)
+    gradients = _gradients(dout, dlse, out, lse, wanted[3], *tensors, *ctx.numbers)
     return tuple(gradients[n] if n < len(gradients) and needed else None for n, needed in enumerate(wanted))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("attention has no second derivative")
+class _Eager(torch.autograd.Function):
+    """The custom op's autograd formula, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *gradients)
 
 
 def _register() -> None:
@@ -213,7 +231,6 @@ def _register() -> None:
         torch.library.impl(f"attncheck::{name}", "default", real)
         torch.library.register_fake(f"attncheck::{name}", fake)
     torch.library.register_autograd("attncheck::attention", _differentiate, setup_context=_save)
-    torch.library.register_autograd("attncheck::attention_backward", _refuse_second_derivative)
 
 
 _register()

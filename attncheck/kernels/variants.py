@@ -34,27 +34,27 @@ class Tiles(NamedTuple):
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
 
 
-# By kernel, path and head size. Measured on an H100 with benchmarks/kernel_tiles.py.
+# By kernel, path and head size. From benchmarks/kernel_tiles.py on an H200, except where a line says otherwise.
 TUNED = {
-    ("forward", "dense", 64): Tiles(128, 64, 8, 3),
-    ("forward", "dense", 128): Tiles(128, 128, 8, 3),
+    ("forward", "dense", 64): Tiles(64, 128, 4, 2, 168),
+    ("forward", "dense", 128): Tiles(64, 64, 4, 3),
     ("forward", "dense", 256): Tiles(128, 64, 8, 2),
-    ("forward", "ragged", 64): Tiles(128, 64, 8, 3),
-    ("forward", "ragged", 128): Tiles(128, 64, 8, 3),
-    ("forward", "decode", 64): Tiles(16, 128, 4, 3),
-    ("forward", "decode", 128): Tiles(16, 64, 4, 3),
-    ("forward", "decode", 256): Tiles(16, 32, 4, 3),
-    ("forward_fp8", "dense", 64): Tiles(64, 128, 4, 3),
-    ("forward_fp8", "dense", 128): Tiles(64, 128, 4, 2),
-    ("dq", "dense", 64): Tiles(128, 64, 8, 3),
-    ("dq", "dense", 128): Tiles(128, 64, 8, 3),
-    ("dq", "dense", 256): Tiles(128, 32, 8, 2),
-    ("dq", "ragged", 64): Tiles(128, 64, 8, 3),
-    ("dq", "ragged", 128): Tiles(128, 64, 8, 3),
-    ("dkv", "dense", 64): Tiles(64, 64, 4, 3),
+    ("forward", "ragged", 64): Tiles(128, 64, 8, 3, 128),
+    ("forward", "ragged", 128): Tiles(128, 128, 8, 3),
+    ("forward", "decode", 64): Tiles(16, 128, 4, 5),
+    ("forward", "decode", 128): Tiles(16, 32, 4, 5, 128),
+    ("forward", "decode", 256): Tiles(16, 32, 4, 3),  # not swept
+    ("forward_fp8", "dense", 64): Tiles(64, 128, 4, 3, 168),
+    ("forward_fp8", "dense", 128): Tiles(64, 128, 4, 2, 168),
+    ("dq", "dense", 64): Tiles(64, 64, 4, 3, 168),
+    ("dq", "dense", 128): Tiles(64, 64, 4, 2),
+    ("dq", "dense", 256): Tiles(128, 32, 8, 2),  # not swept
+    ("dq", "ragged", 64): Tiles(64, 64, 4, 3),
+    ("dq", "ragged", 128): Tiles(128, 64, 8, 3),  # not swept
+    ("dkv", "dense", 64): Tiles(32, 64, 4, 3, 168),
     ("dkv", "dense", 128): Tiles(64, 64, 4, 2),
-    ("dkv", "dense", 256): Tiles(32, 64, 8, 2),
-    ("dkv", "ragged", 64): Tiles(64, 64, 4, 3),
+    ("dkv", "dense", 256): Tiles(32, 64, 8, 2),  # not swept
+    ("dkv", "ragged", 64): Tiles(64, 64, 4, 3),  # not swept
     ("dkv", "ragged", 128): Tiles(32, 64, 4, 3),
 }
 

@@ -274,5 +274,5 @@ def check(case, device):
         assert_close(name, gradient, wanted, 2 * tolerance)
     for (name, leaf), gradient in zip(leaves.items(), gradients[3:], strict=True):
         assert gradient.dtype == options[name].dtype
-        terms = sum(case.q_lens) * case.heads / min(leaf.numel(), sum(case.q_lens) * case.heads)
+        terms = max(1, sum(case.q_lens) * case.heads / leaf.numel())
         assert_close(f"d{name}", gradient, leaf.grad, 2 * tolerance, floor=terms**0.5)

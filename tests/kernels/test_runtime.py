@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from attncheck.kernels import attention, attention_backward, merge
 
@@ -52,6 +52,23 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant, device):
     inputs = leaves(device)
     wanted = results(lambda *x: layer(*x, None), inputs)
     assert_same(results(lambda *x: checkpoint(layer, *x, None, use_reentrant=reentrant), inputs), wanted)
+
+
+def test_selective_checkpointing_can_keep_the_result(device):
+    inputs = leaves(device)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.attncheck.attention.default])
+
+    wanted = results(layer, inputs)
+    assert_same(results(lambda *x: checkpoint(layer, *x, use_reentrant=False, context_fn=contexts), inputs), wanted)
+
+
+def test_a_second_derivative_is_refused(device):
+    q, k, v = leaves(device)[:3]
+    (dq,) = torch.autograd.grad(attention(q, k, v).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dq.sum().backward()
 
 
 def test_explicit_backward_equals_autograd(device):
