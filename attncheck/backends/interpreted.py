@@ -20,9 +20,13 @@ def unreliable_dtypes() -> frozenset[torch.dtype]:
     return interpreter.repair()
 
 
+def enabled() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def launches() -> int:
     """Interpreted launches so far. Call it before a kernel's first launch, once its module is imported."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
+    if not enabled() or "triton" not in sys.modules:
         return 0
     from attncheck.kernels import interpreter
 

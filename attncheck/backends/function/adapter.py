@@ -1,0 +1,238 @@
+"""The `Backend` that calls a bare function."""
+
+import contextlib
+import importlib
+import re
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends import interpreted
+from attncheck.backends.base import Backend
+from attncheck.backends.function import layouts, notes, probing, script, support
+from attncheck.backends.function.bench import Bench, Failed, distance
+from attncheck.backends.function.binding import bind
+from attncheck.backends.function.conventions import CRASHED, Conventions
+from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.launching import Launcher
+from attncheck.backends.function.program import Program
+from attncheck.backends.function.source import Writer, define
+from attncheck.backends.function.target import resolve
+from attncheck.backends.refusal import describe, is_breakdown, is_deliberate, works_in_place
+from attncheck.backends.registry import AUTOTUNE_MODES, BackendSpec
+from attncheck.cases import Case, Selector
+from attncheck.cases.axes import find_axis
+from attncheck.errors import Unsupported, UsageError, suggest
+from attncheck.inputs import Call, Outputs
+
+_CONFIGS_DISAGREE = 0.05  # relative; two right configs differ by rounding, which in bf16 is about 0.005
+
+
+def from_callable(target: Any, spec: BackendSpec) -> Backend:
+    """Binds the parameters. The function is not called until `setup`."""
+    return Function(target, spec)
+
+
+class Function(Backend):
+    def __init__(self, named: Any, spec: BackendSpec) -> None:
+        if spec.autotune not in AUTOTUNE_MODES:
+            raise UsageError(f"unknown autotune mode {spec.autotune!r}; {suggest(spec.autotune, AUTOTUNE_MODES)}")
+        self._named, self._spec = named, spec
+        target = resolve(named, spec.name)
+        self._declaration = declaration = target.declaration or Declaration()
+        args = {**declaration.args, **spec.args}
+        self._backward = None
+        if declaration.backward:
+            label = f"the backward of {spec.name}"
+            self._backward = bind(resolve(declaration.backward, label), label, declaration.names, args, backward=True)
+        self._binding = bind(target, spec.name, declaration.names, args, shared_with=self._backward)
+        self._declared = probing.declared_conventions(self._binding, declaration)
+        self._assumed = Selector(declaration.assume)
+        self._launcher = Launcher(spec.autotune)
+        self._programs: dict[tuple[Any, ...], Program] = {}
+        self._refuses: dict[Case, bool] = {}
+        self._remarks: list[str] = []
+
+    def setup(self) -> None:
+        binding, recorded = self._binding, self._spec.conventions
+        if binding.target.module is not None:
+            binding.target.module.to(self.device)
+        if recorded.get("interpreted") == "yes" or "import triton" in binding.target.source:
+            with contextlib.suppress(ImportError):  # so that the first launch finds it ready
+                importlib.import_module("triton")
+        self._bench = Bench(binding, self.device, self._launcher)
+        if recorded:
+            start = probing.guess(binding) if recorded.get("probe") == CRASHED else Conventions({})
+            found = start | Conventions.read(recorded).known | self._declared.known
+        else:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                found, self._remarks = probing.probe(self._bench, self._declaration, self._spec.name)
+            found |= {"interpreted": "yes"} if self._launcher.interpreted else {}
+        self._hold(found)
+
+    def _hold(self, found: Conventions) -> None:
+        binding, declaration, self._found = self._binding, self._declaration, found
+        storages = support.storages(binding)
+        self.dtypes = declaration.dtypes or (*Backend.dtypes, *("e4m3", "e5m2") * support.has_descales(binding))
+        self.features = support.features(binding, found)
+        self.limits = support.limits(binding, found, declaration)
+        without = [storage for storage in storages if found.layout("lse", storage) == "none"]
+        if without != storages:
+            self.lse_limits = {f"storage={storage}": "returns no LSE for this storage" for storage in without}
+        self.backward_limits = {"": "has no backward"} if found["backward"] == "none" else {}
+        if found["backward"] == "separate":
+            self.backward_limits = {"sinks=true": "its backward gives only dq, dk and dv"}
+        self.layout = layouts.memory_order(found.layout("q", storages[0]))
+        self.precision = declaration.precision
+        self.dead_output, self.dead_lse = found["dead_output"], found.dead_lse
+        self.deterministic_backward = "flag" if "deterministic" in binding else "never"
+        if found["interpreted"] == "yes" and interpreted.enabled():
+            interpreted.mark_interpreted(self)
+
+    def unsupported(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
+        if not self._assumed.matches(case):
+            return f"outside the declared limits: {self._assumed}"
+        reason = super().unsupported(case, lse=lse, gradients=gradients)
+        return reason or support.misfit(self._binding, self._found, case)
+
+    def forward(self, call: Call) -> Outputs:
+        # A separate backward needs the LSE, and gives the gradients itself.
+        separate = self._backward is not None and call.do is not None
+        program = self._program(call.replace(return_lse=True) if separate else call, backward=False)
+        if torch.compiler.is_compiling():
+            return Outputs(*program.run(call)[:2])
+        self._launcher.chosen = {}
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not separate):
+            out, lse, state = self._launch(lambda: program.run(call), call)
+            if self._launcher.mode == "every" and call.do is None and not call.dropout:
+                out, lse, state = self._odd_one_out(program, call, (out, lse, state))
+        return Outputs(out, lse if call.return_lse else None, state=state)
+
+    def backward(self, call: Call, outputs: Outputs) -> Outputs:
+        if self._backward is None:
+            return self._launch(lambda: Backend.backward(self, call, outputs), call, repeatable=False)
+        if outputs.state is None:
+            raise Unsupported("its backward does not go through autograd")
+        program = self._program(call, backward=True)
+        with torch.no_grad():
+            dq, dk, dv = self._launch(lambda: program.run(call, outputs.state), call, repeatable=False)
+        return outputs.replace(dq=dq, dk=dk, dv=dv)
+
+    def _program(self, call: Call, *, backward: bool) -> Program:
+        key = (backward, call.case.storage, support.options_of(call), call.case.splits)
+        if key not in self._programs:
+            writer = Writer(self._binding, self._found, *key[1:])
+            if backward and self._backward:
+                self._programs[key] = Program(writer.backward(self._backward), "backward", self._backward, "state")
+            else:
+                self._programs[key] = Program(writer.forward(), "function", self._binding)
+        return self._programs[key]
+
+    def _turn(self, call: Call) -> int:
+        """Which config `every` starts from. Moving pages must not change it, as that must not change a bit."""
+        if self._launcher.mode != "every":
+            return 0
+        return zlib.crc32(call.case.replace(seed=0, pages="shuffled").id.encode())
+
+    def _launch(self, action: Any, call: Call, *, repeatable: bool = True) -> Any:
+        try:
+            return self._launcher.run(action, self._turn(call), repeatable=repeatable and not call.dropout)
+        finally:
+            if self._launcher.interpreted and self.max_scores > interpreted.MAX_SCORES:
+                interpreted.mark_interpreted(self)
+
+    def _odd_one_out(self, program: Program, call: Call, usual: tuple[Tensor, Tensor | None, Any]) -> Any:
+        """Runs every other config too. If one disagrees with the case's own, either may be the wrong one, so half of
+        the cases judge each."""
+        launcher, turn = self._launcher, self._turn(call)
+        count = launcher.configs
+        capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
+        if count < 2 or capturing or turn // count % 2:
+            return usual
+        judged, chosen, furthest = usual, launcher.chosen, _CONFIGS_DISAGREE
+        for step in range(1, count):
+            launcher.chosen = {}
+            other = launcher.run(lambda: program.run(call), turn + step)
+            if (apart := distance(other[0], usual[0].double())) > furthest:
+                judged, chosen, furthest = other, launcher.chosen, apart
+        launcher.chosen = chosen
+        return judged
+
+    def refusal(self, error: Exception, case: Case) -> str:
+        if isinstance(error, Unsupported):
+            return super().refusal(error, case)
+        if works_in_place(error):
+            hand_written = self._found["backward"] == "custom" and self._found["probe"] != CRASHED
+            return "" if hand_written else "has no backward here: it works in place"
+        if is_breakdown(error):
+            return ""
+        if is_deliberate(error):
+            return "" if self._refuses_plain(case, self._declared_axes()) else describe(error)
+        if case.empty or case.lengths == "empty":
+            return describe(error)
+        # A loop over the query heads that knows nothing of groups runs out of KV heads.
+        lacks_groups = isinstance(error, IndexError) and case.group > 1 and "enable_gqa" not in self._binding
+        return describe(error) if lacks_groups and self._refuses_plain(case, ["heads", "kv_heads"]) else ""
+
+    def _declared_axes(self) -> list[str]:
+        declaration = self._declaration
+        axes = [axis for word in re.findall(r"[a-z_]+", declaration.assume) if (axis := find_axis(word))]
+        declared = {"dtype": declaration.dtypes, "dim": declaration.dims, "causal": "causal" in self._declared.known}
+        return axes + [axis for axis, values in declared.items() if values]
+
+    def _refuses_plain(self, case: Case, axes: list[str]) -> bool:
+        """Whether it also raises on its probe, changed to the case in these axes alone: then they are the cause."""
+        if not axes or self._found["probe"] in ("", CRASHED):
+            return False
+        changes = {axis: getattr(case, axis) for axis in axes}
+        for axis, follower in (("dim", "v_dim"), ("heads", "kv_heads")):
+            if axis in changes:
+                changes.setdefault(follower, 0)
+        try:
+            plain = Case.parse(self._found["probe"]).replace(**changes)
+        except UsageError:
+            return False
+        if plain not in self._refuses:
+            self._refuses[plain] = False
+            try:
+                if not self.unsupported(plain) and plain.scores <= self.max_scores:
+                    self._bench.output(self._found, plain, self._bench.problem(plain))
+            except Failed:
+                self._refuses[plain] = True
+        return self._refuses[plain]
+
+    def dispatched(self) -> str:
+        return "; ".join(f"{kernel}({config})" for kernel, (_, config) in self._launcher.chosen.items())
+
+    def conventions(self) -> dict[str, str]:
+        return dict(sorted(self._found.known.items()))
+
+    def notes(self) -> list[str]:
+        found = [*notes.describe(self._binding, self._found, self._declared), *self._remarks]
+        if self._launcher.autotunes:
+            untimed = self._launcher.mode == "native" and interpreted.enabled()
+            mode = "first, as the interpreter cannot time configs" if untimed else self._launcher.mode
+            found.append(f"Autotuning: {mode}. --autotune chooses from {', '.join(AUTOTUNE_MODES)}.")
+        return found
+
+    def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
+        separate = self._backward if gradients else None
+        where = script.reference_to(self._named) if self._spec.pickled else self._spec.text
+        references = {"function": where and where + self._binding.target.suffix}
+        options = support.options_of_case(case, lse=lse or separate is not None, gradients=gradients)
+        writer = Writer(self._binding, self._found, case.storage, options, case.splits, checked=False)
+        text, taken = define("attend", writer.forward())
+        call = f"out, lse, state = attend({', '.join(taken)})"
+        if separate:
+            references["backward"] = script.reference_to(self._declaration.backward)
+            more, taken = define("attend_backward", writer.backward(separate), "state")
+            text += f"\n{more}"
+            call = f"with torch.no_grad():\n    {call}\n    dq, dk, dv = attend_backward({', '.join(taken)}, state)"
+        if not all(":" in reference for reference in references.values()) or "constants[" in text:
+            return None
+        parts = [script.IMPORTS, *[script.NO_DECORATOR] * (self._binding.target.declaration is not None)]
+        if self._launcher.autotunes:
+            parts.append(script.pin_autotuners({name: index for name, (index, _) in self._launcher.chosen.items()}))
+        return "\n".join([*parts, script.loader(references), text, call])

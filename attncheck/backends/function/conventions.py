@@ -1,0 +1,109 @@
+"""What probing found, as text: it goes into reports, and comes back from them so that probing can be skipped."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from attncheck.backends.function import layouts
+from attncheck.backends.function.roles import MATRIX_ROLES, ROLES
+from attncheck.cases import Case
+from attncheck.errors import UsageError
+
+CRASHED = "crashed"  # as the value of "probe": probing killed or hung a worker
+
+# How a tensor over queries and keys is read: True is visible; it is added; by its dtype; 1.0 is visible; True is
+# hidden. "none": the parameter takes something else, and is left alone.
+_MATRIX_KINDS = ("bool", "additive", "both", "ones", "hidden", "none")
+# 4-D with axes of size one; else the axes that it has, at full size.
+MATRIX_SHAPES = ("broadcast", "bhqk", "bqk", "qk", "hqk", "bk")
+
+# The values of each convention. The first holds until another is found.
+WORDS: dict[str, tuple[str, ...]] = {
+    "causal": ("top_left", "bottom_right", "square"),  # "square": it refuses lengths that differ
+    "always_causal": ("no", "yes"),
+    "window": ("pair", "pair_of_none", "left", "keys", "none"),  # "pair_of_none": an open side is None, not -1
+    "window_reach": ("causal", "diagonal", "symmetric", "open"),  # to the right, of a window that is one number
+    **dict.fromkeys(MATRIX_ROLES, _MATRIX_KINDS),
+    **{f"{role}_shape": MATRIX_SHAPES for role in MATRIX_ROLES},
+    **{f"idle_{name}": role.idle for name, role in ROLES.items() if role.idle},
+    "dropout": ("rate", "none"),
+    "descale_shape": ("any", "head", "tensor"),
+    "lse_base": ("e", "2"),
+    "dead_output": ("zero", "any"),
+    "backward": ("custom", "autograd", "separate", "none"),  # "custom": it has an `autograd.Function` of its own
+    "interpreted": ("no", "yes"),
+    "fit": ("exact", "closest"),
+}
+_STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
+_ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns
+_DEFAULTS = {
+    "layout": "bhsd",
+    "lse_layout": "none",
+    "out_item": "",
+    "lse_item": "[1]",
+    "dead_lse": "any",
+    "probe": "",
+    "refused": "",  # the storages in which it could not be called
+    "bias": "additive",
+    "padding_mask_shape": "bk",
+}
+
+
+def storage_key(key: str, storage: str) -> str:
+    """Each storage has layouts of its own, except that padded tensors are dense ones."""
+    return key if storage in ("dense", "padded") else f"{storage}_{key}"
+
+
+class Conventions:
+    def __init__(self, known: Mapping[str, str]) -> None:
+        self.known = dict(known)
+
+    @classmethod
+    def read(cls, found: Mapping[str, str]) -> Conventions:
+        """Values become part of source that is run, and may come from a file, so none is taken on trust."""
+        for key, value in found.items():
+            if not _is_valid(key, value):
+                raise UsageError(f"the recorded convention {key}={value!r} is not one that a function can have")
+        return cls(found)
+
+    def __getitem__(self, key: str) -> str:
+        if key in self.known:
+            return self.known[key]
+        return _DEFAULTS[key] if key in _DEFAULTS else WORDS[key][0]
+
+    def __or__(self, changes: Mapping[str, str]) -> Conventions:
+        return Conventions({**self.known, **changes})
+
+    def layout(self, tensor: str, storage: str) -> str:
+        """Of "q", "kv", "out" or "lse"; "none" if there is no LSE."""
+        own = self.known.get(storage_key("layout" if tensor == "q" else f"{tensor}_layout", storage))
+        if own:
+            return own
+        if tensor == "lse":
+            return "none"
+        if tensor != "q":
+            return "bshd" if tensor == "kv" and "paged" in storage else self.layout("q", storage)
+        return "(bs)hd" if "packed" in storage else self["layout"]
+
+    @property
+    def dead_lse(self) -> tuple[float, ...]:
+        return () if self["dead_lse"] == "any" else tuple(map(float, self["dead_lse"].split(" or ")))
+
+
+def _is_valid(key: str, value: str) -> bool:
+    plain = _STORAGE.sub("", key)
+    try:
+        if plain == "lse_layout":
+            return value == "none" or layouts.parse(value, layouts.LSE_AXES) == value
+        if plain.endswith("layout"):
+            return layouts.parse(value) == value
+        if key == "dead_lse":
+            return value == "any" or bool(Conventions({key: value}).dead_lse)
+        if key == "probe":
+            return value == CRASHED or bool(Case.parse(value))
+    except ValueError:
+        return False
+    if key.endswith("_item"):
+        return bool(_ITEM.fullmatch(value))
+    return key not in WORDS or value in WORDS[key]  # one that this version does not know is never read

@@ -1,0 +1,76 @@
+"""What a user is told about how a function was bound and what probing found."""
+
+from attncheck.backends.function import support
+from attncheck.backends.function.binding import Binding
+from attncheck.backends.function.conventions import CRASHED, Conventions
+from attncheck.backends.function.options import usual_window
+from attncheck.backends.function.roles import MATRIX_ROLES, ROLES
+
+_MATRIX = {
+    "bool": "boolean, True is visible",
+    "additive": "added to the scores",
+    "both": "boolean or additive",
+    "ones": "1.0 is visible",
+    "hidden": "boolean, True is HIDDEN",
+}
+_BACKWARD = {"custom": "its own backward", "autograd": "backward by autograd", "separate": "a separate backward"}
+
+
+def describe(binding: Binding, conventions: Conventions, declared: Conventions) -> list[str]:
+    """Warnings first, then the conventions in one line."""
+    notes = _warnings(binding, conventions, declared)
+    notes.append(f"Called with {'; '.join(_facts(binding, conventions))}.")
+    idle = [role for role in (*MATRIX_ROLES, "dropout") if role in binding and conventions[role] == "none"]
+    if conventions["window"] == "none":
+        idle.append(binding.first(*support.WINDOW_ROLES))
+    if untested := binding.untested + [binding[role].name for role in idle if role]:
+        notes.append(f"Untested parameters: {', '.join(untested)}. --arg NAME=VALUE sets one.")
+    return notes
+
+
+def _warnings(binding: Binding, conventions: Conventions, declared: Conventions) -> list[str]:
+    notes = []
+    if conventions["probe"] == CRASHED:
+        notes.append(
+            "Probing crashed or hung, so whatever was not declared is a guess. If a guess is wrong, declare it, as in "
+            '@attncheck.backend(layout="bshd", causal="bottom_right").'
+        )
+    if conventions["fit"] == "closest":
+        notes.append(
+            "Its output fits no known convention; the closest is used. If the layout below is wrong, declare it with "
+            '@attncheck.backend(layout="...").'
+        )
+    if conventions["lse_base"] == "2" and "lse_base" not in declared.known:
+        notes.append(
+            "ITS LSE IS IN BASE 2, and is judged as such. Code that merges partial results usually expects the natural "
+            'log; if that was meant, declare @attncheck.backend(lse_base="e") and it fails.'
+        )
+    count = conventions["window"]
+    if count in ("left", "keys") and {"left", "keys"} <= set(usual_window(binding)) and "window" not in declared.known:
+        name = binding[binding.first(*support.WINDOW_ROLES)].name
+        seen, other = ("W", "left") if count == "keys" else ("W + 1", "keys")
+        notes.append(
+            f"WITH {name}=W A QUERY SEES {seen} KEYS up to its own, and is judged so: libraries count both ways. If "
+            f'that is off by one, declare @attncheck.backend(window="{other}") and it fails.'
+        )
+    return notes
+
+
+def _facts(binding: Binding, conventions: Conventions) -> list[str]:
+    facts = []
+    for storage in support.storages(binding):
+        if storage != "padded" and storage not in conventions["refused"].split():
+            q, kv, out, lse = (conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse"))
+            inputs = f"{storage} inputs {q}" if q == kv else f"{storage} q {q}, k and v {kv}"
+            facts.append(f"{inputs}, output {out}, " + ("no LSE" if lse == "none" else f"LSE {lse}"))
+    if "causal" in support.features(binding, conventions):
+        alignment = conventions["causal"].replace("square", "for equal lengths only")
+        facts.append(f"{'always ' * (conventions['always_causal'] == 'yes')}causal {alignment}")
+    for role in MATRIX_ROLES:
+        if role in binding and conventions[role] != "none":
+            facts.append(f"{binding[role].name} {_MATRIX[conventions[role]]}")
+    facts.append(_BACKWARD.get(conventions["backward"], "no backward"))
+    options = [slot for slot in binding.slots if slot.role and ROLES[slot.role].kind != "data"]
+    if bound := [slot.name if slot.name == slot.role else f"{slot.name} ({slot.role})" for slot in options]:
+        facts.append(f"options {', '.join(bound)}")
+    return facts
