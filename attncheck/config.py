@@ -1,6 +1,7 @@
 """From a config file to a suite, with validation."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import AXES, axis_named, integer_reader, names_file, number_reader, read_flag, read_value
+from attncheck.cases.axes import (
+    AXES,
+    PATH,
+    WINDOW_SIDES,
+    axis_named,
+    find_axis,
+    integer_reader,
+    names_file,
+    number_reader,
+    read_flag,
+    read_value,
+    require_once,
+)
 from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
 from attncheck.cases.rng import stable_hash
@@ -18,13 +31,17 @@ from attncheck.files import as_list, read_table
 
 T = TypeVar("T")
 
+_NUMBER = r"\s*[+-]?[\d_.]+\s*"
 MAX_RANGE = 100_000  # values in one {min, max} range
+MAX_VALUES = 500_000  # of all axes of all grids, with ranges written out
+MAX_FILES = 100  # a config and all that it includes
 _TOP_KEYS = (
     *("description", "backends", "checks", "rule", "known", "select", "assume", "args", "top_up", "compile_share"),
     *("include", "cases", "grid"),
 )
 _GRID_KEYS = ("strategy", "count", "where", "checks", "compile_share")
 _SPELLINGS = {"backend": "backends", "check": "checks", "grids": "grid", "case": "cases", "samples": "count"}
+_AXIS_ORDER = [name for axis in AXES for name in ((axis, *WINDOW_SIDES) if axis == "window" else (axis,))]
 
 
 @dataclass(frozen=True)
@@ -70,14 +87,25 @@ class Suite:
                 for case in part.grid.cases():
                     rationed = part.compile_share < 1 and stable_hash("share", case.id) / 2**64 >= part.compile_share
                     work = _work(checks_for(case, part.checks), rationed)
-                    if (earlier := found.setdefault(case, work)) != work:
+                    if (earlier := found.setdefault(case, work)) is not work:
                         found[case] = _work(read_checks(earlier.checks + work.checks), earlier.rationed and rationed)
                 if case is None:
                     raise UsageError(f"holds no case: {part.grid.why_empty()}")
-        return {case: work for case, work in found.items() if work.checks and self.select.matches(case)}
+        for case in [case for case, work in found.items() if not (work.checks and self.select.matches(case))]:
+            del found[case]
+        return found
 
 
 _work = cache(Work)  # a million cases have only a few between them
+
+
+@dataclass
+class _Loading:
+    """What one config and its includes have used so far, so that a limit stops them before the work is done."""
+
+    open_files: list[Path] = field(default_factory=list)
+    files: int = 0
+    values: int = 0
 
 
 def shipped_folder() -> Path:
@@ -93,13 +121,13 @@ def shipped_names() -> list[str]:
 def load_suite(source: str | os.PathLike[str] | Mapping[str, Any]) -> Suite:
     """The suite of a config file, a shipped config's name, or a mapping with a config's keys."""
     if isinstance(source, Mapping):
-        return _read_suite("config", source, Path(), ())
-    return _load_file(_locate(os.fspath(source), Path()), ())
+        return _read_suite("config", source, Path(), _Loading())
+    return _load_file(_locate(os.fspath(source), Path()), _Loading())
 
 
 def _locate(name: str, folder: Path) -> Path:
     path = folder / os.path.expanduser(name)
-    if path.is_file():
+    if os.path.isfile(path):
         return path
     stem = name.removeprefix("configs/").removesuffix(".toml")
     if stem in shipped_names():
@@ -107,10 +135,16 @@ def _locate(name: str, folder: Path) -> Path:
     raise UsageError(f"no config file or shipped config named {name!r}; {suggest(stem, shipped_names())}")
 
 
-def _load_file(path: Path, including: tuple[Path, ...]) -> Suite:
-    if path.resolve() in including:
+def _load_file(path: Path, loading: _Loading) -> Suite:
+    if path.resolve() in loading.open_files:
         raise UsageError(f"{path} includes itself")
-    return _read_suite(str(path), read_table(path), path.parent, (*including, path.resolve()))
+    loading.files += 1
+    if loading.files > MAX_FILES:
+        raise UsageError(f"includes more than the limit of {MAX_FILES} files")
+    loading.open_files.append(path.resolve())
+    suite = _read_suite(str(path), read_table(path), path.parent, loading)
+    loading.open_files.pop()
+    return suite
 
 
 @contextmanager
@@ -122,16 +156,27 @@ def _blame(place: str) -> Iterator[None]:
 
 
 def _key(name: object) -> str:
-    word = str(name).strip().lower()
+    word = str(name).strip().lower().replace("-", "_")
     return _SPELLINGS.get(word, word)
 
 
 def _texts(table: Mapping[str, Any], key: str) -> list[str]:
-    values = table.get(key, [])
-    values = list(values) if isinstance(values, tuple) else as_list(values)
+    values = as_list(table.get(key, []))
     if not all(isinstance(value, str) for value in values):
         raise UsageError(f"{key}: expected text or a list of texts")
-    return values
+    return [value.strip() for value in values if value.strip()]
+
+
+def _selector(table: Mapping[str, Any], key: str) -> Selector:
+    texts = _texts(table, key)
+    with _blame(key):
+        return Selector.all_of(texts)
+
+
+def _checks(table: Mapping[str, Any]) -> tuple[str, ...]:
+    names = [name for text in _texts(table, "checks") for name in text.replace(",", " ").split()]
+    with _blame("checks"):
+        return read_checks(names)
 
 
 def _setting(table: Mapping[str, Any], key: str, read: Callable[[object], T], default: T) -> T:
@@ -139,17 +184,18 @@ def _setting(table: Mapping[str, Any], key: str, read: Callable[[object], T], de
         return read(table[key]) if key in table else default
 
 
-def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Suite:
+def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, loading: _Loading) -> Suite:
     table = {_key(key): value for key, value in raw.items()}
     with _blame(origin):
+        require_once(map(_key, raw))
         for key in table:
-            if key in AXES or key == "strategy":
+            if key not in _TOP_KEYS and (find_axis(key) or key in _GRID_KEYS):
                 raise UsageError(f"{key} belongs in a [[grid]] table")
             if key not in _TOP_KEYS:
                 raise UsageError(f"unknown key {key!r}; {suggest(key, _TOP_KEYS)}")
         if not isinstance(table.get("args", {}), Mapping):
             raise UsageError("args: expected a table of names and values")
-        parts = list(_read_parts(origin, table, folder, including))
+        parts = list(_read_parts(origin, table, folder, loading))
         if not parts:
             raise UsageError('holds no case: add a [[grid]] table, or include = "quick"')
         if (bound := sum(part.grid.bound for part in parts)) > MAX_CASES:
@@ -160,33 +206,37 @@ def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, including: tu
             description=" ".join(_texts(table, "description")),
             backends=tuple(_anchored(name, folder) for name in _texts(table, "backends")),
             rule=",".join(_texts(table, "rule")) or "default",
-            known=tuple(folder / name for name in _texts(table, "known")),
-            select=Selector(",".join(_texts(table, "select"))),
-            assume=Selector(",".join(_texts(table, "assume"))).text,
+            known=tuple(folder / os.path.expanduser(name) for name in _texts(table, "known")),
+            select=_selector(table, "select"),
+            assume=_selector(table, "assume").text,
             args=dict(table.get("args", {})),
             top_up=_setting(table, "top_up", read_flag, False),
         )
 
 
-def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, including: tuple[Path, ...]) -> Iterator[Part]:
-    checks = read_checks(_texts(table, "checks"))
+def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, loading: _Loading) -> Iterator[Part]:
+    checks = _checks(table)
     share = _setting(table, "compile_share", number_reader(0), 1.0)
     for name in _texts(table, "include"):
-        for part in _load_file(_locate(name, folder), including).parts:
+        for part in _load_file(_locate(name, folder), loading).parts:
             kept = tuple(check for check in part.checks if check in checks or not checks)
             yield Part(part.origin, part.grid, kept, min(share, part.compile_share))
     if ids := _texts(table, "cases"):
-        listed = [{axis: getattr(case, axis) for axis in AXES} for case in map(Case.parse, ids)]
+        listed = [{axis: x for axis, x in vars(case).items() if axis in AXES} for case in map(Case.parse, ids)]
         yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS, share)
     for number, raw in enumerate(as_list(table.get("grid", [])), 1):
         with _blame(f"grid {number}"):
             if not isinstance(raw, Mapping):
                 raise UsageError("expected a table of axes")
+            require_once(map(_key, raw))
             settings = {_key(key): value for key, value in raw.items() if _key(key) in _GRID_KEYS}
             axes = {key: value for key, value in raw.items() if _key(key) not in _GRID_KEYS}
-            own_checks = read_checks(_texts(settings, "checks"))
+            own_checks = _checks(settings)
             own_share = _setting(settings, "compile_share", number_reader(0), share)
             grid = _read_grid(settings, axes, folder)
+            loading.values += sum(map(len, grid.factors))
+            if loading.values > MAX_VALUES:
+                raise UsageError(f"the grids list more than the limit of {MAX_VALUES:,} values")
         yield Part(f"{origin}: grid {number}", grid, own_checks or checks or DEFAULT_CHECKS, own_share)
 
 
@@ -199,26 +249,25 @@ def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Pat
     count = _setting(settings, "count", integer_reader(1), Grid.count)
 
     factors = [_read_factor(str(key), value, folder) for key, value in axes.items()]
-    names = [axis for levels in factors for axis in levels[0]]
-    if repeated := next((axis for axis in names if names.count(axis) > 1), None):
-        raise UsageError(f"{repeated} is given twice")
+    require_once(axis for levels in factors for axis in levels[0])
     # The order of keys in the file must not change the cases.
-    factors.sort(key=lambda levels: min(map(list(AXES).index, levels[0])))
-    return Grid(factors, strategy, count, Selector(",".join(_texts(settings, "where"))))
+    factors.sort(key=lambda levels: min(map(_AXIS_ORDER.index, levels[0])))
+    return Grid(factors, strategy, count, _selector(settings, "where"))
 
 
 def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
     """The levels of `dim = [64, 128]`, of `dim = {min = 1, max = 64}`, or of `"q_len,kv_len" = [[1, 8], [4, 4]]`."""
-    if key.strip().lower() in ("seqlen", "seq_len"):  # one length for both
+    if _key(key) in _TOP_KEYS:
+        raise UsageError(f"{key} belongs at the top of the file, above the first grid")
+    if _key(key).removesuffix("s") in ("seqlen", "seq_len"):  # one length for both
         return [{"q_len": level["q_len"], "kv_len": level["q_len"]} for level in _read_factor("q_len", raw, folder)]
-    names = [axis_named(name) for name in key.split(",")]
-    entries = (
-        _read_range(key, raw) if isinstance(raw, Mapping) else list(raw) if isinstance(raw, tuple) else as_list(raw)
-    )
+    names = [axis_named(name, _GRID_KEYS) for name in key.split(",")]
+    require_once(names)
+    entries = _read_range(key, raw) if isinstance(raw, Mapping) else as_list(raw)
     if not entries:
         raise UsageError(f"{key}: the list is empty")
     flat = not any(isinstance(entry, list | tuple) for entry in entries)
-    bare_window = names == ["window"] and len(entries) == 2 and all(str(e).lstrip("-").isdigit() for e in entries)
+    bare_window = names == ["window"] and len(entries) == 2 and all(re.fullmatch(_NUMBER, str(e)) for e in entries)
     if flat and (len(names) > 1 or bare_window):
         entries = [entries]
 
@@ -233,7 +282,12 @@ def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
 
 def _read_level(axis: str, raw: Any, folder: Path) -> Any:
     value = read_value(axis, raw)
-    return _anchored(value, folder, always=axis == "values") if names_file(axis, value) else value
+    if not names_file(axis, value):
+        return value
+    path = _anchored(value, folder, always=axis == "values")
+    if not re.fullmatch(PATH, path):
+        raise UsageError(f"{axis}: the path {path!r} goes into case ids, so it cannot hold any of , = | ; < > !")
+    return path
 
 
 def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
@@ -241,7 +295,9 @@ def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
         raise UsageError(f"{key}: a range has the keys min, max and, if wanted, step")
     with _blame(key):
         low, high, step = (integer_reader(0)(raw.get(name, 1)) for name in ("min", "max", "step"))
-    if step == 0 or (high - low) // step >= MAX_RANGE:
+    if step == 0 or high < low:
+        raise UsageError(f"{key}: a range needs min <= max and a step of 1 or more")
+    if (high - low) // step >= MAX_RANGE:
         raise UsageError(f"{key}: a range may hold at most {MAX_RANGE:,} values")
     return list(range(low, high + 1, step))
 

@@ -20,4 +20,6 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     """The end of an error message about an unknown name: the nearest valid one, or else all of them."""
     names = list(valid)
     nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    if not names:
+        return "there is nothing to choose from"
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"

@@ -2,6 +2,7 @@
 
 import codecs
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from attncheck.errors import UsageError
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 8  # a config needs 5
 MAX_NODES = 1_000_000  # after YAML's aliases are expanded
+_YAML_WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None}
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -55,6 +57,9 @@ def _parse_yaml(text: str) -> Any:
                 if not isinstance(key, str) or key in table:
                     raise UsageError(f"line {node.start_mark.line + 1}: key {key!r} is repeated or is not text")
                 table[key] = value
+            for key, value in node.value:
+                if key.value == "args" and isinstance(value, yaml.MappingNode):  # these go to a user's function
+                    table["args"] = table["args"] | {k.value: _typed(v) for k, v in value.value if k.value != "<<"}
             merged = table.pop("<<", [])
             for base in merged if isinstance(merged, list) else [merged]:
                 if not isinstance(base, dict):
@@ -66,6 +71,20 @@ def _parse_yaml(text: str) -> Any:
         return yaml.load(text, Loader) or {}
     except yaml.YAMLError as error:
         raise UsageError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
+
+
+def _typed(node: Any, depth: int = 0) -> Any:
+    """A YAML node's value with the types that TOML would give it. Quoted text stays text."""
+    if node.id == "sequence" and depth < 2:
+        return [_typed(item, depth + 1) for item in node.value]
+    if node.id != "scalar":
+        raise UsageError(f"line {node.start_mark.line + 1}: an argument is a number, a flag, a text or a list of those")
+    if node.style:
+        return node.value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(node.value)
+    return _YAML_WORDS.get(node.value.lower(), node.value)
 
 
 def _check_size(table: dict[str, Any]) -> None:
@@ -81,4 +100,4 @@ def _check_size(table: dict[str, Any]) -> None:
 
 def as_list(value: Any) -> list[Any]:
     """A scalar where a list is expected is a list of one."""
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]

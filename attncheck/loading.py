@@ -16,7 +16,9 @@ def load_object(reference: str) -> Any:
     if not where or not name:
         raise UsageError(f"{reference}: name the function too, as in {reference.rstrip(':')}:attention")
     try:
-        found: Any = _import_file(Path(where).resolve()) if where.endswith(".py") else _import_module(where)
+        found: Any = (
+            _import_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import_module(where)
+        )
     except UsageError:
         raise
     except SystemExit as error:

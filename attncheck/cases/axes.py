@@ -1,8 +1,9 @@
 """The axes of a case: their names, and how a value is read from a config or an id and written back."""
 
+import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from attncheck.errors import UsageError, suggest
 
 OPEN = -1  # a side of a window that hides nothing
 MAX_SIZE = 2**31 - 1  # sizes reach kernels as int32
-_OFF = ("none", "off", "no", "false", "null")
+_OFF = ("none", "off", "no", "false", "null", "~")
 _ON = ("true", "yes", "on")
 
 
@@ -20,7 +21,9 @@ def _word(value: object) -> str:
 
 def integer_reader(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
     def read(value: object) -> int:
-        text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+        text = str(value).strip()
+        if re.fullmatch(r"[+-]?\d{1,15}(\.\d{0,15})?([eE]\+?\d{1,2})?", text, re.ASCII) and float(text).is_integer():
+            text = str(int(float(text)))  # 64.0 and 1e3
         if not re.fullmatch(r"[+-]?\d[\d_]{0,24}", text, re.ASCII):
             raise UsageError(f"expected a whole number, got {value!r}")
         number = int(text.replace("_", ""))
@@ -38,7 +41,7 @@ def number_reader(low: float = -math.inf, below: float = math.inf) -> Callable[[
         except ValueError:
             raise UsageError(f"expected a number, got {value!r}") from None
         if not (math.isfinite(number) and low <= number < below):
-            raise UsageError(f"{value} is not a finite number in [{low:g}, {below:g})")
+            raise UsageError(f"{value!r} is not a finite number in [{low:g}, {below:g})")
         return number + 0.0  # -0.0 and 0.0 are one case
 
     return read
@@ -48,19 +51,26 @@ def _or_off(read: Callable[[object], Any], off: object) -> Callable[[object], An
     return lambda value: off if _word(value) in (*_OFF, "default", "auto") else read(value)
 
 
-def read_flag(value: object) -> bool:
-    if _word(value) not in (*_ON, *_OFF, "0", "1"):
-        raise UsageError(f"expected true or false, got {value!r}")
+def means_true(value: object) -> bool:
     return _word(value) in (*_ON, "1")
 
 
+def read_flag(value: object) -> bool:
+    if _word(value) not in (*_ON, *_OFF, "0", "1"):
+        raise UsageError(f"expected true or false, got {value!r}")
+    return means_true(value)
+
+
+_window_side = _or_off(integer_reader(OPEN), OPEN)
+
+
 def _window(value: object) -> tuple[int, int]:
-    if _word(value) in _OFF or str(value) == "-1":
+    if _word(value) in _OFF or str(value).strip() == "-1":
         return OPEN, OPEN
-    sides = value if isinstance(value, list | tuple) else str(value).split(":")
+    sides = value if isinstance(value, list | tuple) else re.split("[:,]", str(value).strip(" ()[]"))
     if len(sides) != 2:
         raise UsageError(f"expected both sides, as in '64:0' or [64, 0], with -1 for an open side; got {value!r}")
-    left, right = map(_or_off(integer_reader(OPEN), OPEN), sides)
+    left, right = map(_window_side, sides)
     return left, right
 
 
@@ -88,7 +98,7 @@ def _choice(words: str, file: str | None = None, **spellings: str) -> Choice:
     return Choice(tuple(words.split()), others, file)
 
 
-_PATH = r"[^,=|;<>!\x00-\x1f]+"  # the grammar of ids and selectors owns these characters
+PATH = r"[^,=|;<>!\x00-\x1f]+"  # the grammar of ids and selectors owns these characters
 _FP8 = {"e4m3": "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn", "e5m2": "fp8_e5m2 float8_e5m2"}
 _FP32 = "float32 float f32 single"
 
@@ -104,11 +114,11 @@ AXES: dict[str, Callable[[object], Any]] = {
     "v_dim": integer_reader(1, 4096),
     # `true` is resolved by Case, which knows whether the lengths make the alignment matter.
     "causal": _choice(
-        "none top_left bottom_right true", top_left="upper_left", bottom_right="lower_right", true="yes on"
+        "none top_left bottom_right true", none="0", top_left="upper_left", bottom_right="lower_right", true="yes on 1"
     ),
     "window": _window,
     "chunk": _or_off(integer_reader(0), 0),
-    "mask": _choice("none random padding leading rows prefix documents dilated", file=_PATH + r":[A-Za-z_]\w*"),
+    "mask": _choice("none random padding leading rows prefix documents dilated", file=PATH + r":[A-Za-z_]\w*"),
     "scale": _or_off(number_reader(), None),
     "bias": _choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
     "bias_dtype": _choice("input fp32", fp32=_FP32, input="same"),
@@ -132,13 +142,17 @@ AXES: dict[str, Callable[[object], Any]] = {
     "do_layout": _choice("contiguous permuted strided broadcast"),
     "values": _choice(
         "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot alternating",
-        file=_PATH + r"\.(safetensors|pt|npz)",
+        file=PATH + r"\.(safetensors|pt|npz)",
     ),
     "dropout": _or_off(number_reader(0, 1), 0.0),
     "deterministic": read_flag,
     "splits": _or_off(integer_reader(0, 1024), 0),
     "seed": integer_reader(0, 2**63 - 1),
 }
+
+# Configs and ids may give the sides of a window apart; `join_window` makes them one axis again.
+WINDOW_SIDES = ("window_left", "window_right")
+_READERS = AXES | dict.fromkeys(WINDOW_SIDES, _window_side)
 
 _OTHER_NAMES = {
     "batch": "batch_size b bs",
@@ -150,33 +164,59 @@ _OTHER_NAMES = {
     "v_dim": "head_dim_v headdim_v v_head_dim dv",
     "causal": "is_causal",
     "window": "window_size",
+    "window_left": "window_size_left left_window",
+    "window_right": "window_size_right right_window",
     "chunk": "attention_chunk",
     "scale": "softmax_scale sm_scale",
     "dropout": "dropout_p",
     "page_size": "block_size",
     "splits": "num_splits",
 }
-_AXIS_OF = {other: axis for axis, text in _OTHER_NAMES.items() for other in text.split()} | {a: a for a in AXES}
+_AXIS_OF = {other: axis for axis, text in _OTHER_NAMES.items() for other in text.split()} | {a: a for a in _READERS}
 
 
 def find_axis(name: object) -> str | None:
-    """The axis that `name` means, under any of its usual spellings."""
+    """The axis, or side of a window, that `name` means under any of its usual spellings."""
     word = _word(name)
-    return _AXIS_OF.get(word) or _AXIS_OF.get(word.removesuffix("s"))
+    singular = word.removesuffix("s") if len(word) > 3 else word  # `hs` is not the plural of `h`
+    return _AXIS_OF.get(word) or _AXIS_OF.get(singular)
 
 
-def axis_named(name: object) -> str:
+def nearest_axis(name: object, others: Iterable[str] = ()) -> str:
+    """The end of an error about an unknown axis. `others` are further names that are valid in its place."""
+    nearest = difflib.get_close_matches(_word(name), [*_AXIS_OF, *others], n=1)
+    return suggest(_AXIS_OF.get(nearest[0], nearest[0]) if nearest else "", [*_READERS, *others])
+
+
+def axis_named(name: object, others: Iterable[str] = ()) -> str:
     axis = find_axis(name)
     if axis is None:
-        raise UsageError(f"unknown axis {name!r}; {suggest(str(name), AXES)}")
+        raise UsageError(f"unknown axis {name!r}; {nearest_axis(name, others)}")
     return axis
+
+
+def require_once(axes: Iterable[str]) -> None:
+    seen: set[str] = set()
+    for axis in axes:
+        if axis in seen:
+            raise UsageError(f"{axis} is given twice")
+        seen.add(axis)
+    if "window" in seen and seen.intersection(WINDOW_SIDES):
+        raise UsageError("give either window, or window_left and window_right")
+
+
+def join_window(values: dict[str, Any]) -> dict[str, Any]:
+    """Replaces the sides of a window with the window, in place. A side that is not given is open."""
+    if "window_left" in values or "window_right" in values:
+        values["window"] = values.pop("window_left", OPEN), values.pop("window_right", OPEN)
+    return values
 
 
 def read_value(axis: str, value: object) -> Any:
     try:
         if isinstance(value, dict) or (isinstance(value, list | tuple) and axis != "window"):
             raise UsageError(f"expected one value, got a {type(value).__name__}")
-        return AXES[axis](value)
+        return _READERS[axis](value)
     except UsageError as error:
         raise UsageError(f"{axis}: {error}") from None
 
@@ -197,5 +237,5 @@ def write_value(value: object) -> str:
 
 def names_file(axis: str, value: object) -> bool:
     """Whether the value is a user's predicate or tensor file rather than a built-in word."""
-    reader = AXES[axis]
+    reader = _READERS[axis]
     return isinstance(reader, Choice) and value not in reader.words

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from attncheck.cases.axes import AXES, OPEN, axis_named, read_value, write_value
+from attncheck.cases.axes import AXES, OPEN, axis_named, join_window, read_value, require_once, write_value
 from attncheck.cases.sense import IDLE_UNLESS, NONSENSE
 from attncheck.errors import UsageError
 
 MAX_ELEMENTS = 2**32  # in one input tensor: 8 GiB in half precision
-_ALWAYS_SHOWN = ("dtype", "q_len", "kv_len", "dim")  # an id without these would tell a reader too little
 # These change how a problem is stored or run, not its answer.
 _MODE_AXES = ("bias_layout", "deterministic", "splits")
 
@@ -66,53 +65,72 @@ class Case:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        self._settle()
+        self.validated()
+
+    @classmethod
+    def draft(cls, values: dict[str, Any]) -> Case:
+        """A case that is not yet validated. It keeps `values`, and reads the other axes from the class.
+
+        That makes it several times smaller and quicker to build than `Case(...)`, which a million cases need.
+        """
+        case = object.__new__(cls)
+        object.__setattr__(case, "__dict__", join_window(values))
+        case._settle()
+        return case
+
+    def _settle(self) -> None:
         state = self.__dict__  # frozen for everybody else
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
-        for axes, has_effect in IDLE_UNLESS:
-            if not has_effect(self):
-                state.update((axis, DEFAULTS[axis]) for axis in axes)
-        if self.causal == "true":
-            if not self.square:
-                raise UsageError(
-                    "causal: true is ambiguous when queries and keys differ in length; say top_left or bottom_right"
-                )
+        for axes, has_effect, _ in IDLE_UNLESS:
+            if not state.keys().isdisjoint(axes) and not has_effect(self):
+                for axis in axes:
+                    state.pop(axis, None)
+        if self.causal == "true" and self.square:
             state["causal"] = "top_left"
+
+    def validated(self) -> Case:
         for contradicts, reason in NONSENSE:
             if contradicts(self):
                 raise Nonsense(reason)
+        if self.causal == "true":
+            raise UsageError(
+                "causal: true is ambiguous when queries and keys differ in length; say top_left or bottom_right"
+            )
         if self.elements > MAX_ELEMENTS:
             raise UsageError(f"{self.id} needs a tensor of {self.elements:,} elements; the limit is {MAX_ELEMENTS:,}")
+        return self
 
     @classmethod
     def parse(cls, text: str) -> Case:
         """The case with this id. Keys may come in any order and under their usual other names."""
-        values: dict[str, Any] = {}
         try:
-            for pair in text.split(","):
-                name, equals, value = pair.partition("=")
-                if not equals:
-                    raise UsageError(f"expected key=value, got {pair!r}")
-                axis = axis_named(name)
-                if axis in values:
-                    raise UsageError(f"{axis} is given twice")
-                values[axis] = read_value(axis, value)
-            return cls(**values)
+            pairs = [_read_pair(pair) for pair in text.strip().lstrip("\ufeff").removesuffix(",").split(",")]
+            require_once(axis for axis, _ in pairs)
+            return cls.draft(dict(pairs)).validated()
         except UsageError as error:
             raise UsageError(f"case id {text[:200]!r}: {error}") from None
 
     @cached_property
     def id(self) -> str:
-        implied = DEFAULTS | {"kv_heads": self.heads, "v_dim": self.dim}
-        state = self.__dict__
-        shown = (axis for axis in AXES if state[axis] != implied[axis] or axis in _ALWAYS_SHOWN)
-        return ",".join(f"{axis}={write_value(state[axis])}" for axis in shown)
+        given = _ALWAYS_SHOWN | self.__dict__
+        if self.kv_heads == self.heads:
+            del given["kv_heads"]
+        if self.v_dim == self.dim:
+            del given["v_dim"]
+        return "".join([_write_pair(axis, given[axis]) for axis in AXES if axis in given])[1:]
 
     def __str__(self) -> str:
         return self.id
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     def replace(self, **changes: Any) -> Case:
-        return dataclasses.replace(self, **changes)
+        if unknown := changes.keys() - DEFAULTS.keys():
+            raise TypeError(f"not axes of a case: {sorted(unknown)}")
+        return Case.draft({axis: x for axis, x in self.__dict__.items() if axis in DEFAULTS} | changes).validated()
 
     @property
     def group(self) -> int:
@@ -161,7 +179,8 @@ class Case:
     @property
     def elements(self) -> int:
         """Elements in the largest input tensor."""
-        rows = self.batch * max(self.q_len * self.heads, self.kv_len * self.kv_heads)
+        keys = self.kv_len if self.kv_len > self.page_size or not self.paged else self.page_size
+        rows = self.batch * max(self.q_len * self.heads, keys * self.kv_heads)
         pairs = self.scores if self.mask != "none" or self.bias != "none" else 0
         return max(rows * max(self.dim, self.v_dim), pairs)
 
@@ -174,3 +193,21 @@ class Case:
 
 
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Case)}
+# An id without these would tell a reader too little.
+_ALWAYS_SHOWN = {axis: DEFAULTS[axis] for axis in ("dtype", "q_len", "kv_len", "dim")}
+
+
+def _read_pair(pair: str) -> tuple[str, Any]:
+    name, equals, value = pair.partition("=")
+    if not equals:
+        raise UsageError(f"expected key=value, got {pair!r}")
+    axis = axis_named(name)
+    return axis, read_value(axis, value)
+
+
+@lru_cache(maxsize=2**14, typed=True)
+def _write_pair(axis: str, value: object) -> str:
+    """An axis's part of an id, with its leading comma."""
+    if value == DEFAULTS[axis] and axis not in _ALWAYS_SHOWN:
+        return ""
+    return f",{axis}={write_value(value)}"

@@ -57,4 +57,4 @@ def checks_for(case: Case, requested: tuple[str, ...]) -> tuple[str, ...]:
     """Under dropout, the `dropout` check is what judges output and gradients, so it stands in for those checks."""
     if case.dropout and "dropout" not in requested and any(check in requested for check in DEFAULT_CHECKS):
         requested = (*requested, "dropout")
-    return tuple(check for check in requested if APPLIES[check](case))
+    return tuple([check for check in requested if APPLIES[check](case)])

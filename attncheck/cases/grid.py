@@ -1,16 +1,18 @@
 """A grid: values for some axes, and a strategy that crosses them into cases."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import combinations, product
 from typing import Any
 
+from attncheck.cases.axes import OPEN, WINDOW_SIDES
 from attncheck.cases.case import DEFAULTS, Case, Nonsense
 from attncheck.cases.covering import Row, covering_rows
 from attncheck.cases.rng import Rng
 from attncheck.cases.selector import Selector
+from attncheck.cases.sense import IDLE_UNLESS
 from attncheck.errors import UsageError
 
 STRATEGIES = ("product", "pairwise", "3-wise", "random")
@@ -18,6 +20,8 @@ MAX_CASES = 2_000_000  # in one suite
 MAX_COMBINATIONS = 200_000  # pairs or triples in one covering array, which keeps planning under a minute
 _STRENGTH = {"pairwise": 2, "3-wise": 3}
 _DRAWS_PER_CASE = 50  # before a random grid counts as exhausted
+_MAX_REJECTED = 500_000  # combinations that a random or covering grid may try in vain: some seconds
+_PLAIN = DEFAULTS | dict.fromkeys(WINDOW_SIDES, OPEN)
 
 Level = Mapping[str, Any]  # values for one axis, or for several that move together
 
@@ -34,7 +38,7 @@ class Grid:
         """An upper bound on the number of cases, known without making any."""
         sizes = [len(levels) for levels in self.factors]
         if self.strategy in _STRENGTH:
-            return sum(map(math.prod, combinations(sizes, min(_STRENGTH[self.strategy], len(sizes)))))
+            return sum(map(math.prod, itertools.combinations(sizes, min(_STRENGTH[self.strategy], len(sizes)))))
         return min(self.count, math.prod(sizes)) if self.strategy == "random" else math.prod(sizes)
 
     def cases(self) -> Iterator[Case]:
@@ -42,42 +46,70 @@ class Grid:
         limit = MAX_COMBINATIONS if self.strategy in _STRENGTH else MAX_CASES
         if self.bound > limit:
             raise UsageError(f"this {self.strategy} grid has {self.bound:,} combinations; the limit is {limit:,}")
+        self._require_effects()
         if self.strategy == "random":
             return self._random()
         if self.strategy == "product":
-            return filter(None, map(self._case, product(*self.factors)))
+            return filter(None, map(self._case, itertools.product(*self.factors)))
         return self._covering()
 
     def why_empty(self) -> str:
         try:
-            Case(**_merged([levels[0] for levels in self.factors]))
+            Case.draft(_merged([levels[0] for levels in self.factors])).validated()
         except Nonsense as reason:
             return str(reason)
+        except UsageError:
+            pass  # `where` left this case out
         return f"none matches {self.where}"
 
+    def _require_effects(self) -> None:
+        """An axis that would be reset in every case is a mistake: the grid would not test what it seems to."""
+        levels = [level for factor in self.factors for level in factor]
+        given = {axis for level in levels for axis, value in level.items() if value != _PLAIN[axis]}
+        for axes, has_effect, need in IDLE_UNLESS:
+            idle = given.intersection(axes)
+            if idle and not any(has_effect(Case.draft(dict(level))) for level in levels):
+                raise UsageError(f"{min(idle)} has no effect without {need}")
+
     def _case(self, levels: Sequence[Level]) -> Case | None:
+        case = Case.draft(_merged(levels))
         try:
-            case = Case(**_merged(levels))
+            return case.validated() if self.where.matches(case) else None
         except Nonsense:
             return None
-        return case if self.where.matches(case) else None
+
+    def _searcher(self) -> Callable[[Sequence[Level]], Case | None]:
+        """`_case` for a strategy that tries combinations at random. It gives up if hardly any is allowed."""
+        rejected = itertools.count(1)
+
+        def attempt(levels: Sequence[Level]) -> Case | None:
+            case = self._case(levels)
+            if case is None and next(rejected) > _MAX_REJECTED:
+                raise UsageError(
+                    f"gave up after {_MAX_REJECTED:,} combinations that make no sense or that `where` excludes;"
+                    ' list the axes that depend on each other together, as in "q_len,kv_len" = [[1, 8], [4, 4]]'
+                )
+            return case
+
+        return attempt
 
     def _random(self) -> Iterator[Case]:
-        rng = Rng("random", *map(len, self.factors))
+        rng, attempt = Rng("random", *map(len, self.factors)), self._searcher()
         found: dict[Case, None] = {}
         for _ in range(self.bound * _DRAWS_PER_CASE):
-            if case := self._case([rng.choice(levels) for levels in self.factors]):
+            if case := attempt([rng.choice(levels) for levels in self.factors]):
                 found[case] = None
-            if len(found) == self.count:
+            if len(found) == self.bound:
                 break
         return iter(found)
 
     def _covering(self) -> Iterator[Case]:
         constant = [levels[0] for levels in self.factors if len(levels) == 1]
         varied = [levels for levels in self.factors if len(levels) > 1]
+        attempt = self._searcher()
 
         def case_of(row: Row) -> Case | None:
-            return self._case([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))])
+            return attempt([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))])
 
         @lru_cache(maxsize=1024)
         def judge(row: Row) -> list[int] | None:
@@ -90,9 +122,12 @@ class Grid:
 
 
 def _merged(levels: Sequence[Level]) -> dict[str, Any]:
-    return {axis: value for level in levels for axis, value in level.items()}
+    values: dict[str, Any] = {}
+    for level in levels:
+        values |= level
+    return values
 
 
 def _has_effect(level: Level, case: Case) -> bool:
     """False where the case reset a value to its default."""
-    return all(value == DEFAULTS[axis] or getattr(case, axis) != DEFAULTS[axis] for axis, value in level.items())
+    return all(value == _PLAIN[axis] or getattr(case, axis) != _PLAIN[axis] for axis, value in level.items())

@@ -9,17 +9,17 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from attncheck.cases.axes import AXES, find_axis, read_value
+from attncheck.cases.axes import AXES, Choice, find_axis, means_true, nearest_axis, read_value
 from attncheck.cases.case import DEFAULTS, Case
-from attncheck.errors import UsageError, suggest
+from attncheck.errors import UsageError
 
 MAX_LENGTH = 20_000  # characters
 # Fields that follow from the axes, each with an axis whose values are of the same kind.
-DERIVED = {"group": "seed", "scores": "seed", "window_left": "scale", "window_right": "scale", "square": "sinks"}
+DERIVED = {"group": "seed", "scores": "seed", "window_left": "chunk", "window_right": "chunk", "square": "sinks"}
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -30,7 +30,8 @@ _CLAUSE = re.compile(r"\s*([\w-]+)\s*(?:%\s*(\d{1,10})\s*)?(==|!=|<=|>=|=|<|>)(.
 
 
 def _field(name: str) -> str | None:
-    return name.strip() if name.strip() in DERIVED else find_axis(name)
+    word = name.strip().lower()
+    return word if word in DERIVED else find_axis(word)
 
 
 def _is_numeric(field: str) -> bool:
@@ -56,13 +57,15 @@ class _Clause:
 
 
 def _parse_clause(text: str) -> _Clause:
-    match = _CLAUSE.fullmatch(text)
+    match = _CLAUSE.fullmatch(text.strip())
     if not match:
         raise UsageError(f"expected a comparison such as dim<=128 or kv_len%64!=0, got {text.strip()!r}")
     name, digits, op, right = match.groups()
+    if re.search("[=<>]", right) and re.search(r"(?i)\s(and|or)\s|&|\|\|", right):
+        raise UsageError("join comparisons with , for 'and' and with ; for 'or'")
     field = _field(name)
     if field is None:
-        raise UsageError(f"unknown axis {name!r}; {suggest(name, [*AXES, *DERIVED])}")
+        raise UsageError(f"unknown axis {name!r}; {nearest_axis(name, DERIVED)}")
     modulus = None if digits is None else int(digits)
     if modulus == 0:
         raise UsageError("cannot divide by 0")
@@ -71,21 +74,28 @@ def _parse_clause(text: str) -> _Clause:
         raise UsageError(f"{field} is not a number: it takes only == and !=")
     if numeric and (other := _field(right)) and _is_numeric(other):
         return _Clause(field, modulus, op, other_field=other)
-    values = tuple(_parse_value(field, word, bounded=not modulus and op not in _ORDERINGS) for word in right.split("|"))
+    bounded = not modulus and op not in _ORDERINGS
+    values = tuple(value for word in right.split("|") for value in _parse_values(field, word, bounded=bounded))
     if op in _ORDERINGS and len(values) > 1:
         raise UsageError(f"{op} takes one value")
-    if field == "causal" and "true" in values:
-        values += ("top_left", "bottom_right")
     return _Clause(field, modulus, op, values)
 
 
-def _parse_value(field: str, word: str, *, bounded: bool) -> Any:
+def _parse_values(field: str, word: str, *, bounded: bool) -> list[Any]:
     """A threshold or a remainder need not be a value that the axis can take, as in `dim>0` or `dim%8=0`."""
     word = word.strip().strip("'\"")
+    reader = AXES.get(field)
+    if isinstance(reader, Choice) and "true" in (*reader.words, *reader.spellings) and means_true(word):
+        return [choice for choice in reader.words if choice != "none"]  # `causal=true` is either alignment
     try:
-        return read_value(DERIVED.get(field, field) if bounded else "scale", word)
+        if bounded:
+            return [read_value(field if find_axis(field) else DERIVED[field], word)]
+        number = read_value("scale", word)
     except UsageError as error:
         raise UsageError(f"{field}:{str(error).partition(':')[2]}") from None
+    if number is None:
+        raise UsageError(f"{field}: expected a number, got {word!r}")
+    return [number]
 
 
 class Selector:
@@ -100,6 +110,15 @@ class Selector:
             self._alternatives = [[_parse_clause(c) for c in clauses] for clauses in alternatives if clauses]
         except UsageError as error:
             raise UsageError(f"selector {self.text[:200]!r}: {error}") from None
+
+    @classmethod
+    def all_of(cls, texts: Iterable[str]) -> Selector:
+        """The cases that every one of the selectors holds."""
+        joined = cls()
+        for other in map(cls, texts):
+            ours, theirs = ([part for part in s.text.split(";") if part.strip(", \t\n")] for s in (joined, other))
+            joined = cls(";".join(f"{a},{b}" for a in ours for b in theirs) or ";".join(ours + theirs))
+        return joined
 
     def matches(self, case: Case) -> bool:
         return not self._alternatives or any(all(c.holds(case) for c in each) for each in self._alternatives)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from attncheck.cases.case import Case
 
-# Axes that have an effect only where the condition holds.
-IDLE_UNLESS: list[tuple[tuple[str, ...], Callable[[Case], bool]]] = [
-    (("bias_dtype", "bias_layout", "bias_inf", "bias_grad"), lambda c: c.bias != "none"),
-    (("lengths",), lambda c: c.storage != "dense"),
-    (("page_size", "pages"), lambda c: c.paged),
-    (("descale",), lambda c: c.fp8),
+# Axes that have an effect only where a condition on one other axis holds, and that condition in words.
+IDLE_UNLESS: list[tuple[tuple[str, ...], Callable[[Case], bool], str]] = [
+    (("bias_dtype", "bias_layout", "bias_inf", "bias_grad"), lambda c: c.bias != "none", "a bias"),
+    (("lengths",), lambda c: c.storage != "dense", "a storage other than dense"),
+    (("page_size", "pages"), lambda c: c.paged, "paged storage"),
+    (("descale",), lambda c: c.fp8, "an fp8 dtype"),
 ]
 
 NONSENSE: list[tuple[Callable[[Case], bool], str]] = [

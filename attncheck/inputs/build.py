@@ -118,5 +118,5 @@ def _bias(case: Case, draw: Draw, input_dtype: torch.dtype) -> Tensor:
 def _slopes(case: Case, draw: Draw) -> Tensor:
     """Between 2^-8 and 1/2, the range that models use."""
     shape = (case.heads,) if case.alibi == "head" else (case.batch, case.heads)
-    octaves = torch.tensor([2.0**-n for n in range(2, 9)], device=draw.device)
+    octaves = torch.tensor([2.0**-n for n in range(2, 9)], dtype=torch.float32, device=draw.device)
     return octaves[draw.integers("alibi_octave", len(octaves), *shape)] * (1 + draw.uniform("alibi", *shape))

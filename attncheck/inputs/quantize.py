@@ -26,7 +26,8 @@ def make_descale(kind: str, name: str, x: Tensor, kv_heads: int, dtype: torch.dt
     if kind == "amax" and x.numel():  # codes fill the dtype's range, as after calibration
         return _coarse((x.abs().max().clamp(min=1.0) * (1 / torch.finfo(dtype).max)).view(1))
     shape = (x.shape[0], kv_heads) if kind == "head" else (1,)
-    return torch.tensor(_DESCALES, device=x.device)[draw.integers(f"{name}_descale", len(_DESCALES), *shape)]
+    descales = torch.tensor(_DESCALES, dtype=torch.float32, device=x.device)
+    return descales[draw.integers(f"{name}_descale", len(_DESCALES), *shape)]
 
 
 def spread(descale: Tensor, x: Tensor) -> Tensor:

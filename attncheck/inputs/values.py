@@ -71,7 +71,7 @@ def _large(x: Values) -> None:
     """Rows take turns at logits that overflow exp and tanh, and that lie below the usual finite mask values."""
     partner = 8 * _CARRIER
     factors = [x.factor_for(logit, partner) for logit in (96, -1024, 1024, -16384)]
-    x.q[..., 0] = torch.tensor(factors, device=x.q.device)[x.positions(x.q) % len(factors)]
+    x.q[..., 0] = x.q.new_tensor(factors)[x.positions(x.q) % len(factors)]
     x.k[..., 0] = partner
 
 
@@ -110,7 +110,7 @@ def _one_hot(x: Values, sign: int = 1) -> None:
         batch, _, heads, channels = like.shape
         first = torch.arange(batch * heads, device=like.device).view(batch, 1, heads)
         position = x.positions(like) + first  # (B, S, H)
-        value = torch.where(position // channels % 2 == 0, 1.0, float(sign))
+        value = torch.where(position // channels % 2 == 0, 1, sign).to(like.dtype)
         return torch.zeros_like(like).scatter_(-1, (position % channels)[..., None], value[..., None])
 
     x.q, x.v, x.do = torch.zeros_like(x.q), rows(x.v), rows(x.do)
@@ -124,7 +124,7 @@ def _from_file(x: Values) -> None:
             raise UsageError(f"{x.case.values}: needs a tensor {name!r} shaped (batch, sequence, head, dim)")
         tensor = stored[name].float()
         for axis, size in enumerate(getattr(x, name).shape):
-            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         setattr(x, name, tensor.to(x.draw.device))
 
 
