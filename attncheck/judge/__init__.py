@@ -1,0 +1,7 @@
+"""The user's own tensors: judging them, and capturing them from a model."""
+
+from attncheck.judge.assertion import assert_attention_close
+from attncheck.judge.capturing import capture
+from attncheck.judge.saved import save_call
+
+__all__ = ["assert_attention_close", "capture", "save_call"]

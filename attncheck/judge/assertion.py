@@ -1,0 +1,98 @@
+"""`assert_attention_close`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attncheck.errors import UsageError
+from attncheck.judge.arguments import DESCALES, read_arguments
+from attncheck.judge.finding import Finding, Judge, describe, on_device
+from attncheck.judge.mistakes import read
+
+Array = Any  # a torch tensor, or anything that numpy.asarray reads
+
+
+def assert_attention_close(
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    layout: str = "bshd",
+    kv_layout: str | None = None,
+    out_layout: str | None = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    chunk: int | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    lse: Array | None = None,
+    do: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+    dbias: Array | None = None,
+    dsinks: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    kv_lens: Array | None = None,
+    page_table: Array | None = None,
+    descales: Sequence[Array | None] | None = None,
+    ignore_rows: Array | None = None,
+    dtype: torch.dtype | str | None = None,
+    precision: str = "eager",
+    rule: str = "default",
+) -> None:
+    """Asserts that `out` is the attention of `q`, `k` and `v` up to legitimate rounding. There is no tolerance to pick.
+
+    Args:
+        layout: one letter an axis, as in "bshd", "bhsd", "thd" (packed) or "bsd". `kv_layout` and `out_layout` are
+            for keys and values, and for `out` and `do`, where those differ from the queries'.
+        causal: "top_left" or "bottom_right"; True where queries and keys are equal in number.
+        window: how many keys are visible (left, right) of the diagonal, with -1 for all.
+        mask: True where a key is visible; like `bias`, it broadcasts to (batch, head, query, key).
+        lse: the natural-log sum of exponentials, (batch, head, query). It is judged too, as are the gradients `dq`,
+            `dk`, `dv`, `dbias` and `dsinks` under the output's gradient `do`.
+        kv_lens: each sequence's used keys, in a padded cache or in the pages that `page_table` lists.
+        descales: of fp8 q, k and v; each is one number or (batch, KV head).
+        ignore_rows: True for each query whose output is not judged, (batch, query).
+        dtype: in which the kernel ran, if the tensors were widened since.
+        precision: the roundings that the kernel is entitled to, such as "fused" or "eager+tf32".
+        rule: "default", or another suite's rule such as "flash-attn".
+
+    Raises:
+        AssertionError: a tensor is further from the float64 truth than rounding explains.
+        UsageError: the arguments contradict each other.
+
+    A pass that proves nothing gives a `UserWarning`.
+    """
+    arguments = dict(locals())
+    __tracebackhide__ = True
+    try:
+        finding = _judge(arguments)
+    except UsageError as error:
+        raise UsageError(str(error)) from None
+    if not finding.ok:
+        raise AssertionError(str(finding))
+    for warning in finding.warnings:
+        warnings.warn(f"assert_attention_close: {warning}", stacklevel=2)
+
+
+def _judge(arguments: dict[str, Any]) -> Finding:
+    if (descales := arguments.pop("descales")) is not None:
+        if not isinstance(descales, tuple | list) or len(descales) != len(DESCALES):
+            raise UsageError("descales is (q_descale, k_descale, v_descale); each may be None")
+        arguments |= zip(DESCALES, descales, strict=True)
+    given = read_arguments(arguments)
+    gpus = (x.device for x in given.values() if isinstance(x, torch.Tensor) and x.is_cuda)
+    given = on_device(given, next(gpus, torch.device("cpu")))  # the reference needs float64, which not all devices have
+    reading = read(given)
+    return Judge(reading).finding(f"attention  {describe(reading.problem)}", reading.outputs(), given)

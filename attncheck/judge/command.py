@@ -1,0 +1,194 @@
+"""`attncheck judge`: one call with one or more outputs, or a folder of calls."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attncheck.backends.base import Backend
+from attncheck.backends.refusal import describe as describe_error
+from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.checks.trial import BackendError
+from attncheck.errors import CannotJudge, Unsupported, UsageError
+from attncheck.inputs.storage import Malformed
+from attncheck.inputs.tensor_files import SUFFIXES
+from attncheck.judge.arguments import RESULTS, Arguments, name_of, read_arguments
+from attncheck.judge.comparing import conclusion
+from attncheck.judge.finding import Finding, Judge, describe, on_device
+from attncheck.judge.mistakes import read
+from attncheck.judge.reading import Reading
+from attncheck.judge.replay import replay
+from attncheck.judge.saved import MANIFEST, Manifest, Saved, decode, load_call, load_one
+from attncheck.report.text import count, figure, one_line
+from attncheck.tolerance import Verdict
+
+Show = Callable[[str], None]
+
+
+@dataclass
+class Request:
+    path: Path | None = None
+    files: Mapping[str, str] = field(default_factory=dict)  # an argument's name to FILE or FILE:KEY
+    outputs: Sequence[str] = ()  # FILE, FILE:KEY, or a key of `path`
+    options: Mapping[str, Any] = field(default_factory=dict)  # they override those in the files
+    backends: Sequence[BackendSpec] = ()
+    device: str = "auto"
+
+
+def judge_files(request: Request, show: Show) -> bool:
+    """Shows each verdict as it is reached, and returns whether all conform. Raises `UsageError` if none was reached."""
+    session = _Session(request, show)
+    path = request.path
+    if path is None or not path.is_dir():
+        return session.one(load_call(path) if path else Saved())
+    files = sorted((p for p in path.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != "."), key=_in_order)
+    if not files:
+        raise UsageError(f"{path}: holds no file ending in {', '.join(SUFFIXES)}")
+    if set("qkv") <= {name_of(file.stem) for file in files}:
+        return session.one(load_call(*files))
+    if request.files or request.outputs:
+        raise UsageError("each call in a folder has its own tensors; options that name a tensor go with one file")
+    return session.folder(path, files)
+
+
+def _in_order(path: Path) -> list[str]:
+    """layer2 comes before layer10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def _device(text: str) -> torch.device:
+    if text == "auto":
+        text = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", text):
+        raise UsageError(f"unknown device {text!r}; choose auto, cpu, cuda or cuda:N")
+    device = torch.device(text)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UsageError(f"there is no device {text}; torch sees {count(torch.cuda.device_count(), 'GPU')}")
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+class _Session:
+    def __init__(self, request: Request, show: Show) -> None:
+        self.request, self.show = request, show
+        self.options, self.device = read_arguments(request.options), _device(request.device)
+        self.backends: dict[str, Backend] = {}
+        for spec in request.backends:
+            try:
+                self.backends[spec.name] = load_backend(spec, self.device)
+            except Unsupported as error:
+                raise UsageError(f"backend {spec.name} is not available: {error}") from None
+
+    def one(self, saved: Saved) -> bool:
+        reading, findings = self._judge(saved, explain=True)
+        self.show(one_line(" ".join(filter(None, (saved.header.layer, describe(reading.problem))))))
+        for note in _notes(saved):
+            self.show(note)
+        for finding in findings:
+            self.show(f"\n{finding}")
+        if len(judged := [finding for finding in findings if not finding.empty]) > 1:
+            self.show(f"\n{one_line(conclusion(judged))}")
+        return _all_conform(findings)
+
+    def folder(self, path: Path, files: list[Path]) -> bool:
+        notes = dict.fromkeys(_manifest_notes(path, len(files)))
+        everything: list[Finding] = []
+        first_bad, bad = "", 0
+        for file in files:
+            saved = load_call(file)
+            try:
+                _, findings = self._judge(saved, explain=not bad)
+            except UsageError as error:
+                raise UsageError(f"{file}: {error}") from None
+            layer = saved.header.layer or file.stem
+            for finding in findings:
+                self.show(_summary(finding, file.stem + (f"  {finding.name}" if len(findings) > 1 else "")))
+                finding.got = finding.expected = None  # a folder can be larger than memory
+            if wrong := [finding for finding in findings if not finding.ok]:
+                heading = one_line(f"The first bad layer is {layer}, in {file}")
+                first_bad, bad = first_bad or "\n".join([heading, *map(str, wrong)]), bad + 1
+            notes |= dict.fromkeys(_notes(saved))
+            everything += findings
+        skipped = sum(finding.empty for finding in everything)
+        tally = f"{bad:,} of {count(len(files), 'call')} failed" + (f"; {skipped:,} not judged" if skipped else "")
+        self.show("\n".join(["", *notes, f"{tally}.", *(["", first_bad] if first_bad else [])]))
+        return _all_conform(everything)
+
+    def _judge(self, saved: Saved, *, explain: bool) -> tuple[Reading, list[Finding]]:
+        given, outputs = self._arguments(saved)
+        findings: list[Finding] = []
+        judge = None
+        for name, out in outputs.items():
+            # The LSE and the gradients belong to the first output.
+            call = {key: x for key, x in given.items() if judge is None or key not in RESULTS} | {"out": out}
+            reading = read(call)
+            judge = judge or Judge(reading, explain=explain)
+            findings.append(judge.finding(name, reading.outputs(), call))
+        for name, backend in self.backends.items():
+            reading = read(given, outputs=False)
+            findings.append(_replayed(name, backend, reading, saved, explain=explain))
+        return reading, findings
+
+    def _arguments(self, saved: Saved) -> tuple[Arguments, Arguments]:
+        """The call, and its outputs by name. A replay takes the place of the outputs in the file."""
+        request = self.request
+        named = read_arguments({name: load_one(text, name) for name, text in request.files.items()})
+        given = saved.arguments | named | self.options
+        outputs = {} if self.backends or request.outputs else saved.outputs
+        for text in request.outputs:
+            out = saved.outputs.get(text, saved.unread.get(text))
+            outputs[text] = read_arguments({"out": load_one(text, "out") if out is None else out})["out"]
+        missing = [name for name in "qkv" if name not in given] + ["out"] * (not outputs and not self.backends)
+        if missing:
+            held = ", ".join([*saved.arguments, *saved.outputs, *saved.unread][:20]) or "nothing"
+            flags = ", ".join("--output (or --backend)" if name == "out" else f"--{name}" for name in missing)
+            found = f"found no {', '.join(missing)} among {held}; use those keys" if request.path else "give a file"
+            raise UsageError(f"{found}, or pass {flags} as FILE or FILE:KEY")
+        return on_device(given, self.device), on_device(outputs, self.device)
+
+
+def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, explain: bool) -> Finding:
+    try:
+        got = replay(backend, reading, saved.header.strides)
+    except (Unsupported, CannotJudge) as error:
+        return Finding(name, Verdict(), [("reason", str(error))], empty=True)
+    except (BackendError, Malformed) as error:
+        reason = f"raised {describe_error(error.error)}" if isinstance(error, BackendError) else str(error)
+        return Finding(name, Verdict(failures={"out": reason}), [("reason", reason)])
+    return Judge(reading, precision=backend.precision, explain=explain).finding(name, got)
+
+
+def _all_conform(findings: list[Finding]) -> bool:
+    if not all(finding.ok for finding in findings):
+        return False
+    if unjudged := sorted({f.name for f in findings} - {f.name for f in findings if not f.empty}):
+        raise UsageError(f"nothing of {' or '.join(unjudged)} could be judged")
+    return True
+
+
+def _summary(finding: Finding, label: str) -> str:
+    sigmas = [m.sigmas for m in finding.verdict.measurements.values() if m.sigmas is not None]
+    text = finding.verdict.reason or (f"worst {figure(max(sigmas))}σ" if sigmas and not finding.empty else "")
+    remarks = [remark for kind, remark in finding.lines if finding.ok and kind in ("reason", "note")]
+    return one_line(f"{finding.status}  {label}  {'; '.join(filter(None, (text, *remarks, *finding.warnings)))}")
+
+
+def _notes(saved: Saved) -> Iterator[str]:
+    unread = [f"keys that were not read: {', '.join(saved.unread)}"] if saved.unread else []
+    return (one_line(f"note: {note}", 500) for note in (*saved.header.notes, *unread))
+
+
+def _manifest_notes(folder: Path, files: int) -> Iterator[str]:
+    if not (path := folder / MANIFEST).is_file():
+        return
+    manifest = decode(path.read_bytes(), Manifest, path)
+    if not manifest.complete:
+        yield "note: the capture was cut short"
+    elif manifest.calls != files:
+        yield f"note: {count(manifest.calls, 'call')} were captured, and the folder holds {files:,}"
+    for why, number in manifest.skipped.items():
+        yield one_line(f"note: {count(number, 'call')} not captured: {why}")

@@ -1,0 +1,157 @@
+"""The verdict on one output of a user's call, in words."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from attncheck.backends.base import Backend
+from attncheck.cases import Case
+from attncheck.checks.accuracy import require_evidence
+from attncheck.checks.trial import Trial
+from attncheck.diagnose import explain
+from attncheck.errors import CannotJudge, UsageError
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs, Problem
+from attncheck.judge.arguments import Arguments
+from attncheck.judge.fitting import Fitted, doubts, dtype_name
+from attncheck.judge.mistakes import rereadings, try_reading
+from attncheck.judge.reading import Reading
+from attncheck.precision import Precision
+from attncheck.report.failure import Line, as_text, measured
+from attncheck.report.text import count, one_line
+from attncheck.tolerance import Rule, Verdict
+
+# The diagnosis's causes on which two right libraries can differ.
+_CONVENTIONS = {"causal_alignment", "window_off_by_one", "scale", "ignored_scale", "bias_before_scale", "inverted_mask"}
+_CONVENTIONS |= {"axes_swapped", "v_transposed", "k_transposed", "round_robin_heads", "lse_base_2", "empty_rows"}
+_NEAR = 0.3  # an output whose relative distance from a truth is greater is not worth computing that truth's budget
+
+
+@dataclass
+class Finding:
+    name: str
+    verdict: Verdict
+    lines: list[Line]
+    got: Outputs | None = None
+    expected: Expected | None = None
+    convention: str = ""  # under which a failed output conforms, if there is one
+    warnings: list[str] = field(default_factory=list)
+    empty: bool = False  # no element was judged
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    @property
+    def status(self) -> str:
+        return "FAIL" if not self.ok else "SKIP" if self.empty else "PASS"
+
+    def __str__(self) -> str:
+        lines = [*self.lines, *(("warning", warning) for warning in self.warnings)]
+        return as_text(f"{self.status}  {self.name}", [(label, one_line(text)) for label, text in lines if text])
+
+
+def on_device(given: Arguments, device: torch.device) -> Arguments:
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in given.items()}
+
+
+class Judge:
+    """Judges outputs of one problem. Those of one dtype share its reference."""
+
+    def __init__(self, reading: Reading, *, precision: str = "", explain: bool = True) -> None:
+        self.problem, self.explains = reading.problem, explain
+        self.rule = Rule.parse(reading.given.get("rule", "default"))
+        self.precision = Precision.parse(reading.given.get("precision", precision))
+        self._fitted: dict[tuple[torch.dtype, bool], Fitted] = {}
+
+    def finding(self, name: str, got: Outputs, given: Arguments | None = None) -> Finding:
+        """`given` holds the output as the user described it, which may be the mistake."""
+        try:
+            return self._finding(name, got, given)
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            raise UsageError("out of memory for the reference; judge fewer sequences or heads at a time") from None
+
+    def _finding(self, name: str, got: Outputs, given: Arguments | None) -> Finding:
+        key = got.out.dtype, any(each.startswith("d") for each in got.tensors())
+        if key not in self._fitted:
+            self._fitted[key] = Fitted(self.problem if key[1] else self.problem.replace(do=None), got.out.dtype)
+        fitted = self._fitted[key]
+        got, expected = fitted.judged_part(got), fitted.expected
+        verdict = self.rule.judge(got, expected, self.precision)
+        finding = Finding(name, verdict, _figures(verdict), got, expected, warnings=list(doubts(self.problem)))
+        if verdict.ok:
+            self._weigh(finding, expected)
+        elif self.explains:
+            self._explain(finding, got, expected, given)
+        finding.lines += [("note", note) for note in fitted.notes]
+        return finding
+
+    def _weigh(self, finding: Finding, expected: Expected) -> None:
+        """Warns of a pass that proves nothing."""
+        if not expected.judged("out").any():
+            finding.empty, finding.lines = True, []
+            finding.warnings.append("this proves nothing: no element of the output could be judged")
+            return
+        declared = Backend()
+        declared.precision = str(self.precision)
+        try:
+            require_evidence(Trial(declared, Case(), self.rule), expected)
+        except CannotJudge as error:
+            finding.warnings.append(f"this {error}")
+        if wild := int(expected.budget(self.precision).wild.any(1).sum()):
+            note = (
+                f"in {count(wild, 'row')} rounding alone can move scores by over 1, so only PyTorch's error is a limit"
+            )
+            finding.lines.append(("note", note))
+
+    def _explain(self, finding: Finding, got: Outputs, expected: Expected, given: Arguments | None) -> None:
+        if given is not None and "out" in finding.verdict.failures:
+            for other in rereadings(given, self.problem):
+                if self._conforms(given | other.changes):
+                    finding.convention = str(other)
+                    finding.lines.append(("cause", f"the output conforms with {other}"))
+                    return
+        diagnosis = explain(got, expected, self.rule, self.precision)
+        finding.convention = diagnosis.text if diagnosis.cause in _CONVENTIONS else ""
+        finding.lines += [("where", diagnosis.location), ("cause", diagnosis.text or "none of the known mistakes fits")]
+        if "out" in finding.verdict.failures and self._wrong_only_without_keys(got, expected):
+            hint = "only rows that see no key are wrong (they should be 0); if they are padding, pass ignore_rows"
+            finding.lines.append(("hint", hint))
+
+    def _conforms(self, given: Arguments) -> bool:
+        if (reading := try_reading(given)) is None:
+            return False
+        out = reading.outputs().out
+        expected = Fitted(reading.problem.replace(do=None), out.dtype).expected
+        judged, truth = expected.judged("out"), expected.truth.out
+        near = (out - truth)[judged].norm() < _NEAR * truth[judged].norm()
+        return bool(near) and self.rule.passes("out", out, expected, self.precision)
+
+    def _wrong_only_without_keys(self, got: Outputs, expected: Expected) -> bool:
+        dead = ~expected.live.transpose(1, 2)[..., None]
+        return bool(dead.any()) and self.rule.passes("out", got.out.masked_fill(dead, 0), expected, self.precision)
+
+
+def _figures(verdict: Verdict) -> list[Line]:
+    """Each tensor's figures; for a wrong one, the test that it failed comes first."""
+    lines = []
+    for name, measurement in verdict.measurements.items():
+        if measurement.ok and measurement.sigmas is None:
+            continue
+        reason = verdict.failures.get(name, "")
+        # The figures say as much as the budget's own reason does.
+        reason = "" if "rounding budget" in reason else reason
+        text = "; ".join(filter(None, (reason, measured(measurement))))
+        lines.append((name, text if verdict.ok or not measurement.ok else f"conforms: {text}"))
+    return lines
+
+
+def describe(problem: Problem) -> str:
+    """The sizes as they were read, so that a wrong layout shows."""
+    batch, heads, q_len, kv_len = problem.shape
+    sizes = f"batch={batch},q_len={q_len},kv_len={kv_len},heads={heads},kv_heads={problem.k.shape[2]}"
+    options = {"causal": problem.causal != "none" and problem.causal, "scale": problem.scale}
+    shown = "".join(f",{name}={value}" for name, value in options.items() if value)
+    return f"{dtype_name(problem.dtype)},{sizes},dim={problem.q.shape[3]}{shown}"

@@ -1,0 +1,220 @@
+"""From a user's arguments to a problem and its outputs in the internal convention."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attncheck.cases.axes import OPEN
+from attncheck.cases.case import MAX_ELEMENTS
+from attncheck.errors import UsageError
+from attncheck.inputs import DTYPES, Outputs, Problem
+from attncheck.inputs.quantize import spread
+from attncheck.inputs.storage import bits
+from attncheck.judge import metadata
+from attncheck.judge.arguments import DESCALES, Arguments
+from attncheck.judge.axes import Layouts, spelled
+
+_DTYPES = (*DTYPES.values(), torch.float64)
+
+
+@dataclass
+class Rows:
+    """Where each sequence's rows lie in a packed, padded or paged tensor."""
+
+    lens: tuple[int, ...] | None = None
+    slots: Tensor | None = None  # (B, S), into the flattened first two axes; None: the rows are in place
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The logical (B, S, ...), with zeros past each sequence's end."""
+        if self.lens is None:
+            return x
+        rows = bits(x) if self.slots is None else bits(x).flatten(0, 1)[self.slots]
+        unused = torch.arange(rows.shape[1], device=x.device) >= torch.tensor(self.lens, device=x.device)[:, None]
+        return rows.masked_fill(unused[(..., *[None] * (x.ndim - 2))], 0).view(x.dtype)
+
+
+def _rows(given: Arguments, side: str, x: Tensor) -> Rows:
+    lens, offsets = metadata.lengths(given, side), given.get(f"cu_seqlens_{side}")
+    table = given.get("page_table") if side == "k" else None
+    if not lens or (offsets is None and table is None):
+        return Rows(tuple(lens) if lens else None)
+    if (elements := len(lens) * max(lens) * x.shape[2] * x.shape[3]) > MAX_ELEMENTS:
+        raise UsageError(f"padded to its longest sequence, {side} has {elements:,} elements; judge fewer at a time")
+    position = torch.arange(max(lens), device=x.device)
+    if table is not None:
+        slots = table[:, position // x.shape[1]] * x.shape[1] + position % x.shape[1]
+    else:
+        slots = given[f"cu_seqlens_{side}"][:-1, None] + position
+    return Rows(tuple(lens), slots.clamp(0, x.shape[0] * x.shape[1] - 1))
+
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        listed = f"{len(faults)} things are wrong with this call:" + "".join(f"\n  - {fault}" for fault in faults)
+        raise UsageError(faults[0] if len(faults) == 1 else listed)
+
+
+class Reading:
+    """One call, validated. `stored` holds q, k and v as (B, S, H, D) views of what was given, still packed or paged."""
+
+    def __init__(self, given: Arguments) -> None:
+        if missing := [name for name in "qkv" if name not in given]:
+            raise UsageError(f"{' and '.join(missing)} must be given")
+        self.given, self.layouts = given, Layouts.of(given)
+        if "t" in self.layouts.q and "cu_seqlens_q" not in given:
+            raise UsageError("packed queries need cu_seqlens_q; the layout of a single sequence is shd")
+        self.stored = {name: self.layouts.arrange(name, given[name]) for name in "qkv"}
+        q, k, v = self.stored.values()
+        _refuse(metadata.faults(given, q, k, v))
+        self.queries, self.keys = _rows(given, "q", q), _rows(given, "k", k)
+        q = self.queries.gather(q)
+        if self.keys.slots is None:
+            k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+        self.problem = self._with_options(self._operands(q, self.keys.gather(k), self.keys.gather(v)))
+
+    def _operands(self, *qkv: Tensor) -> Problem:
+        for name, x in zip("qkv", qkv, strict=True):
+            if x.dtype not in _DTYPES:
+                raise UsageError(f"{name} has dtype {x.dtype}; expected one of {', '.join(DTYPES)} or float64")
+        # An fp8 cache is dequantised before use, so it is the other inputs that set the precision.
+        wide = [x.dtype for x in qkv if x.dtype.itemsize > 1]
+        dtype = max(wide, key=lambda dtype: torch.finfo(dtype).eps) if qkv[0].dtype.itemsize > 1 else qkv[0].dtype
+        dtype = DTYPES.get(self.given.get("dtype", ""), torch.float32 if dtype == torch.float64 else dtype)
+        for_q, for_k, for_v = descales = [self._descale(name, qkv[1]) for name in DESCALES]
+        q, k, v = (
+            x.float() * spread(descale, x) if name in self.given or x.dtype.itemsize == 1 else x
+            for name, x, descale in zip(DESCALES, qkv, descales, strict=True)
+        )
+        scaled = dtype.itemsize == 1 and any(name in self.given for name in DESCALES)
+        lens = self.queries.lens, self.keys.lens
+        return Problem(q, k, v, dtype, None, *lens, descales=(for_q, for_k, for_v) if scaled else None)
+
+    def _descale(self, name: str, k: Tensor) -> Tensor:
+        x, shape = self.given.get(name, torch.ones(1, device=k.device)).float(), (k.shape[0], k.shape[2])
+        if x.numel() != 1 and x.shape not in (shape, shape[1:]):
+            raise UsageError(f"{name} has shape {tuple(x.shape)}; expected one number or (batch, KV heads) = {shape}")
+        return x.reshape(1) if x.numel() == 1 else x.expand(shape)
+
+    def _with_options(self, problem: Problem) -> Problem:
+        given, (batch, heads, _, _) = self.given, problem.shape
+        if given.get("dropout") and "keep" not in given:
+            raise UsageError("a call with dropout cannot be judged without its mask; run it with dropout 0")
+        mask, bias = self._mask_and_bias(problem)
+        return problem.replace(
+            do=self._like("do", "out", problem) if "do" in given else None,
+            causal=self._causal(problem),
+            window=given.get("window", (OPEN, OPEN)),
+            chunk=given.get("chunk", 0),
+            mask=mask,
+            scale=given.get("scale"),
+            softcap=given.get("softcap", 0.0),
+            bias=bias,
+            bias_grad="dbias" in given,
+            alibi=self._shaped("alibi_slopes", (heads,), (batch, heads)),
+            sinks=self._shaped("sinks", (heads,)),
+            dropout=given.get("dropout", 0.0),
+            keep=self._scores("keep", problem).bool() if "keep" in given else None,
+            quantize=DTYPES.get(given.get("quantize", "")),
+            ignore_rows=self._ignored(problem) if "ignore_rows" in given else None,
+        )
+
+    def _causal(self, problem: Problem) -> str:
+        causal = self.given.get("causal", "none")
+        if causal != "true":
+            return causal
+        for queries, keys in problem.lengths:
+            if queries != keys:
+                raise UsageError(
+                    f"causal=True is ambiguous where queries and keys differ in number ({queries} and {keys} here)."
+                    " Say bottom_right, where the last query sees every key, as in decoding and FlashAttention; or"
+                    " top_left, where the first query sees only the first key, as with SDPA's is_causal=True"
+                )
+        return "top_left"
+
+    def _shaped(self, name: str, *shapes: tuple[int, ...]) -> Tensor | None:
+        x = self.given.get(name)
+        if x is not None and x.shape not in shapes:
+            raise UsageError(f"{name} has shape {tuple(x.shape)}; expected {' or '.join(map(str, shapes))}")
+        return None if x is None else x.float()
+
+    def _scores(self, name: str, problem: Problem) -> Tensor:
+        x, (batch, _, _, kv_len) = self.layouts.scores(name, self.given[name], self.given["q"]), problem.shape
+        if any(size not in (1, full) for size, full in zip(x.shape, problem.shape, strict=True)):
+            shape = tuple(self.given[name].shape)
+            hint = f"; pass a padding mask as {name}[:, None, None, :]" if shape == (batch, kv_len) else ""
+            raise UsageError(
+                f"{name} has shape {shape}, which does not broadcast to (batch, head, query, key) ="
+                f" {problem.shape}{hint}"
+            )
+        return x
+
+    def _mask_and_bias(self, problem: Problem) -> tuple[Tensor | None, Tensor | None]:
+        """As in SDPA, a mask of floats is added to the scores."""
+        mask, bias = (self._scores(name, problem) if name in self.given else None for name in ("mask", "bias"))
+        if bias is not None and not bias.is_floating_point():
+            raise UsageError(f"bias has dtype {bias.dtype}; it is added to the scores, so pass a boolean one as mask")
+        if mask is None or mask.dtype == torch.bool:
+            return mask, bias
+        binary = bool(((mask == 0) | (mask == 1)).all())
+        if not mask.is_floating_point():
+            if not binary:
+                raise UsageError("mask holds integers other than 0 and 1; pass booleans, True where a key is visible")
+            return mask.bool(), bias
+        if binary and mask.any() and not mask.all():
+            raise UsageError(
+                "mask holds the floats 0 and 1; pass mask.bool() to hide keys, or pass it as bias to add it"
+            )
+        if bias is not None and "dbias" in self.given:
+            raise UsageError("dbias cannot be judged beside a mask of floats; pass a boolean mask")
+        return None, mask if bias is None else mask.float() + bias
+
+    def _ignored(self, problem: Problem) -> Tensor:
+        x, (batch, length, heads, _) = self.given["ignore_rows"], self.stored["q"].shape
+        if x.dtype != torch.bool or x.shape not in ((length,), (batch, length), (batch, length, heads)):
+            raise UsageError(
+                f"ignore_rows is {x.dtype} of shape {tuple(x.shape)}; expected booleans of shape {(batch, length)},"
+                " True for each query to leave out"
+            )
+        return self.queries.gather(x if x.ndim == 3 else x.expand(batch, length)[..., None])
+
+    def _like(self, name: str, source: str, problem: Problem) -> Tensor:
+        """A result, or dO, in the problem's shape. `source` is the tensor whose shape it has."""
+        q, v = self.stored["q"], self.stored["v"]
+        shape = (*q.shape[:3], v.shape[3]) if source == "out" else tuple(self.stored[source].shape)
+        x = self.layouts.arrange(name, self.given[name], q.shape[2])
+        if x.shape != shape:
+            raise UsageError(
+                f"{name} has shape {tuple(self.given[name].shape)}, which reads as {spelled('bshd')} ="
+                f" {tuple(x.shape)}; the inputs give {shape}"
+            )
+        if source in "kv" and self.keys.slots is None and len(x) != problem.shape[0]:
+            raise UsageError(f"{name} of keys that the batch shares cannot be judged; expand k and v first")
+        return (self.keys if source in "kv" else self.queries).gather(x)
+
+    def _lse(self) -> Tensor:
+        x, (batch, length, heads, _) = self.given["lse"], self.stored["q"].shape
+        if x.shape == self.problem.shape[:3]:
+            return x
+        sizes = [size for size in x.shape if size != 1]
+        for shape, sequence_axis in (((batch, heads, length), 2), ((batch, length, heads), 1)):
+            if sizes == [size for size in shape if size != 1]:
+                return self.queries.gather(x.reshape(shape).movedim(sequence_axis, 1)).transpose(1, 2)
+        raise UsageError(f"lse has shape {tuple(x.shape)}; expected (batch, head, query) = {(batch, heads, length)}")
+
+    def outputs(self) -> Outputs:
+        given, problem = self.given, self.problem
+        if "out" not in given:
+            raise UsageError("out must be given")
+        if given["out"].dtype.itemsize == 1:
+            raise UsageError("an fp8 output cannot be judged; pass the output as it was before it was quantised")
+        sources = {"out": "out", "dq": "q", "dk": "k", "dv": "v"}
+        found = {name: self._like(name, source, problem) for name, source in sources.items() if name in given}
+        for name, source in (("dbias", problem.bias), ("dsinks", problem.sinks)):
+            if name in given:
+                if source is None or given[name].numel() != source.numel():
+                    raise UsageError(f"{name} needs {name[1:]}, of the same shape")
+                found[name] = given[name].reshape(source.shape)
+        if len(found) > 1 and problem.do is None:
+            raise UsageError(f"judging {', '.join(list(found)[1:])} needs do, the gradient of the output")
+        return Outputs(**found, lse=self._lse() if "lse" in given else None)

@@ -1,0 +1,98 @@
+"""Running a backend on a user's inputs, under the strides that they had."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.backends.base import Backend
+from attncheck.cases import Case
+from attncheck.checks.trial import Trial
+from attncheck.errors import Unsupported, UsageError
+from attncheck.inputs import DTYPES, Outputs, Problem, gather, store
+from attncheck.inputs.storage import bits
+from attncheck.inputs.tensor_files import MAX_BYTES
+from attncheck.judge.reading import Reading
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def replay(backend: Backend, reading: Reading, strides: Mapping[str, Sequence[int]]) -> Outputs:
+    """The backend's outputs in the problem's shapes, with gradients if the call has a dO. Raises as `Trial` does."""
+    problem, given = reading.problem, reading.given
+    if problem.dropout:
+        raise Unsupported("a replay would draw another dropout mask")
+    if not problem.fp8:
+        problem = problem.replace(**{n: _narrowed(getattr(problem, n), problem.dtype) for n in ("q", "k", "v", "do")})
+    case = _case(problem, reading)
+    trial = Trial(backend, case)
+    trial.require(case)
+    gradients = problem.do is not None and not trial.declined(case, gradients=True)
+    lse = "lse" in given and not trial.declined(case, lse=True)
+    call = store(problem, case, backend.layout, gradients=gradients, return_lse=lse)
+    for name, original in reading.stored.items():
+        fresh = getattr(call, name)
+        if case.paged and name != "q":  # the user's own pool, with whatever its unused slots hold
+            fresh, call.page_table = original.to(fresh.dtype), given["page_table"].int()
+        if original.shape[-fresh.ndim :] == fresh.shape and original.numel() == fresh.numel():
+            steps = strides.get(name, original.stride())[-fresh.ndim :]
+            setattr(call, name, _restrided(fresh, steps).requires_grad_(gradients))
+    return gather(trial.execute(call), call, problem)
+
+
+def _narrowed(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if x is not None and x.dtype != dtype and (x.isfinite() & (x.to(dtype).to(x.dtype) != x)).any():
+        raise Unsupported("float64, mixed dtypes and quantised caches are not replayed")
+    return None if x is None else x.to(dtype)
+
+
+def _case(problem: Problem, reading: Reading) -> Case:
+    """The case whose support a backend declares or declines. Its values play no part."""
+    batch, heads, q_len, kv_len = problem.shape
+    axes: dict[str, Any] = {name: getattr(problem, name) for name in ("causal", "window", "chunk", "scale", "softcap")}
+    if "page_table" in reading.given:
+        axes |= {"storage": "packed_paged" if problem.q_lens else "paged", "page_size": reading.stored["k"].shape[1]}
+    elif problem.q_lens or problem.kv_lens:
+        axes["storage"] = "packed" if problem.q_lens else "padded"
+    if problem.bias is not None:
+        per_head, per_row = problem.bias.shape[1] > 1, problem.bias.shape[2] > 1
+        axes["bias"] = ("bhqk" if per_head else "b1qk") if per_row else ("1h1k" if per_head else "b11k")
+        axes["bias_dtype"] = "input" if problem.bias.dtype == problem.out_dtype else "fp32"
+    if problem.descales is None:
+        axes["descale"] = "none"
+    elif any(descale.ndim == 2 for descale in problem.descales):
+        axes["descale"] = "head"
+    try:
+        return Case(
+            _DTYPE_NAMES[problem.dtype],
+            batch,
+            q_len,
+            kv_len,
+            heads,
+            kv_heads=problem.k.shape[2],
+            dim=problem.q.shape[3],
+            v_dim=problem.v.shape[3],
+            mask="none" if problem.mask is None else "random",
+            bias_grad=problem.bias_grad,
+            alibi="none" if problem.alibi is None else "head" if problem.alibi.ndim == 1 else "batch",
+            sinks=problem.sinks is not None,
+            lengths="ragged" if all(queries == keys for queries, keys in problem.lengths) else "uneven",
+            quantize="none" if problem.quantize is None else _DTYPE_NAMES[problem.quantize],
+            **axes,
+        )
+    except UsageError as error:
+        raise Unsupported(str(error)) from None
+
+
+def _restrided(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """The same values in fresh memory under these strides, with zeros between them."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=False))
+    if len(strides) != x.ndim or min(strides) < 0 or span * x.element_size() > MAX_BYTES:
+        raise UsageError(f"the saved strides {list(strides)} do not suit a tensor of shape {tuple(x.shape)}")
+    moved = bits(x).new_zeros(max(span, 0)).as_strided(x.shape, tuple(strides))
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    moved[distinct] = bits(x)[distinct]
+    if not torch.equal(moved, bits(x)):
+        raise UsageError(f"the saved strides {list(strides)} overlap where the values differ")
+    return moved.view(x.dtype)
