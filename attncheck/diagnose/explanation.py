@@ -19,6 +19,7 @@ from attncheck.precision import Precision
 from attncheck.report.model import Picture
 from attncheck.tolerance import Rule
 
+_MIN_FITTED = 16  # wrong elements; a free number can be fitted to fewer by chance
 _MAX_RIVALS = 3  # more fitting mistakes than this say nothing
 
 
@@ -41,7 +42,8 @@ def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
     """The best fit of each cause that fits, from the first tier in which any does."""
     if not e.wrong or not math.prod(e.problem.shape):
         return []
-    for tier in (mistakes.EXACT, mistakes.FITTED):
+    plenty = sum(int((e.excess[name] > 1).sum()) for name in e.targets) >= _MIN_FITTED
+    for tier in (mistakes.EXACT, mistakes.FITTED) if plenty else (mistakes.EXACT,):
         if hint:
             hinted = best_of_each(fit(guess, e) for family in tier for guess in family(e) if guess.cause == hint)
             if hinted and not any(mistakes.breakdowns.blank(e)):

@@ -96,8 +96,17 @@ def undeclared_class(e: Evidence) -> Fit | None:
 def _follows(e: Evidence, name: str, error: Tensor, rounded: Problem) -> bool:
     simulated = torch.where(e.expected.judged(name), ref.truth(rounded).tensors()[name] - e.wrong[name].truth, 0)
     sigma = e.expected.budget(e.precision).sigma.tensors()[name]
-    a, b = (error / sigma).flatten(), (simulated / sigma).flatten()
-    return bool(a @ b > _FOLLOWS * a.norm() * b.norm()) and bool(a.norm() < b.norm() / _FOLLOWS**2)
+    truth = e.wrong[name].truth
+    # Truncation shrinks every value a little, and so do many faults. Only the rest of the error tells them apart.
+    along = (torch.ones_like(truth) if name == "lse" else truth) / sigma
+    a, b = (_across(x / sigma, along).flatten() for x in (error, simulated))
+    return bool(a @ b > _FOLLOWS * a.norm() * b.norm()) and _FOLLOWS**2 < float(a.norm() / b.norm()) < _FOLLOWS**-2
+
+
+def _across(x: Tensor, direction: Tensor) -> Tensor:
+    """x without its part along the direction, over the last axis."""
+    share = (x * direction).sum(-1, keepdim=True) / direction.square().sum(-1, keepdim=True)
+    return x - share.nan_to_num(0) * direction
 
 
 def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:

@@ -41,4 +41,9 @@ EXACT: tuple[Family, ...] = (
     breakdowns.softcap_overflow,
 )
 # Mistakes with a number that is fitted to the results. They include exact ones, so they are tried after those.
-FITTED: tuple[Family, ...] = (scores.fitted_scale, masks.fitted_lost_keys, results.fitted_factors)
+FITTED: tuple[Family, ...] = (
+    scores.fitted_scale,
+    masks.fitted_lost_keys,
+    results.fitted_factors,
+    results.fitted_lse_offset,
+)

@@ -11,6 +11,7 @@ from attncheck.diagnose.guess import Guess, divided_by
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
 from attncheck.inputs.problem import GRADIENTS
 
+_CHANCE = 1e-6  # below this probability, a mask that keeps everything is no accident
 _MIN_FITTED_ROWS = 4  # in fewer, any mistake in the denominator looks like a constant factor
 
 
@@ -39,15 +40,13 @@ def dropout_rescale(e: Evidence) -> Iterator[Guess]:
     p = e.problem
     if p.keep is None or not p.dropout:
         return
-    if (p.keep | ~ref.visibility(p)).all():
+    kept = p.keep[ref.visibility(p)]
+    all_kept = bool(kept.all())
+    if all_kept or e.backward:
         yield Guess("ignored_dropout", "attention without dropout: it is ignored", p.replace(dropout=0.0, keep=None))
-    else:
+    if not all_kept or (1 - p.dropout) ** len(kept) > _CHANCE:
         text = f"dropout without its rescale: what is kept must be divided by 1 - p = {1 - p.dropout:g}"
         yield Guess("missing_dropout_rescale", text, p.replace(dropout=0.0))
-        if e.backward:
-            yield Guess(
-                "ignored_dropout", "attention without dropout: it is ignored", p.replace(dropout=0.0, keep=None)
-            )
 
 
 def group_sums(e: Evidence) -> Iterator[Guess]:
@@ -81,3 +80,10 @@ def fitted_factors(e: Evidence) -> Iterator[Guess]:
     cause = "gradient_factor" if name in GRADIENTS else "constant_factor"
     adjusted = {name: divided_by(factor) for name, factor in factors.items()}
     yield Guess(cause, text, p, adjusted=adjusted, only=tuple(factors))
+
+
+def fitted_lse_offset(e: Evidence) -> Iterator[Guess]:
+    if e.targets == ["lse"]:
+        offset = float((e.wrong["lse"].value - e.wrong["lse"].truth)[e.expected.judged("lse")].median())
+        text = f"the true LSE {'plus' if offset > 0 else 'minus'} {abs(offset):.4g} in every row"
+        yield Guess("lse_offset", text, e.problem, adjusted={"lse": lambda x: x - offset}, only=("lse",))

@@ -1,0 +1,155 @@
+import pytest
+import torch
+from diagnose.mistaken import LISTED, UNLISTED, Mistaken, failure, with_axes
+
+from attncheck import ref
+from attncheck.cases import Case
+from attncheck.checks import Outcome, Trial
+from attncheck.diagnose import diagnose, explain
+from attncheck.expected import Expected
+from attncheck.inputs import Outputs, build_problem
+from attncheck.precision import EAGER, FUSED
+from attncheck.tolerance import Rule
+
+BASE = "dtype=fp16,q_len=40,kv_len=53,heads=2,dim=16"
+
+
+def first_check(bug):
+    if bug.startswith(("backward:", "dk_", "dq_", "first_of_group")):
+        return "backward"
+    return "lse" if bug.startswith("lse") else "dropout" if bug == "no_rescale" else "forward"
+
+
+def diagnosed(bug, axes="", check=None, **options):
+    return diagnose(*failure(bug, with_axes(BASE, axes), check or first_check(bug)), **options)
+
+
+def explained(problem, out, rule="default", precision=EAGER, **options):
+    return explain(Outputs(out.to(problem.dtype)), Expected(problem), Rule.parse(rule), precision, **options)
+
+
+def problem_of(axes=""):
+    return build_problem(Case.parse(with_axes(BASE, axes))).replace(do=None)
+
+
+@pytest.mark.parametrize("bug", LISTED)
+def test_each_listed_mistake_is_named(bug):
+    cause, axes = LISTED[bug]
+    found = diagnosed(bug, axes)
+    assert found.cause == cause, found
+    assert found.text and found.location
+
+
+@pytest.mark.parametrize("bug", UNLISTED)
+def test_a_fault_that_no_hypothesis_describes_gets_no_name(bug):
+    found = diagnosed(bug, UNLISTED[bug])
+    assert not found.cause
+    assert not found.text or "never computed" in found.text
+    assert found.location
+
+
+@pytest.mark.parametrize("bug", ["padding", "other_corner", "round_robin", "odd_scale", "no_softcap"])
+def test_one_mistake_has_one_cause_in_every_check(bug):
+    cause, axes = LISTED[bug]
+    assert {diagnosed(bug, axes, check).cause for check in ("forward", "lse", "backward")} == {cause}
+
+
+@pytest.mark.parametrize("shape", ["kv_len=16", "kv_len=53", "kv_len=5,dim=64,batch=2"])
+@pytest.mark.parametrize(
+    "misread",
+    [
+        lambda v: v.transpose(1, 2).reshape(len(v), v.shape[2], v.shape[3], -1).permute(0, 3, 1, 2),
+        lambda v: v.permute(0, 2, 3, 1).reshape(v.transpose(1, 2).shape).transpose(1, 2),
+        lambda v: v.reshape(len(v), v.shape[3], v.shape[2], -1).transpose(1, 3),
+        lambda v: v.permute(0, 2, 3, 1).reshape(v.shape),
+    ],
+)
+def test_v_as_dim_by_keys_is_told_so(shape, misread):
+    problem = problem_of(shape)
+    found = explained(problem, ref.truth(problem.replace(v=misread(problem.v))).out)
+    assert all(words in found.text for words in ("V", "(dim, keys)", "transposed"))
+
+
+def test_attention_across_heads_is_told_as_swapped_axes():
+    problem = problem_of("q_len=24,kv_len=24,heads=4")
+    assert (
+        explained(problem, torch.nn.functional.scaled_dot_product_attention(problem.q, problem.k, problem.v)).cause
+        == "axes_swapped"
+    )
+
+
+def test_the_text_gives_what_was_fitted():
+    assert "without key 17" in diagnosed("key_17").text
+    assert "1.13" in diagnosed("odd_scale").text
+    assert "11 extra keys" in diagnosed("padding").text
+    assert 'precision="fused+tf32"' in diagnosed("tf32", "dtype=fp32").text
+    assert diagnosed("backward:no_window", "window=9:4").text.startswith("the forward is right")
+
+
+def test_mistakes_that_agree_are_listed_and_not_named_unless_something_parts_them():
+    decode = "q_len=1,causal=top_left"
+    problem = problem_of(decode)
+    out = ref.truth(problem.replace(causal="none")).out
+    found = explained(problem, out)
+    assert not found.cause and "bottom-right" in found.text and "ignored" in found.text
+    assert explained(problem, out, hint="causal_alignment").cause == "causal_alignment"
+    assert diagnosed("other_corner", decode).cause == "causal_alignment"
+    assert diagnosed("no_causal", decode).cause == "ignored_causal"
+
+
+def test_a_hint_that_does_not_fit_is_not_believed():
+    assert diagnosed("padding", hint="scale").cause == "padding_keys"
+    assert diagnosed("rolled_v", hint="v_transposed").cause == ""
+    assert diagnosed("all_nan", "values=negative", hint="maximum").cause == ""
+
+
+def test_a_budget_that_accepts_anything_names_nothing():
+    problem = problem_of("dtype=bf16,values=negative,scale=0.004")
+    garbage = problem.v[:, :40].flip(1)
+    assert explained(problem, garbage).cause == ""
+    assert explained(problem_of(), garbage, "allclose,atol=3,rtol=0").cause == ""
+
+
+def test_a_right_output_has_no_diagnosis():
+    problem = problem_of()
+    found = explained(problem, ref.truth(problem).out, precision=FUSED)
+    assert (found.location, found.cause, found.pictures) == ("", "", [])
+
+
+@pytest.mark.parametrize(
+    ("bug", "axes", "words"),
+    [
+        ("last_rows", "", "are zero, in rows 32-39 (the last partial tile of 32)"),
+        ("nan_rows", "mask=rows", "rows with no keys"),
+        ("second_head", "heads=4,kv_heads=2", "heads 1, 3 (head 1 of each group), cosine by head 1.0000 0."),
+        ("key_17", "causal=top_left", "rows 17-39"),
+    ],
+)
+def test_the_location_gives_the_pattern(bug, axes, words):
+    assert words in diagnosed(bug, axes).location
+
+
+def test_pictures_show_the_wrong_rows_and_stay_small():
+    by_head, by_channel = diagnosed("last_rows", "q_len=144").pictures[:2]
+    assert (by_head.shape, by_channel.shape, len(by_head.cells)) == ((144, 2), (144, 16), 64)
+    assert set("".join(by_head.cells[:56])) == {"0"} and "0" not in by_head.cells[-1]
+    assert not diagnosed("last_rows", pictures=False).pictures
+
+
+@pytest.mark.parametrize("check", ["forward", "mask"])
+def test_the_keys_that_the_kernel_saw_stand_beside_those_asked_for(check):
+    found = diagnosed("short_left", "kv_len=40,window=9:4", check)
+    assert found.cause == "window_off_by_one"
+    assert "query 39 saw keys 31-39 instead of 30-39" in found.location
+    assert found.pictures[-1].cells[39] == "0" * 30 + "-" + "1" * 9
+
+
+def test_a_backend_that_raises_during_the_diagnosis_is_contained():
+    trial, check, outcome = failure("short_left", with_axes(BASE, "window=9:4"))
+    trial.backend.bug = "raises"
+    assert diagnose(trial, check, outcome).cause == "window_off_by_one"
+    assert diagnose(trial, "mask", Outcome("fail")).location == ""
+
+
+def test_a_failure_without_tensors_has_an_empty_diagnosis():
+    assert diagnose(Trial(Mistaken(), Case()), "determinism", Outcome("fail", "out changed")).cause == ""
