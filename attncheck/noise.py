@@ -162,11 +162,11 @@ class _Model:
             tolerances += [0.25, 1.0]
         scale, group = abs(self.scale), self.problem.group
         typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
-        keys = find_twins(k, v, scale * typical_query, tolerances)
+        keys = find_twins(k, v, scale * typical_query, tolerances, q.shape[2])
         if self.do64 is None:
             return keys, alone(q, do)
         key_spread = k.std(-2, correction=0, keepdim=True).repeat_interleave(group, 1)
-        return keys, find_twins(q, do, scale * key_spread, tolerances)
+        return keys, find_twins(q, do, scale * key_spread, tolerances, k.shape[2])
 
     def _over_twins(self, block: Block, x: Tensor) -> Tensor:
         """The variance of a row's sum of errors with variances x, in which twin keys err together."""

@@ -10,8 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_MAX_CANDIDATES = 4096  # past this many rows, twins are counted in a sample, which keeps the cost linear
-_BLOCK_PAIRS = 2**22
+# Past this many rows, twins are counted in a sample. That keeps the cost linear, and errs towards a wider budget.
+_MAX_CANDIDATES = 4096
+_MIN_CANDIDATES = 256
+_FREE_PAIRS = 2**24  # beyond these, the search may cost no more pairs than the attention itself has
+_BLOCK_PAIRS = {"cpu": 2**19}
+_DEFAULT_BLOCK_PAIRS = 2**24
 
 
 @dataclass
@@ -27,31 +31,36 @@ def alone(first: Tensor, second: Tensor) -> Twins:
     return Twins(None, first.square().float(), second.square().float())
 
 
-def find_twins(first: Tensor, second: Tensor, weight: Tensor, tolerances: Sequence[float]) -> Twins:
+def find_twins(first: Tensor, second: Tensor, weight: Tensor, tolerances: Sequence[float], partners: int) -> Twins:
     """Two rows of `first` (float64) are twins if their scores typically differ by at most a tolerance.
 
     `weight` (B, H, 1, D) is what a unit step in each channel typically does to a score. With several tolerances, the
-    largest result counts: a wider circle of twins can cancel where a narrower one does not.
+    largest result counts: a wider circle of twins can cancel where a narrower one does not. `partners` is the length
+    of the other sequence.
     """
     batch, heads, length, _ = first.shape
     features = (first - first.mean(-2, keepdim=True)) * weight
     rows = torch.cat((first, second, torch.ones_like(first[..., :1])), -1).float()
     # A stride near the golden ratio samples every period of a repeating pattern evenly.
-    sampled = min(length, _MAX_CANDIDATES)
+    sampled = min(length, _MAX_CANDIDATES, max(_FREE_PAIRS // length, partners, _MIN_CANDIDATES))
     sample = torch.arange(sampled, device=first.device)
     if sampled < length:
         sample = (sample.double() * 0.6180339887498949 % 1 * length).long()
-    candidates, candidate_rows = features[:, :, sample], rows[:, :, sample] * (length / sampled)
+    candidate_rows = rows[:, :, sample] * (length / sampled)
+    # |a - b|² = (-2a, |a|², 1) · (b, 1, |b|²), in one product.
+    norms = features.square().sum(-1, keepdim=True)
+    left = torch.cat((-2 * features, norms, torch.ones_like(norms)), -1)
+    right = torch.cat((features, torch.ones_like(norms), norms), -1)[:, :, sample]
 
     effective = rows.square()  # the last channel is the count
-    step = max(_BLOCK_PAIRS // (batch * heads * sampled), 1)
+    step = max(_BLOCK_PAIRS.get(first.device.type, _DEFAULT_BLOCK_PAIRS) // (batch * heads * sampled), 16)
     for start in range(0, length, step):
         part = slice(start, start + step)
-        distance = torch.cdist(features[:, :, part], candidates, compute_mode="use_mm_for_euclid_dist").float()
+        distance_squared = (left[:, :, part] @ right.mT).float()
         itself = torch.arange(length, device=first.device)[part, None] == sample
-        distance.masked_fill_(itself, torch.inf)
+        distance_squared.masked_fill_(itself, torch.inf)
         for tolerance in tolerances:
-            total = (distance <= tolerance).float() @ candidate_rows + rows[:, :, part]
+            total = (distance_squared <= tolerance**2).float() @ candidate_rows + rows[:, :, part]
             effective[:, :, part] = torch.maximum(effective[:, :, part], total.square() / total[..., -1:])
     first_squares, second_squares, count = effective.split((first.shape[-1], second.shape[-1], 1), -1)
     return Twins(count, first_squares, second_squares)

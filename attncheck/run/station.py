@@ -20,6 +20,9 @@ MAX_CRASHES = 5  # a backend is given up past this many, if they are also a larg
 _CRASH_SHARE = 0.25
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
+# Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+
 
 class Stopped(Exception):
     """The station was stopped while it worked."""
@@ -43,7 +46,8 @@ class Health:
 
 def worker_env(gpu: int | None, threads: int) -> dict[str, str]:
     """Gives a worker one of the visible GPUs (None: leaves that as it is) and its share of the cores."""
-    env = {name: os.environ.get(name, str(threads)) for name in _THREAD_VARIABLES}
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | _KEEP_FREED_MEMORY
+    env = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         env["CUDA_VISIBLE_DEVICES"] = str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
