@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from attncheck.cases import Case
     from attncheck.inputs import Call, Outputs
     from attncheck.judge import assert_attention_close, capture
+    from attncheck.pytest_plugin import suite
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "backend",
     "capture",
     "check",
+    "suite",
 ]
 
 _MODULES = {
@@ -36,6 +38,7 @@ _MODULES = {
     "backend": "backends.function",
     "capture": "judge",
     "check": "api",
+    "suite": "pytest_plugin",
 }
 
 

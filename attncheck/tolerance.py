@@ -104,7 +104,7 @@ def _default(c: Comparison, s: Settings) -> str:
     if f["not_finite"]:
         return f"has {f['not_finite']:,.0f} values that are not finite"
     if not f["sigmas"] <= s["sigmas"]:
-        return f"is {f['sigmas'] / s['sigmas']:.3g}x over its rounding budget"
+        return f"errs by {f['sigmas']:.3g}x its rounding budget, where {s['sigmas']:g}x is allowed"
     # The baseline's largest error is one random draw, and in a small tensor often a lucky one. The largest eager σ
     # is what it is expected to be, so the limit never falls below that.
     pytorch = max(f["baseline_max"], f["largest_sigma"])

@@ -26,7 +26,7 @@ for command in (
     *(reports.diff, reports.merge, reports.report),
     *(listing.backends, listing.cases, listing.init, selftest.selftest),
 ):
-    app.command()(command)
+    app.command(cls=judge.JudgeCommand if command is judge.judge else None)(command)
 
 
 def _print_version(asked: bool) -> None:
