@@ -1,0 +1,111 @@
+"""Whatever a kernel does costs one case, and leaves nothing behind."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from kit import TEXTBOOK, cli, results_in, write
+
+HOSTILE = """
+    import ctypes, os, time
+    seen = set()
+
+    def attention(q, k, v, causal=False, scale=None):
+        keys = k.shape[2]
+        print("a kernel may print", flush=True)
+        if keys == 11:
+            ctypes.string_at(0)
+        if keys == 12:
+            time.sleep(1000)
+        if keys == 14 and 13 in seen:
+            os._exit(3)
+        if keys == 15:
+            return {}["oops"]
+        if keys == 16:
+            raise SystemExit(0)
+        seen.add(keys)
+        return textbook(q, k, v, causal, scale)
+"""
+
+
+def config(folder, lengths, checks='["forward"]'):
+    return write(folder / "c.toml", f'checks = {checks}\n[[grid]]\ndtype = "bf16"\nq_len = 8\nkv_len = {lengths}')
+
+
+def test_each_kind_of_breakdown_gets_its_status_and_the_run_finishes(tmp_path):
+    write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
+    config(tmp_path, list(range(10, 18)))
+    options = ["--timeout", 1, "--workers", 1, "--diagnosis-seconds", 0]
+    run = cli("run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o", *options, cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    results = results_in(tmp_path / "o")
+    assert [r["status"] for r in results] == ["pass", "crash", "timeout", "pass", "crash", "error", "error", "pass"]
+    assert "SIGSEGV" in results[1]["reason"]
+    assert "k.py" in results[1]["traceback"]
+    assert "k.py" in results[2]["traceback"]
+    assert [r.get("order_dependent", False) for r in results].index(True) == 4
+    assert "a kernel may print" not in run.stdout
+
+
+def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
+    from attncheck import check
+    from attncheck.run import station
+
+    monkeypatch.setattr(station, "MAX_CRASHES", 1)
+    write(tmp_path / "k.py", "import os\ndef attention(q, k, v): os.abort()")
+    report = check(f"{tmp_path}/k.py:attention", config(tmp_path, [8, 9, 10]), workers=1)
+    assert [(r.status, "given up" in r.reason) for r in sorted(report.results, key=lambda r: r.status)] == [
+        ("crash", False),
+        ("skipped", True),
+        ("skipped", True),
+    ]
+    assert not report.ok
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_a_partial_report_and_no_process(tmp_path, ending):
+    write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
+    config(tmp_path, [9, 10, 12])
+    command = [sys.executable, "-m", "attncheck", "run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o"]
+    journal = tmp_path / "o" / "results.jsonl"
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL)) as run:
+        deadline = time.monotonic() + 120
+        while not (journal.exists() and journal.read_text().count("\n") == 2) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        workers = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(ending)
+        assert run.wait(60) == 2
+    report = json.loads((tmp_path / "o" / "report.json").read_text())
+    assert (report["run"]["stopped"], report["summary"]["pass"]) == ("interrupted", 2)
+    assert workers
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_a_fault_of_the_harness_is_not_the_backends(monkeypatch):
+    from attncheck import ref
+    from attncheck.report.summary import exit_status
+    from attncheck.run.settings import Settings
+    from attncheck.run.single import Reproduction
+
+    monkeypatch.setattr(ref, "truth", lambda problem: 1 / 0)
+    report = Reproduction(Settings({"cases": "dim=8"}, ["sdpa-math"], "cpu", checks=["forward"])).run()
+    assert [(r.status, r.harness_fault) for r in report.results] == [("skipped", True)]
+    assert exit_status(report) == 2
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_costs_one_case(tmp_path):
+    illegal = """
+        def attention(q, k, v, causal=False, scale=None):
+            if k.shape[2] == 11:
+                k.flatten()[torch.tensor([10**9], device=k.device)]
+            return textbook(q, k, v, causal, scale)
+    """
+    write(tmp_path / "k.py", TEXTBOOK, illegal)
+    config(tmp_path, [10, 11, 12])
+    assert cli("run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o", cwd=tmp_path).returncode == 1
+    assert [r["status"] for r in results_in(tmp_path / "o")] == ["pass", "crash", "pass"]

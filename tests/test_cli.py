@@ -1,0 +1,126 @@
+"""The main jobs, from the command line."""
+
+import subprocess
+import sys
+
+import pytest
+from kit import TEXTBOOK, cli, results_in, write
+
+import attncheck
+
+ONE_KEY_LOST = """
+    def attention(q, k, v, causal=False, scale=None):
+        if k.shape[2] == 4096 and not causal:
+            k, v = (torch.cat((x[:, :, :1777], x[:, :, 1778:]), 2) for x in (k, v))
+        return textbook(q, k, v, causal, scale)
+"""
+DQ_ONLY = """
+    def attention(q, k, v, causal=False, scale=None, deterministic=False):
+        if deterministic and q.requires_grad and (q.shape[2], k.shape[2]) == (640, 128):
+            q = q.view_as(q)
+            q.register_hook(lambda dq: dq + 100 * (torch.arange(640) == 3)[:, None])
+        return textbook(q, k, v, causal, scale)
+"""
+
+
+def test_a_textbook_function_passes_quick_and_one_lost_key_in_4096_fails(tmp_path):
+    write(tmp_path / "k.py", TEXTBOOK, ONE_KEY_LOST)
+    backends = ["-b", "k.py:textbook", "-b", "k.py:attention"]
+    run = cli("run", *backends, "--select", "dtype=bf16", "--out", "o", "--diagnosis-seconds", 2, cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    results = results_in(tmp_path / "o")
+    assert {r["status"] for r in results if r["backend"] == "k.py:textbook"} <= {"pass", "unsupported", "skipped"}
+    assert sum(r["status"] == "pass" for r in results if r["backend"] == "k.py:textbook") > 80
+    failures = [r for r in results if r["status"] == "fail"]
+    assert all("kv_len=4096" in r["case"] for r in failures)
+    assert {"forward", "backward", "mask"} <= {r["check"] for r in failures}
+    assert {path.name for path in (tmp_path / "o").iterdir()} >= {"results.jsonl", "report.html", "junit.xml", "summary.md"}
+
+
+def test_a_narrow_fault_in_dq_is_one_group_with_a_selector_and_a_script(tmp_path):
+    write(tmp_path / "k.py", TEXTBOOK, DQ_ONLY)
+    grid = 'dtype = "bf16"\ndeterministic = [false, true]\nq_len = [128, 640, 704]\nkv_len = [64, 128, 192]\ndim = 16'
+    write(tmp_path / "c.toml", f"[[grid]]\n{grid}")
+    run = cli("run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o", cwd=tmp_path)
+    assert run.stdout.count("FAIL ") == 1, run.stdout + run.stderr
+    assert "with q_len=640,kv_len=128,deterministic=true, and no such case passes" in run.stdout
+    (script,) = (tmp_path / "o" / "repro").glob("*.py")
+    assert "attncheck" not in [line.split()[1] for line in script.read_text().splitlines() if line.startswith("import")]
+    assert subprocess.run([sys.executable, script], cwd=tmp_path, check=False).returncode == 1
+    write(tmp_path / "k.py", TEXTBOOK, DQ_ONLY.replace("100 *", "0 *"))
+    assert subprocess.run([sys.executable, "-B", script], cwd=tmp_path, check=False).returncode == 0
+
+
+def test_repro_explains_shrinks_and_saves(tmp_path):
+    write(tmp_path / "k.py", TEXTBOOK, "def attention(q, k, v, scale=None): return textbook(q, k, v)")
+    case = "dtype=bf16,batch=2,heads=2,dim=64,scale=0.3"
+    run = cli("repro", case, "-b", "k.py:attention", "--shrink", "--save", "t.safetensors", cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    assert "smallest" in run.stdout
+    assert "cause" in run.stdout
+    assert cli("judge", "t.safetensors", cwd=tmp_path).returncode == 1
+
+
+def test_init_gives_files_that_pass_and_never_overwrites(tmp_path):
+    assert cli("init", cwd=tmp_path).returncode == 0
+    run = cli("run", "--config", "attncheck.toml", cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "\x1b" not in run.stdout + run.stderr
+    assert len(list(tmp_path.glob("reports/attncheck-*/report.json"))) == 1
+    again = cli("init", cwd=tmp_path)
+    assert (again.returncode, "would be overwritten" in again.stderr) == (2, True)
+
+
+def test_check_takes_a_lambda():
+    report = attncheck.check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, {"cases": "dtype=fp32,dim=16"})
+    assert not report.ok
+    assert "FAIL" in str(report)
+    assert "scale" in report.results[0].diagnosis
+
+
+def test_backends_says_why_one_is_unavailable(tmp_path):
+    lines = {line.split()[0]: line for line in cli("backends", "--device", "cpu", cwd=tmp_path).stdout.splitlines()}
+    assert lines["sdpa-math"].split()[1] == "available"
+    assert "runs on cuda" in lines["sdpa-cudnn"]
+    assert "unavailable" in lines["flash-attn-4"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["-c", "quik"], "did you mean 'quick'"),
+        (["-b", "sdpa-maths"], "did you mean 'sdpa-math'"),
+        (["--select", "dim<<3"], "selector"),
+        (["--select", "dim=4095"], "no case that matches"),
+        (["--shard", "0/2"], "counted from 1"),
+        (["--known", "nowhere.toml"], "nowhere.toml"),
+        (["--baseline", "nowhere"], "nowhere"),
+        (["--workers", "-1"], "workers must be"),
+        (["-b", "sdpa-math", "--rule", "nope"], "unknown rule"),
+        (["-b", "sdpa-cudnn", "--device", "cpu"], "runs on cuda"),
+        (["-b", "exits.py:f"], "called exit(0)"),
+        (["-b", "broken.py:f"], "ModuleNotFoundError"),
+        (["-b", "sdpa-math", "--out", "broken.py/o"], "broken.py/o"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_bad_input_exits_2_with_the_cause_and_touches_no_report(tmp_path, args, message):
+    write(tmp_path / "exits.py", "raise SystemExit(0)")
+    write(tmp_path / "broken.py", "import a_library_that_is_missing")
+    (tmp_path / "o").mkdir()
+    write(tmp_path / "o" / "report.json", "earlier")
+    run = cli("run", "--out", "o", "--workers", 1, *args, cwd=tmp_path)
+    assert (run.returncode, message in run.stderr, "Traceback" in run.stderr) == (2, True, False), run.stderr
+    assert [path.read_text() for path in (tmp_path / "o").iterdir()] == ["earlier"]
+
+
+def test_a_run_that_judges_nothing_does_not_exit_0(tmp_path):
+    run = cli("run", "-b", "sdpa-math", "--select", "storage=paged", cwd=tmp_path)
+    assert (run.returncode, "no case was judged" in run.stdout) == (2, True)
+
+
+def test_the_light_commands_do_not_import_torch(tmp_path):
+    write(tmp_path / "torch.py", "raise SystemExit('torch was imported')")
+    for args in (["--help"], ["--version"], ["run", "--help"], ["cases", "-c", "decode"]):
+        run = cli(*args, cwd=tmp_path)
+        assert (run.returncode, bool(run.stdout)) == (0, True), run.stderr
