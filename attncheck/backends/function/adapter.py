@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import re
 import zlib
 from typing import Any
@@ -62,15 +63,17 @@ class Function(Backend):
         if recorded.get("interpreted") == "yes" or "import triton" in binding.target.source:
             with contextlib.suppress(ImportError):  # so that the first launch finds it ready
                 importlib.import_module("triton")
-        self._bench = Bench(binding, self.device, self._launcher)
         if recorded:
             start = probing.guess(binding) if recorded.get("probe") == CRASHED else Conventions({})
             found = start | Conventions.read(recorded).known | self._declared.known
         else:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                found, self._remarks = probing.probe(self._bench, self._declaration, self._spec.name)
+                found, self._remarks = probing.probe(self._bench(), self._declaration, self._spec.name)
             found |= {"interpreted": "yes"} if self._launcher.interpreted else {}
         self._hold(found)
+
+    def _bench(self) -> Bench:
+        return Bench(self._binding, self.device, self._launcher)
 
     def _hold(self, found: Conventions) -> None:
         binding, declaration, self._found = self._binding, self._declaration, found
@@ -155,7 +158,8 @@ class Function(Backend):
         for step in range(1, count):
             launcher.chosen = {}
             other = launcher.run(lambda: program.run(call), turn + step)
-            if (apart := distance(other[0], usual[0].double())) > furthest:
+            finite = torch.equal(other[0].isfinite(), usual[0].isfinite())
+            if (apart := distance(other[0], usual[0].double()) if finite else math.inf) > furthest:
                 judged, chosen, furthest = other, launcher.chosen, apart
         launcher.chosen = chosen
         return judged
@@ -198,7 +202,8 @@ class Function(Backend):
             self._refuses[plain] = False
             try:
                 if not self.unsupported(plain) and plain.scores <= self.max_scores:
-                    self._bench.output(self._found, plain, self._bench.problem(plain))
+                    bench = self._bench()
+                    bench.output(self._found, plain, bench.problem(plain))
             except Failed:
                 self._refuses[plain] = True
         return self._refuses[plain]

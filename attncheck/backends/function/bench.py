@@ -68,7 +68,6 @@ class Bench:
     binding: Binding
     device: torch.device
     launcher: Launcher
-    calls: int = 0
     _problems: dict[Case, Problem] = dataclasses.field(default_factory=dict)
 
     def problem(self, case: Case, *, quiet: bool = True) -> Problem:
@@ -89,7 +88,6 @@ class Bench:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        self.calls += 1
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -127,9 +125,8 @@ def truth(problem: Problem, **changes: Any) -> Tensor:
 
 
 def distance(got: Tensor, true: Tensor) -> float:
-    """The relative error; large but finite for NaN, so that answers can be ranked."""
-    error = (got.detach().to(true) - true).nan_to_num(1e3, 1e3, 1e3)
-    return float(error.norm() / true.norm())
+    """The relative error. What is not finite counts as zero, so that a few NaN do not hide the convention."""
+    return float((got.detach().to(true).nan_to_num(0, 0, 0) - true).norm() / true.norm())
 
 
 def closest(distances: Mapping[str, float]) -> str:

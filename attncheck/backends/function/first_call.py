@@ -1,6 +1,7 @@
 """Finds a call that the function accepts, and with it the layouts of its inputs and its output."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attncheck.backends.function import layouts, support
-from attncheck.backends.function.bench import FITS, Bench, Failed, distance, tensors_in, truth
+from attncheck.backends.function.bench import FITS, Bench, Failed, closest, distance, tensors_in, truth
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
@@ -151,13 +152,15 @@ class Search:
             self.errors.append((case, form[0], ValueError(f"it returned {shapes}, which is no output for this input")))
             return None
         truths = {"no": truth(problem, causal="none"), "yes": truth(problem, causal="bottom_right")}
-        # An ignored flag must not hide the layout; it is a convention only where there is no flag.
-        ranked = [
-            (distance(out, true), changes, is_causal) for changes, out in readings for is_causal, true in truths.items()
-        ]
-        least, changes, is_causal = min(ranked, key=lambda entry: entry[0])
-        if "causal" not in self.binding and "always_causal" not in conventions.known:
-            changes = changes | {"always_causal": is_causal}
+        # An ignored flag must not hide the layout. Both errors are in one unit, so that they can be compared.
+        unit = truths["no"].norm() / truths["yes"].norm()
+        least, changes = math.inf, {}
+        for reading, out in readings:
+            apart = {"no": distance(out, truths["no"]), "yes": distance(out, truths["yes"]) / float(unit)}
+            is_causal = closest(apart)
+            if (found := distance(out, truths[is_causal])) < least:
+                free = "causal" not in self.binding and "always_causal" not in conventions.known
+                least, changes = found, reading | ({"always_causal": is_causal} if free else {})
         conventions |= changes
         always = conventions["always_causal"] == "yes"
         return Found(case.replace(causal="bottom_right") if always else case, conventions, least)

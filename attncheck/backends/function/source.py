@@ -1,6 +1,7 @@
 """Writes the call of a bare function as Python source. The same text is run, and printed in reproducers."""
 
 import ast
+import re
 from collections.abc import Collection
 from dataclasses import fields
 from inspect import Parameter
@@ -254,6 +255,6 @@ def _constant(binding: Binding, slot: Slot) -> str:
 def define(name: str, lines: list[str], *extra: str) -> tuple[str, list[str]]:
     """A function with these lines, and the fields of `Call` that it takes before `extra`."""
     body = "\n".join(f"    {line}" for line in lines)
-    read = {node.id for node in ast.walk(ast.parse(f"def f():\n{body}")) if isinstance(node, ast.Name)}
+    read = set(re.findall(r"(?<![\w.'])\w+\b(?!=)", body))  # neither attributes, strings nor keywords
     taken = [field for field in _FIELDS if field in read]
     return f"def {name}({', '.join([*taken, *extra])}):\n{body}\n", taken

@@ -31,12 +31,12 @@ class Target:
 
 
 def resolve(named: Any, label: str) -> Target:
-    if not callable(named):
-        raise UsageError(f"{label} is a {type(named).__name__}, not a function")
     layers = list(_layers(named))
     core = layers[-1]
     if any(type(layer).__module__.startswith("triton.runtime") for layer in layers):
         raise UsageError(f"{label} is a Triton kernel; name the Python function that launches it")
+    if not callable(named):
+        raise UsageError(f"{label} is not a function: its type is {type(named).__name__}")
     declared = (getattr(each, ATTRIBUTE, None) for each in (*layers, getattr(core, "__self__", None)))
     declaration = next((each for each in declared if isinstance(each, Declaration)), None)
 

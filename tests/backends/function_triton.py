@@ -1,0 +1,52 @@
+"""A Triton kernel in the manner of the tutorials: whole tiles only, unchecked, behind an autotuner."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.autotune([triton.Config({"BLOCK": 128}), triton.Config({"BLOCK": 64})], key=["length"])
+@triton.jit
+def tiles(Q, K, V, Out, scale, length, CAUSAL: tl.constexpr, BAD: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    rows, dims = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DIM)
+    head = tl.program_id(1) * length * DIM
+    q = tl.load(Q + head + rows[:, None] * DIM + dims[None, :])
+    top, total = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
+    acc = tl.zeros([BLOCK, DIM], tl.float32)
+    for start in range(0, length, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        at = head + keys[:, None] * DIM + dims[None, :]
+        scores = tl.dot(q, tl.trans(tl.load(K + at)), input_precision="ieee") * scale
+        if CAUSAL:
+            scores = tl.where(keys[None, :] <= rows[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        p, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        if BLOCK != BAD:
+            acc *= shrink[:, None]
+        acc += tl.dot(p.to(q.dtype), tl.load(V + at), input_precision="ieee")
+        top, total = new_top, total * shrink + tl.sum(p, 1)
+    tl.store(Out + head + rows[:, None] * DIM + dims[None, :], (acc / total[:, None]).to(q.dtype))
+
+
+def launch(q, k, v, causal, scale, bad=0):
+    """The config whose tile size is `bad` forgets to rescale its accumulator."""
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    assert q.shape == k.shape == v.shape
+    out, length = torch.empty_like(q), q.shape[2]
+
+    def grid(meta):
+        return triton.cdiv(length, meta["BLOCK"]), q.shape[0] * q.shape[1]
+
+    tiles[grid](q, k, v, out, scale, length, causal, bad, q.shape[3])
+    return out
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, causal, sm_scale):
+        return launch(q, k, v, causal, sm_scale)
+
+
+def sequence_first(q, k, v):
+    """Takes (B, S, H, D), and gives no hint of it."""
+    return launch(*(x.transpose(1, 2) for x in (q, k, v)), False, q.shape[-1] ** -0.5).transpose(1, 2)
