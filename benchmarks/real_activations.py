@@ -149,9 +149,7 @@ def main():
                                 save_call(args.keep / f"{label}.safetensors", found.expected.problem, found.got)
 
     print(f"{args.model}, {args.tokens} tokens, {args.device}, torch {torch.__version__}\n")
-    print(
-        "| Dtype | Attention | Judged runs | False alarms | Passes that prove nothing | Worst σ |\n|---|---|---|---|---|---|"
-    )
+    print("| Dtype | Attention | Judged runs | False alarms | Empty passes | Worst σ |\n|---|---|---|---|---|---|")
     for (dtype, variant), rows in findings.items():
         oks, sigmas, warned = zip(*rows, strict=True)
         print(f"| {dtype} | {variant} | {len(rows)} | {oks.count(False)} | {sum(warned)} | {max(sigmas):.2f} |")

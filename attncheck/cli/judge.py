@@ -7,8 +7,21 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from attncheck.cli import options
+
+
+class JudgeCommand(TyperCommand):
+    """Lets `--causal` stand alone for `--causal true`: typer has no options whose value is optional."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        following = [*args[1:], "--"]
+        words = [
+            "--causal=true" if word == "--causal" and (after.startswith("-") or os.path.exists(after)) else word
+            for word, after in zip(args, following, strict=False)
+        ]
+        return super().parse_args(ctx, words)
 
 
 def _tensor(what: str, *names: str) -> Any:

@@ -56,7 +56,8 @@ def _tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.is_nested or value.layout != torch.strided or value.is_meta:
             raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
-        return value.detach()
+        # The baseline's gradients come from autograd, which refuses tensors made in inference mode.
+        return value.clone() if value.is_inference() and not torch.is_inference_mode_enabled() else value.detach()
     if not isinstance(value, str | Mapping):
         try:
             return from_array(np.asarray(value))

@@ -86,6 +86,7 @@ def assert_attention_close(
         warnings.warn(f"assert_attention_close: {warning}", stacklevel=2)
 
 
+@torch.inference_mode(False)
 def _judge(arguments: dict[str, Any]) -> Finding:
     if (descales := arguments.pop("descales")) is not None:
         if not isinstance(descales, tuple | list) or len(descales) != len(DESCALES):

@@ -1,5 +1,6 @@
 """`attncheck judge`: one call with one or more outputs, or a folder of calls."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -77,6 +78,8 @@ class _Session:
         self.request, self.show = request, show
         self.options, self.device = read_arguments(request.options), _device(request.device)
         self.backends: dict[str, Backend] = {}
+        if request.backends and self.device.type == "cpu":  # a GPU's driver can be there and torch not use it
+            os.environ.setdefault("TRITON_INTERPRET", "1")
         for spec in request.backends:
             try:
                 self.backends[spec.name] = load_backend(spec, self.device)
@@ -172,7 +175,7 @@ def _all_conform(findings: list[Finding]) -> bool:
 
 def _summary(finding: Finding, label: str) -> str:
     sigmas = [m.sigmas for m in finding.verdict.measurements.values() if m.sigmas is not None]
-    text = finding.verdict.reason or (f"worst {figure(max(sigmas))}σ" if sigmas and not finding.empty else "")
+    text = finding.verdict.reason or (f"worst {figure(max(sigmas))} sigma" if sigmas and not finding.empty else "")
     remarks = [remark for kind, remark in finding.lines if finding.ok and kind in ("reason", "note")]
     return one_line(f"{finding.status}  {label}  {'; '.join(filter(None, (text, *remarks, *finding.warnings)))}")
 

@@ -32,7 +32,8 @@ def conclusion(findings: Sequence[Finding]) -> str:
 
 
 def _names(findings: Sequence[Finding]) -> str:
-    return " and ".join(finding.name for finding in findings)
+    *others, last = (finding.name for finding in findings)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _all(findings: Sequence[Finding]) -> str:

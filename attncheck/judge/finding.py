@@ -1,5 +1,6 @@
 """The verdict on one output of a user's call, in words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +19,7 @@ from attncheck.judge.mistakes import rereadings, try_reading
 from attncheck.judge.reading import Reading
 from attncheck.precision import Precision
 from attncheck.report.failure import Line, as_text, measured
-from attncheck.report.text import count, one_line
+from attncheck.report.text import count, figure, one_line
 from attncheck.tolerance import Rule, Verdict
 
 # The diagnosis's causes on which two right libraries can differ.
@@ -80,7 +81,7 @@ class Judge:
         fitted = self._fitted[key]
         got, expected = fitted.judged_part(got), fitted.expected
         verdict = self.rule.judge(got, expected, self.precision)
-        finding = Finding(name, verdict, _figures(verdict), got, expected, warnings=list(doubts(self.problem)))
+        finding = Finding(name, verdict, list(_figures(verdict)), got, expected, warnings=list(doubts(self.problem)))
         if verdict.ok:
             self._weigh(finding, expected)
         elif self.explains:
@@ -134,18 +135,16 @@ class Judge:
         return bool(dead.any()) and self.rule.passes("out", got.out.masked_fill(dead, 0), expected, self.precision)
 
 
-def _figures(verdict: Verdict) -> list[Line]:
-    """Each tensor's figures; for a wrong one, the test that it failed comes first."""
-    lines = []
-    for name, measurement in verdict.measurements.items():
-        if measurement.ok and measurement.sigmas is None:
-            continue
-        reason = verdict.failures.get(name, "")
-        # The figures say as much as the budget's own reason does.
-        reason = "" if "rounding budget" in reason else reason
-        text = "; ".join(filter(None, (reason, measured(measurement))))
-        lines.append((name, text if verdict.ok or not measurement.ok else f"conforms: {text}"))
-    return lines
+def _figures(verdict: Verdict) -> Iterator[Line]:
+    for name, m in verdict.measurements.items():
+        if not m.ok and m.sigmas is None:
+            yield name, verdict.failures[name]
+        elif not m.ok:  # the figures say all that the budget's own reason does
+            reason = verdict.failures[name]
+            yield name, measured(m) if "rounding budget" in reason else f"{reason}; {measured(m)}"
+        elif m.sigmas is not None:
+            ratio = "" if m.max_ratio is None else f", {figure(m.max_ratio)}x PyTorch's"
+            yield name, f"conforms: largest error {m.max_error:.3g}{ratio}; worst element {figure(m.sigmas)} sigma"
 
 
 def describe(problem: Problem) -> str:

@@ -104,7 +104,7 @@ def _counts(given: Arguments, q: Tensor, k: Tensor) -> Iterator[str]:
     if "cu_seqlens_q" in given and not ({"cu_seqlens_k", "page_table", "kv_lens"} & set(given)) and k.shape[0] == 1:
         yield "cu_seqlens_q needs cu_seqlens_k; where queries and keys are the same tokens, pass it for both"
         return
-    counts = {name: len(given[name]) - 1 for name in ("cu_seqlens_q", "cu_seqlens_k") if name in given}
+    counts: dict[str, int] = {name: len(given[name]) - 1 for name in ("cu_seqlens_q", "cu_seqlens_k") if name in given}
     counts |= {name: len(given[name]) for name in ("q_lens", "kv_lens", "page_table") if name in given}
     if "cu_seqlens_q" not in given:
         counts["q"] = q.shape[0]

@@ -35,7 +35,7 @@ def read(given: Arguments, *, outputs: bool = True) -> Reading:
         if set("qkv") <= set(given):
             fits = [other for other in _layouts(given) if try_reading(given | other.changes, outputs=outputs)]
             # Only the simplest are offered.
-            fits = [other for other in fits if len(other.changes) == len(fits[0].changes)][:2]
+            fits = [other for other in fits if len(other.changes) == len(fits[0].changes)]
             if fits:
                 raise UsageError(f"{error}\nThe shapes fit {'; or '.join(map(str, fits))}") from None
         raise

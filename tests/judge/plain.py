@@ -6,10 +6,10 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from attncheck.cli.judge import judge
+from attncheck.cli.judge import JudgeCommand, judge
 
 _app = typer.Typer()
-_app.command()(judge)
+_app.command(cls=JudgeCommand)(judge)
 
 
 def cli(*words):

@@ -113,6 +113,13 @@ def test_lse_and_gradients_are_each_judged():
             assert_attention_close(attend(q, k, v), q, k, v, **results | {name: spoiled(results[name])})
 
 
+def test_gradients_are_judged_in_inference_mode():
+    q, k, v = qkv(heads=1, kv_heads=1, dtype=torch.float32)
+    grads = gradients(q, k, v, normal(*q.shape, dtype=q.dtype, seed=9))
+    with torch.inference_mode():
+        check(attend(q, k, v), q.clone(), k.clone(), v.clone(), **grads)
+
+
 def test_score_options():
     q, k, v = qkv(dtype=torch.float32)
     slopes, sinks, distance = torch.tensor([0.5, 0.25, 0.1, 0.05]), torch.arange(4.0), torch.arange(24)

@@ -44,7 +44,7 @@ def test_each_format_with_other_names_and_stored_options(call, tmp_path):
 def test_tensors_in_files_of_their_own(call, tmp_path):
     for name, x in call.items():
         np.save(tmp_path / f"{name}.npy", x.transpose(1, 2).numpy())
-    options = ("--layout", "bhsd", "--causal", "true", "--scale", 0.5)
+    options = ("--layout", "bhsd", "--causal", "--scale", 0.5)
     assert cli(tmp_path, *options)[0] == 0
     both = saved(tmp_path, {"mine": call["out"].transpose(1, 2), "other": torch.zeros(1)})
     files = [word for name in "qkv" for word in (f"--{name}", tmp_path / f"{name}.npy")]
@@ -66,6 +66,12 @@ def test_tensors_in_files_of_their_own(call, tmp_path):
 def test_two_outputs(call, tmp_path, other, status, told):
     result = cli(saved(tmp_path, call | {"out2": other(call), "causal": True, "scale": 0.5}))
     assert result[0] == status and told in result[1]
+
+
+def test_two_outputs_in_two_files(call, tmp_path):
+    good, bad = saved(tmp_path, call["out"], "good.pt"), saved(tmp_path, spoiled(call["out"]), "bad.pt")
+    status, text = cli("--causal", saved(tmp_path, call), "--scale", 0.5, "--output", bad, "--output", good)
+    assert status == 1 and f"{bad} is wrong; {good} conforms" in text
 
 
 def test_two_outputs_that_agree_against_the_options(call, tmp_path):
