@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from attncheck.report.model import Environment
 from attncheck.run.protocol import Setup
@@ -21,22 +21,80 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Crew:
-    """`stations` holds at least one. The first describes the backends, while the others start."""
+def worthwhile_workers(cases: int) -> int:
+    return -(-cases // _CASES_PER_WORKER) or 1
 
-    def __init__(self) -> None:
+
+def default_workers(cases: int) -> int:
+    return min(cores(), _MAX_DEFAULT_WORKERS, worthwhile_workers(cases))
+
+
+class Seat(NamedTuple):
+    """Which of the crews that share this machine, such as pytest-xdist's, a crew is."""
+
+    number: int = 0
+    crews: int = 1
+
+
+class Vanished(Exception):
+    """A remote station was lost before it finished its item, and the item is to be done again."""
+
+
+class _Queues(Generic[T]):
+    """Each station starts on a stretch of its own, so that neighbours share compiled kernels, then helps others."""
+
+    def __init__(self, items: Sequence[T], count: int) -> None:
+        self._queues = [deque(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)]
+        self._unfinished, self._changed = len(items), threading.Condition()
+
+    @property
+    def open(self) -> bool:
+        return self._unfinished > 0
+
+    def serve_one(self, index: int, work: Callable[[T], None]) -> None:
+        """Waits while the last items are under way elsewhere, since one of them may come back."""
+        own = self._queues[index]
+        with self._changed:
+            self._changed.wait_for(lambda: not self.open or any(self._queues))
+            if not self.open:
+                return
+            if not own:  # take over the far half of the longest queue
+                longest = max(self._queues, key=len)
+                own.extendleft([longest.pop() for _ in range(-(-len(longest) // 2))])
+            item = own.popleft()
+        try:
+            work(item)
+            again = []
+        except Vanished:
+            again = [item]
+        with self._changed:
+            own.extendleft(again)
+            self._unfinished -= not again
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._unfinished = 0
+            self._changed.notify_all()
+
+
+class Crew:
+    """Once started, `stations` holds at least one."""
+
+    def __init__(self, seat: Seat | None = None) -> None:
         self.stations: list[Station] = []
         self.environment = Environment()
+        self.first_gpu = 0
+        self._seat = seat or Seat()
 
     def start(self, setup: Setup, workers: int, cases: int) -> None:
         """`workers` 0 chooses from the hardware and the number of cases."""
         backend, health = next(iter(setup.specs)), Health()
-        worthwhile = -(-cases // _CASES_PER_WORKER) or 1
-        count = workers or min(cores(), _MAX_DEFAULT_WORKERS, worthwhile)
-        threads = max(cores() // count, 1)
+        count = workers or default_workers(cases)
         chosen_gpu = int(setup.device[5:]) if setup.device.startswith("cuda:") else None
 
         def add(gpu: int | None) -> None:
+            threads = max(cores() // (count * self._seat.crews), 1)
             self.stations.append(Station(setup, worker_env(gpu, threads), health))
             self.stations[-1].start(backend)
 
@@ -47,41 +105,40 @@ class Crew:
                 add(chosen_gpu)
         self.environment, gpus = self.stations[0].environment(backend)
         if gpus > 1 and not workers:
-            count = min(max(min(cores(), gpus * _MAX_DEFAULT_WORKERS), gpus), worthwhile)
-            threads = max(cores() // count, 1)
+            count = min(max(min(cores(), gpus * _MAX_DEFAULT_WORKERS), gpus), worthwhile_workers(cases))
+        self.first_gpu = self._seat.number * count % max(gpus, 1)
+        if self.first_gpu:  # the first worker is on GPU 0, which belongs to another seat
+            self.stations.pop(0).close()
         for index in range(len(self.stations), count):
-            add(index % gpus if gpus > 1 else chosen_gpu)
+            add((self.first_gpu + index) % gpus if gpus > 1 else chosen_gpu)
 
     def share(self, setup: Setup) -> None:
         """Tells every station what the backends' probes found."""
         for station in self.stations:
             station.setup = setup
 
+    def ready(self, station: Station) -> bool:
+        """Whether the station can take an item now. It is asked again and again, so it may wait a moment."""
+        return True
+
     def each(self, items: Sequence[T], work: Callable[[Station, T], None]) -> None:
-        """Each station starts on a stretch of its own, so that neighbours share compiled kernels, then helps others."""
-        count = len(self.stations)
-        queues = [deque(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)]
-        lock = threading.Lock()
+        """Has one station or another do the work on every item. The first exception stops them all."""
+        queues = _Queues(items, len(self.stations))
 
-        def serve(station: Station, own: deque[T]) -> None:
-            while True:
-                with lock:
-                    if not own:  # take over the far half of the longest queue
-                        longest = max(queues, key=len)
-                        own.extendleft([longest.pop() for _ in range(-(-len(longest) // 2))])
-                    if not own:
-                        return
-                    item = own.popleft()
-                work(station, item)
+        def serve(index: int, station: Station) -> None:
+            while queues.open:
+                if self.ready(station):
+                    queues.serve_one(index, lambda item: work(station, item))
 
-        with ThreadPoolExecutor(count, "attncheck-station") as pool:
+        with ThreadPoolExecutor(len(self.stations), "attncheck-station") as pool:
             try:
-                futures = [pool.submit(serve, *pair) for pair in zip(self.stations, queues, strict=True)]
+                futures = [pool.submit(serve, *pair) for pair in enumerate(self.stations)]
                 finished, _ = wait(futures, return_when=FIRST_EXCEPTION)
                 errors = [error for future in finished if (error := future.exception())]
                 if errors:
                     raise min(errors, key=lambda error: isinstance(error, Stopped))
             except BaseException:
+                queues.close()
                 self.stop()
                 raise
 

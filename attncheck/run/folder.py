@@ -37,9 +37,9 @@ def default_folder(config: str, *, resume: bool) -> Path:
     return folder
 
 
-def fingerprint(run: RunInfo, environment: Environment, info: BackendInfo, autotune: str) -> str:
+def fingerprint(run: RunInfo, environment: Environment, info: BackendInfo, autotune: str, sources: str) -> str:
     """Everything on which a backend's results depend. Which of the suite's cases are run is not part of it."""
-    setup = (run.suite_hash, run.rule, run.assume, run.args, autotune, environment, info)
+    setup = (run.suite_hash, run.rule, run.assume, run.args, autotune, environment, info, sources)
     return hashlib.sha256(msgspec.json.encode(setup, order="sorted")).hexdigest()
 
 

@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -18,8 +18,9 @@ from attncheck.config import Suite, Work, load_suite
 from attncheck.errors import UsageError
 from attncheck.report.known import KnownFault, load_known, shipped_known_path
 from attncheck.report.merge import shard_of
-from attncheck.report.model import Report
+from attncheck.report.model import Report, Result
 from attncheck.report.store import load_report
+from attncheck.run import shipping
 from attncheck.run.protocol import Job, Task
 from attncheck.run.settings import Settings, read_literal
 
@@ -34,6 +35,7 @@ class Plan:
     named: bool  # whether the backends were asked for, rather than being all that are available
     known: list[KnownFault]
     baseline: Report | None
+    _earlier: dict[str, dict[str, list[Result]]] = field(default_factory=dict, init=False)
 
     @property
     def rule(self) -> str:
@@ -41,11 +43,11 @@ class Plan:
 
     @property
     def assume(self) -> str:
-        return _both(self.suite.assume, self.settings.assume)
+        return both(self.suite.assume, self.settings.assume)
 
     @cached_property
     def select(self) -> Selector:
-        return Selector(_both(self.suite.select.text, self.settings.select))
+        return Selector(both(self.suite.select.text, self.settings.select))
 
     @cached_property
     def whole(self) -> Cases:
@@ -69,6 +71,12 @@ class Plan:
             digest.update(f"{case.id} {work}\n".encode())
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def case_files(self) -> set[str]:
+        """The predicates and tensor files that the cases name."""
+        replayed = (case for spec in self.specs for case in self.replayed(spec.name))
+        return shipping.references((), [*self.whole, *replayed])
+
     def narrowed(self, cases: Cases) -> Cases:
         """What `select`, `shard` and `checks` leave of some cases."""
         shard, wanted = self.settings.shard, read_checks(self.settings.checks)
@@ -78,17 +86,22 @@ class Plan:
                 kept[case] = Work(checks_for(case, wanted), work.rationed) if wanted else work
         return {case: work for case, work in kept.items() if work.checks}
 
+    def earlier(self, backend: str) -> Mapping[str, list[Result]]:
+        """The baseline's results for a backend, by case id and under the backend's present name."""
+        if self.baseline and backend not in self._earlier:
+            name, by_case = _baseline_name(self.baseline, backend, len(self.specs)), defaultdict(list)
+            for result in (result for result in self.baseline.results if result.backend == name):
+                by_case[result.case].append(result if name == backend else replace(result, backend=backend))
+            self._earlier[backend] = dict(by_case)
+        return self._earlier.get(backend, {})
+
     def replayed(self, backend: str) -> Cases:
         """The baseline's cases for a backend. What the baseline skipped stays rationed."""
-        if self.baseline is None:
-            return {}
-        name = _baseline_name(self.baseline, backend, len(self.specs))
-        checks, ran = defaultdict(list), set()
-        for result in (result for result in self.baseline.results if result.backend == name):
-            checks[result.case].append(result.check)
-            if result.status != "skipped":
-                ran.add(result.case)
-        return self.narrowed({Case.parse(id): Work(read_checks(names), id not in ran) for id, names in checks.items()})
+        cases = {
+            Case.parse(id): Work(read_checks(r.check for r in results), all(r.status == "skipped" for r in results))
+            for id, results in self.earlier(backend).items()
+        }
+        return self.narrowed(cases)
 
     def cases_of(self, backend: str, top_up: Cases) -> Cases:
         cases = {**self.narrowed(top_up), **self.core}
@@ -98,7 +111,7 @@ class Plan:
         return cases
 
 
-def _both(first: str, second: str) -> str:
+def both(first: str, second: str) -> str:
     """The selector that holds where both do."""
     ours, theirs = ([part for part in Selector(text).text.split(";") if part.strip()] for text in (first, second))
     return ";".join(f"{a},{b}" for a in ours for b in theirs) or first or second

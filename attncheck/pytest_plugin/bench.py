@@ -1,0 +1,81 @@
+"""Runs one suite's cases for one pytest process, in worker processes of its own."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from attncheck.cases import Case
+from attncheck.config import Work
+from attncheck.report.model import BackendInfo, Environment, Report, Result
+from attncheck.run.crew import Crew, Seat
+from attncheck.run.plan import Cases, Plan, make_tasks
+from attncheck.run.session import held_to, investigate, require_available, setup_of, start_crew
+from attncheck.run.settings import Settings
+
+_LARGE = 2**27  # scores or elements: 1 GiB in float64
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What the process that writes the report needs to know of a suite before its first result."""
+
+    settings: Settings
+    environment: Environment
+    infos: dict[str, BackendInfo]
+    items: int  # collected, before any were deselected
+
+
+class Bench:
+    """`shared` is a folder that all of xdist's workers see."""
+
+    def __init__(self, plan: Plan, seat: Seat, shared: Path | None = None) -> None:
+        self.plan, self.crew, self._shared = plan, Crew(seat), shared
+        self.infos: dict[str, BackendInfo] = {}
+        self.broken = False  # a `UsageError` has been reported, and would be again
+
+    def start(self) -> None:
+        if not self.infos:
+            infos = start_crew(self.crew, self.plan)
+            require_available(self.plan, infos)
+            self.infos = infos
+
+    def run(self, backend: str, cases: Cases) -> list[Result]:
+        results: list[Result] = []
+        for task in make_tasks({backend: cases}, self.plan.specs):
+            with self._room_for(task.jobs[0].case):
+                self.crew.stations[0].run(task, results.append)
+        return results
+
+    def top_up(self, backend: str) -> Cases:
+        """The work that the backend gets beyond what could be known at collection."""
+        collected = self.plan.cases_of(backend, {})
+        extra = {}
+        for case, work in self.plan.cases_of(backend, self.crew.stations[0].top_up(backend, self.plan.whole)).items():
+            done = collected[case].checks if case in collected else ()
+            if checks := tuple(check for check in work.checks if check not in done):
+                extra[case] = Work(checks, work.rationed)
+        return extra
+
+    @contextmanager
+    def _room_for(self, case: Case) -> Iterator[None]:
+        """Workers that share a device run large cases one at a time."""
+        if self._shared is None or max(case.scores, case.elements) < _LARGE or not self._shared.is_dir():
+            yield
+            return
+        with (self._shared / f"attncheck-device-{self.crew.first_gpu}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def investigate(self, report: Report) -> Report:
+        """xdist's controller has run nothing, and starts a worker only now."""
+        if not self.crew.stations:
+            infos = {info.name: info for info in report.backends}
+            self.crew.start(setup_of(self.plan, held_to(self.plan.specs, infos)), 1, 1)
+        return investigate(self.crew, self.plan, report)
+
+    def rest(self) -> None:
+        """Ends the workers. Later work starts new ones."""
+        self.crew.close()
+        self.crew.revive()

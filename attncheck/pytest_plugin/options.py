@@ -1,0 +1,133 @@
+"""From pytest's options, ini settings and markers to the settings of a run."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from attncheck.api import _by_value
+from attncheck.cases import Case, Selector
+from attncheck.config import load_suite
+from attncheck.errors import UsageError
+from attncheck.files import as_list
+from attncheck.pytest_plugin import OPTIONS, Declaration
+from attncheck.report.text import visible
+from attncheck.run.crew import Seat
+from attncheck.run.plan import both
+from attncheck.run.settings import Settings
+
+_PATHS = ("known", "baseline", "out")
+
+
+@contextmanager
+def reported_as(kind: type[Exception]) -> Iterator[None]:
+    """Has pytest print a `UsageError` without a traceback."""
+    try:
+        yield
+    except UsageError as error:
+        raise kind(f"attncheck: {visible(str(error))}") from None
+
+
+def _anchored(name: str, value: Any, folder: Path) -> Any:
+    """A path written in a file is relative to that file. It stays relative, since case ids may come to hold it."""
+    if isinstance(value, list | tuple):
+        return [_anchored(name, each, folder) for each in value]
+    if not value or not isinstance(value, str | os.PathLike):
+        return value
+    text = os.path.expanduser(value)
+    is_path = (
+        name in _PATHS or (name == "backend" and ".py:" in text) or (name == "config" and (folder / text).is_file())
+    )
+    return os.path.relpath(folder / text) if is_path and not os.path.isabs(text) else text
+
+
+def option(config: pytest.Config, name: str) -> Any:
+    """The command line's value, or else the ini file's."""
+    folder = config.inipath.parent if config.inipath else config.rootpath
+    return config.getoption(f"attncheck_{name}") or _anchored(name, config.getini(f"attncheck_{name}"), folder)
+
+
+def seat_of(config: pytest.Config) -> Seat:
+    worker = getattr(config, "workerinput", None)
+    return Seat(int(re.sub(r"\D", "", worker["workerid"]) or 0), worker["workercount"]) if worker else Seat(0, 1)
+
+
+def _holds_suites(path: Path) -> bool:
+    """Whether this is the folder of a run in which every suite came from a test file."""
+    return not any(path.glob("report.json*")) and any(path.glob("*/report.json*"))
+
+
+def _seconds(given: Mapping[str, Any], name: str) -> float:
+    try:
+        return float(given[name] or getattr(Settings, name))
+    except ValueError:
+        raise UsageError(f"{name} takes a number of seconds, got {given[name]!r}") from None
+
+
+def _settings(given: Mapping[str, Any], **more: Any) -> Settings:
+    return Settings(
+        config=given["config"] or None,
+        backends=given["backend"],
+        device=given["device"] or "auto",
+        select=given["select"],
+        assume=given["assume"],
+        rule=given["rule"],
+        timeout=_seconds(given, "timeout"),
+        diagnosis_seconds=_seconds(given, "diagnosis_seconds"),
+        known=[Path(path).absolute() for path in given["known"]],
+        baseline=Path(given["baseline"]).absolute() if given["baseline"] else None,
+        out=Path(given["out"]).absolute() if given["out"] else None,
+        workers=1,
+        **more,
+    )
+
+
+def configured_settings(config: pytest.Config) -> Settings | None:
+    """Of the suite that the options ask for. An ini file's suite stays out of a run of chosen files or tests."""
+    given = {name: option(config, name) for name in OPTIONS}
+    if not (given["config"] or given["backend"]) and _holds_suites(Path(given["baseline"])):
+        return None
+    typed = any(config.getoption(f"attncheck_{name}") for name in OPTIONS)
+    chosen = config.args_source == pytest.Config.ArgsSource.ARGS
+    if chosen and not typed and not any(Path(arg).resolve() == config.rootpath.resolve() for arg in config.args):
+        return None
+    return _settings(given)
+
+
+def declared_settings(config: pytest.Config, declaration: Declaration, file: Path, key: str) -> Settings:
+    """The options narrow a test file's suite, and give it a folder of its own within theirs."""
+    given = {name: option(config, name) for name in OPTIONS}
+    own = {name: _anchored(name, value, file.parent) for name, value in declaration.options.items()}
+    backends = _anchored("backend", declaration.backends, file.parent)
+    folder = re.sub(r"[^\w.-]+", "-", key.replace(".py::", "."))
+    earlier = Path(given["baseline"], folder) if given["baseline"] else None
+    merged = {
+        "config": own["config"],
+        "backend": [each if isinstance(each, str) else _by_value(each) for each in backends],
+        "select": both(own["select"], given["select"]),
+        "assume": both(own["assume"], given["assume"]),
+        "rule": given["rule"] or own["rule"],
+        "known": [*as_list(own["known"]), *given["known"]],
+        "baseline": earlier if earlier and earlier.exists() else own["baseline"],
+        "out": given["out"] and Path(given["out"], folder),
+    }
+    return _settings(given | merged, checks=as_list(own["checks"]), args=own["args"] or {})
+
+
+def marked_cases(metafunc: pytest.Metafunc) -> list[Case]:
+    """Cases with dropout are left out: without the kernel's own mask they have no reference."""
+
+    def cases(config: Any = "quick", *, select: str = "") -> list[Case]:
+        suite = load_suite(_anchored("config", config, metafunc.definition.path.parent))
+        own = [case for case in filter(Selector(select).matches, suite.cases) if not case.dropout]
+        if not own:
+            raise UsageError(f"{suite.name} has no case without dropout that matches {select!r}")
+        return list(filter(Selector(option(metafunc.config, "select")).matches, own))
+
+    marker = metafunc.definition.get_closest_marker("attncheck")
+    with reported_as(pytest.Collector.CollectError):
+        return cases(*marker.args, **marker.kwargs) if marker else cases()

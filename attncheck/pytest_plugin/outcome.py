@@ -1,0 +1,54 @@
+"""What the results of one test item come to in pytest's terms."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from attncheck.report.diff import diff, entries
+from attncheck.report.failure import as_text, describe_failure
+from attncheck.report.known import apply_known
+from attncheck.report.model import FAULTS, PASSED, Report, Result
+from attncheck.report.text import one_line
+from attncheck.run.plan import Plan
+
+_MAX_REASON = 300  # characters, for a skip or an xfail
+
+Outcome = Literal["pass", "fail", "xfail", "skip"]
+
+
+def outcome_of(plan: Plan, report: Report) -> tuple[Outcome, str]:
+    """And its text. `report` holds one backend and the item's results. The worst of them decides."""
+    (info,), results = report.backends, apply_known(report, plan.known).results
+    failures = [result for result in results if result.status in FAULTS]
+    regressions: list[str] = []
+    if plan.baseline:
+        keys = {result.key for result in results}
+        earlier = (r for case in {r.case for r in results} for r in plan.earlier(info.name).get(case, ()))
+        old = replace(report, results=[result for result in earlier if result.key in keys])
+        changes = diff(old, replace(report, results=results))
+        failures = [change.new for change in changes.new_failures if change.new]
+        regressions = [
+            as_text(f"{e.label}  {e.backend}  {e.check}", [("case", e.case), ("change", e.detail)])
+            for e in entries(changes)
+            if e.label in ("LOST", "GREW")
+        ]
+    texts = [describe_failure(result, info, report.run, device=report.environment.device) for result in failures]
+    if texts := [*texts, *regressions, *_harness_faults(results)]:
+        return "fail", "\n\n".join(texts)
+    if expected := [result for result in results if result.status in (*FAULTS, "known")]:
+        return "xfail", _joined([r.known or f"also fails in the baseline: {r.reason}" for r in expected])
+    if any(result.status in PASSED for result in results):
+        return "pass", ""
+    return "skip", _joined([f"{result.status}: {result.reason}" for result in results])
+
+
+def _harness_faults(results: list[Result]) -> Iterator[str]:
+    for result in results:
+        if result.harness_fault:
+            heading = f"HARNESS  {result.backend}  {result.check}   a fault of attncheck itself"
+            yield as_text(heading, [("case", result.case), ("reason", one_line(result.reason))])
+
+
+def _joined(reasons: list[str]) -> str:
+    return one_line("; ".join(dict.fromkeys(reasons)), _MAX_REASON)

@@ -1,0 +1,125 @@
+"""The record of a run, from its first result to its reports. It is the same whoever runs the cases."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from datetime import UTC, datetime
+
+from attncheck.config import Work
+from attncheck.report.known import apply_known, matches_known, write_known
+from attncheck.report.model import FAULTS, BackendInfo, Environment, Report, Result, RunInfo
+from attncheck.report.store import Journal, write_report
+from attncheck.report.summary import finish
+from attncheck.run import folder, shipping
+from attncheck.run.plan import Cases, Plan
+
+
+class Observer:
+    """Told how a run gets on. Its methods may be called from any thread."""
+
+    def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
+        """`total` counts results, the reused ones included."""
+
+    def advanced(self, result: Result, *, fault: bool) -> None:
+        """`fault`: it is one, and is not a known one."""
+
+
+class Enough(Exception):
+    """`max_failures` was reached."""
+
+
+def run_info(plan: Plan) -> RunInfo:
+    return RunInfo(
+        config=plan.suite.name,
+        rule=plan.rule,
+        seed=plan.settings.seed,
+        select=plan.select.text,
+        assume=plan.assume,
+        args={name: repr(value) for name, value in plan.specs[0].args.items()},
+        suite_hash=plan.suite_hash,
+        shard=plan.settings.shard,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+class Ledger:
+    """`begin`, then `record` each result from any thread, then `conclude`."""
+
+    def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
+        self.plan, self.report = plan, Report(run=run_info(plan))
+        self._observer, self._started = observer or Observer(), time.monotonic()
+        self._infos: Mapping[str, BackendInfo] = {}
+        self._journal: Journal | None = None
+        self._stack, self._lock = ExitStack(), threading.Lock()
+        self._faults = 0
+
+    def begin(
+        self, environment: Environment, infos: Mapping[str, BackendInfo], cases: Mapping[str, Cases]
+    ) -> Mapping[str, Cases]:
+        """Prepares the folder. Returns what is left to run of each backend's cases."""
+        report, out = self.report, self.plan.settings.out
+        self._infos, report.environment, report.backends = infos, environment, list(infos.values())
+        if out:
+            marks = {name: self._fingerprint(name) for name in cases}
+            if self.plan.settings.resume:
+                earlier, stale = folder.reusable(out, marks)
+                report.warnings += [
+                    f"--resume reused nothing of {n}: its source or the setup has changed" for n in stale
+                ]
+                done = {result.key: result for result in earlier}
+                cases = {name: self._reuse(name, own, done) for name, own in cases.items()}
+            folder.begin(out, marks, report.results)
+            self._journal = self._stack.enter_context(Journal(out / folder.JOURNAL))
+        left, reused = sum(len(work.checks) for own in cases.values() for work in own.values()), len(report.results)
+        self._observer.started(environment, report.backends, left + reused, reused)
+        return cases
+
+    def _fingerprint(self, name: str) -> str:
+        """The worker's own hash misses what a kernel imports only when it is called, and the files in case ids."""
+        plan, report = self.plan, self.report
+        named = shipping.references([spec for spec in plan.specs if spec.name == name]) | plan.case_files
+        sources = shipping.digest(shipping.local_files(named))
+        return folder.fingerprint(report.run, report.environment, self._infos[name], plan.settings.autotune, sources)
+
+    def _reuse(self, name: str, cases: Cases, done: Mapping[tuple[str, str, str], Result]) -> Cases:
+        left = {}
+        for case, work in cases.items():
+            self.report.results += [done[key] for check in work.checks if (key := (name, case.id, check)) in done]
+            if checks := tuple(check for check in work.checks if (name, case.id, check) not in done):
+                left[case] = work if checks == work.checks else Work(checks, work.rationed)
+        return left
+
+    def record(self, result: Result) -> None:
+        plan, report = self.plan, self.report
+        with self._lock:
+            if 0 < plan.settings.max_failures <= self._faults:
+                raise Enough
+            if self._journal:
+                self._journal.append([result])
+            report.results.append(result)
+            fault = result.status in FAULTS and not matches_known(
+                plan.known, result, self._infos[result.backend], report.environment
+            )
+            self._faults += fault
+            self._observer.advanced(result, fault=fault)
+
+    def conclude(self, investigate: Callable[[Report], Report] | None) -> Report:
+        """Writes the reports. Ctrl-C cuts `investigate` short and loses no result."""
+        plan, report = self.plan, self.report
+        self.close()
+        if investigate:
+            try:
+                report = investigate(apply_known(report, plan.known))
+            except KeyboardInterrupt:
+                report.warnings.append("interrupted after the last case: failures were not shrunk")
+        report.run.seconds = round(time.monotonic() - self._started, 2)
+        report = finish(apply_known(report, plan.known))
+        if plan.settings.out:
+            write_report(report, plan.settings.out, baseline=plan.baseline)
+        if plan.settings.write_known:
+            write_known(report, plan.settings.write_known)
+        return report
+
+    def close(self) -> None:
+        self._stack.close()
