@@ -32,7 +32,7 @@ def _sequences(call: Call) -> dict[str, Any]:
 
 @functools.cache
 def _mods() -> dict[str, Any]:
-    """Functions that the library compiles into its kernel. Each reads a (B, H, Sq, Sk) tensor from `tensors`."""
+    """Functions that the library compiles into its kernel. `tensors` holds the mask first and the bias last."""
     import cutlass
     from cutlass import cute
     from flash_attn.cute.utils import scalar_to_ssa
@@ -41,7 +41,16 @@ def _mods() -> dict[str, Any]:
     def mask_mod(batch: Any, head: Any, query: Any, key: Any, lengths: Any, tensors: Any) -> Any:
         return scalar_to_ssa(tensors[0][batch[0], head[0], query[0], key[0]] != 0, cutlass.Boolean)
 
-    return {"mask": mask_mod}
+    @cute.jit
+    def score_mod(score: Any, batch: Any, head: Any, query: Any, key: Any, lengths: Any, tensors: Any) -> Any:
+        bias = cutlass.Float32(tensors[-1][batch[0], head[0], query[0], key[0]])
+        return score + scalar_to_ssa(bias, cutlass.Float32)
+
+    @cute.jit
+    def score_mod_bwd(grad: Any, score: Any, batch: Any, head: Any, query: Any, key: Any, lengths: Any, _: Any) -> Any:
+        return grad
+
+    return {"mask": {"mask_mod": mask_mod}, "bias": {"score_mod": score_mod, "score_mod_bwd": score_mod_bwd}}
 
 
 class FlashAttention4(Backend):
@@ -49,12 +58,13 @@ class FlashAttention4(Backend):
     dtypes: tuple[str, ...] = HALF
     features = (
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
-        *("bottom_right", "window", "mask", "scale", "softcap", "sinks", "descale", "splits"),
+        *("bottom_right", "window", "mask", "bias", "scale", "softcap", "sinks", "descale", "splits"),
     )
     limits = {  # noqa: RUF012
         "dim>256; v_dim>256; dim%8!=0; v_dim%8!=0": "dim is a multiple of 8, up to 256",
         "mask!=none,causal!=none; mask!=none,window!=none": "a mask_mod replaces the causal mask and the window",
-        "mask!=none,storage!=dense": "a mask_mod reads tensors only with dense storage",
+        "bias!=none,softcap>0": "softcap takes the place of a score_mod",
+        "mask!=none,storage!=dense; bias!=none,storage!=dense": "the adapter indexes a mask or bias only if dense",
         "splits>256": "takes up to 256 splits",
     }
     lse_limits: dict[str, str] = {}  # noqa: RUF012
@@ -88,17 +98,20 @@ class FlashAttention4(Backend):
         }
         if call.q_descale is not None:
             options["scales"] = self._library.TensorwiseScales(*descales(call))
-        if call.mask is not None:
-            mask = call.mask.view(torch.uint8).expand(call.q.shape[0], call.q.shape[2], call.q.shape[1], -1)
-            options |= {"mask_mod": _mods()["mask"], "aux_tensors": [mask]}
+        mask = None if call.mask is None else call.mask.view(torch.uint8)
+        for name, matrix in (("mask", mask), ("bias", call.bias)):
+            if matrix is not None:
+                options |= _mods()[name]
+                whole = matrix.expand(call.q.shape[0], call.q.shape[2], call.q.shape[1], -1)
+                options.setdefault("aux_tensors", []).append(whole)
         if call.case.storage == "dense":
             return Outputs(*self._library.flash_attn_func(call.q, call.k, call.v, **options))
         return Outputs(*self._library.flash_attn_varlen_func(call.q, call.k, call.v, **_sequences(call), **options))
 
     @torch.no_grad()
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
-        if call.case.storage != "dense" or call.sinks is not None or call.mask is not None:
-            raise Unsupported("its backward takes an LSE for dense input without sinks or a mask")
+        if call.case.storage != "dense" or any(x is not None for x in (call.sinks, call.mask, call.bias)):
+            raise Unsupported("its backward takes an LSE for dense input without sinks, mask or bias")
         left, right = _window(call.window)
         options = {"window_size_left": left, "window_size_right": right, "deterministic": call.case.deterministic}
         tensors = call.q, call.k, call.v, out, call.do, lse.contiguous()
@@ -113,7 +126,7 @@ class FlashAttention4(Backend):
         return Outputs(out, lse.mT)
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
-        if case.storage != "dense" or case.fp8 or case.mask != "none":
+        if case.storage != "dense" or case.fp8 or case.mask != "none" or case.bias != "none":
             return None
         return (
             "from flash_attn.cute import flash_attn_func\n"

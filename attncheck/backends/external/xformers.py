@@ -183,6 +183,9 @@ class SplitK(TritonLibrary, _Xformers):
 
     def load(self) -> None:
         _Xformers.load(self)
+        make_block_ptr = getattr(importlib.import_module("triton.language"), "make_block_ptr", None)
+        if make_block_ptr is None or "have been removed" in (make_block_ptr.__doc__ or ""):
+            raise Unsupported("needs a Triton that has block pointers: pip install triton==3.6.0")
         if self.interpreted:
             self.dtypes = ("fp16",)  # it refuses bf16 off a GPU
 

@@ -1,0 +1,91 @@
+"""The adapters against the real libraries that run on a CPU. Each test is skipped where its library is missing.
+
+A library is loaded in a process of its own, as in a run: this file is also that process's program.
+"""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from attncheck.backends.libraries import LIBRARIES
+
+SMALL = "dtype=fp16,q_len=17,kv_len=64,dim=32"
+GROUPED = "dtype=fp16,batch=2,q_len=5,kv_len=64,heads=4,kv_heads=2,dim=64"
+CAUSAL = f"{GROUPED},causal=bottom_right"
+ALL = "forward lse backward"
+
+# Backend to (case, checks, status). The failures are the libraries' own faults, which an adapter must not hide.
+EXPECTED = {
+    "jax-xla": [
+        ("dtype=bf16,batch=2,q_len=17,kv_len=33,heads=4,kv_heads=2,causal=top_left,window=7:0", ALL, "pass"),
+        ("batch=2,q_len=17,kv_len=33,heads=2,bias=1hqk,bias_grad=true,mask=rows,storage=padded", ALL, "pass"),
+    ],
+    "sage": [
+        (f"{GROUPED},scale=0.2", "forward", "pass"),
+        ("dtype=fp16,batch=2,q_len=70,kv_len=70,dim=64,causal=top_left,storage=packed", "forward", "pass"),
+        ("dtype=fp16,q_len=17,kv_len=70,dim=64", "forward", "fail"),  # padding keys take part
+        (GROUPED, "bounds", "fail"),  # overwrites K
+    ],
+    "aiter-mha": [(f"{CAUSAL},alibi=head,storage=packed", ALL, "pass"), (SMALL, "merge", "pass")],
+    "aiter-mha-v3": [
+        (f"{CAUSAL},storage=packed", ALL, "pass"),
+        ("dtype=e4m3,batch=2,q_len=17,kv_len=64,heads=2,descale=head", "forward lse", "pass"),
+        (f"{SMALL},causal=bottom_right,window=7:0", "forward", "pass"),
+        (f"{SMALL},causal=bottom_right,window=7:0", "backward", "fail"),  # ignores the window
+    ],
+    "aiter-decode": [(f"{CAUSAL},storage=paged", "forward lse", "pass")],
+    "aiter-unified": [(f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,alibi=head,sinks=true", "forward", "pass")],
+    "flash-attn-2-triton": [
+        (f"{CAUSAL},alibi=head,storage=packed", ALL, "pass"),
+        (f"{SMALL},window=7:0", "forward", "fail"),  # ignores the window
+        (f"{SMALL},softcap=2", "forward", "fail"),  # and softcap
+    ],
+    "flash-attn-2-triton-decode": [(f"{CAUSAL},storage=padded,lengths=full", "forward lse", "pass")],
+    "xformers-splitk": [
+        (f"{CAUSAL},storage=paged,page_size=64,cache=int4_g8", "forward lse", "pass"),
+        (f"{GROUPED},storage=gappy,cache=fp8,splits=2", "forward lse merge", "pass"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_verdicts_on_the_real_library(name):
+    entry = LIBRARIES[name]
+    if importlib.util.find_spec(entry.requires) is None:
+        pytest.skip(f"{entry.requires} is not installed: {entry.install}")
+    env = os.environ | {"TRITON_INTERPRET": "1", "FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"} | dict(entry.env)
+    child = subprocess.run([sys.executable, __file__, name], env=env, capture_output=True, text=True, check=False)
+    assert child.returncode == 0, child.stderr
+    result = json.loads(child.stdout.splitlines()[-1])
+    if isinstance(result, str):
+        pytest.skip(result)
+    assert result == []
+
+
+def surprises(name):
+    """The results that are not as expected, or the reason why the backend is unavailable."""
+    import torch
+
+    from attncheck.backends.registry import BackendSpec, load_backend
+    from attncheck.cases import Case
+    from attncheck.checks import Trial, run_check
+    from attncheck.errors import Unsupported
+
+    try:
+        backend = load_backend(BackendSpec.parse(name), torch.device("cpu"))
+    except Unsupported as reason:
+        return str(reason)
+    found = []
+    for case, checks, status in EXPECTED[name]:
+        trial = Trial(backend, Case.parse(case))
+        outcomes = {check: run_check(trial, check) for check in checks.split()}
+        found += [f"{case} {check}: {o.status} {o.reason}" for check, o in outcomes.items() if o.status != status]
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(surprises(sys.argv[1])))
