@@ -6,8 +6,8 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.cases import Case
-from attncheck.cases.rng import stable_hash
-from attncheck.checks import Outcome
+from attncheck.cases.rng import Rng
+from attncheck.checks import CHECKS, Outcome
 from attncheck.checks.trial import Shared
 from attncheck.selftest.catalogue import CORRECT
 from attncheck.selftest.faults.fault import Fault
@@ -61,16 +61,16 @@ class Campaign:
         for backend in self._backends.values():
             backend.device = device
 
-    def run_case(self, case: Case, checks: Sequence[str], *, all_correct: bool = True) -> None:
-        """Correct kernels take turns at the costly checks and, unless `all_correct`, at the others too."""
+    def run_case(self, case: Case, checks: Sequence[str], turns: int) -> None:
+        """Besides the faults' bases, `turns` correct kernels run the single-call checks, and one runs the others."""
         bench = _Bench(case, checks, self.device)
-        in_turn = [self.correct[stable_hash(case.id) % len(self.correct)]] if self.correct else []
+        in_turn = Rng(case.id).shuffled(self.correct)
         for check in checks:
             done: dict[str, Mapping[str, Outcome]] = {}
             for fault in self.faults:
                 if rules := [rule for rule in self.rules if fault.name not in self.caught[rule]]:
                     self._try_fault(bench, fault, check, rules, done)
-            for name in self.correct if all_correct and check in SINGLE_CALL else in_turn:
+            for name in in_turn[: turns if check in SINGLE_CALL else 1]:
                 self._correct(bench, name, check, done)
 
     def _correct(
@@ -87,12 +87,16 @@ class Campaign:
     def _try_fault(
         self, bench: _Bench, fault: Fault, check: str, rules: Sequence[str], done: dict[str, Mapping[str, Outcome]]
     ) -> None:
-        if check in SINGLE_CALL and not fault.can_show(bench.case, lse=check == "lse", backward=check == "backward"):
+        if check in SINGLE_CALL:
+            if not fault.can_show(check, bench.case, lse=check == "lse", backward=check == "backward"):
+                return
+        elif fault.needs in CHECKS and fault.needs not in (check, *SINGLE_CALL):
             return
         base = self._correct(bench, fault.base, check, done)
         rules = [rule for rule in rules if _accepted(base[rule])]
         # Other checks derive further cases from this one, and the base's calls tell which.
-        if not any(fault.can_show(case, lse=lse, backward=b) for case, lse, b in bench.trials[fault.base].calls):
+        calls = bench.trials[fault.base].calls
+        if not any(fault.can_show(check, case, lse=lse, backward=backward) for case, lse, backward in calls):
             return
         for rule, outcome in bench.run(fault.name, self._backends[fault.name], check, rules).items():
             if outcome.status in ALARMS:

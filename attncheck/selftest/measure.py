@@ -19,6 +19,7 @@ from attncheck.selftest.peers import PEERS, sample
 from attncheck.selftest.scores import Score, SelftestReport
 
 Progress = Callable[[str, int, int], None]  # the suite, cases done and cases in all
+_TURNS = 4  # correct kernels drawn for each case; all of them would take most of the run's time
 
 
 @dataclass
@@ -29,13 +30,13 @@ class _Plan:
     seeds: range
     progress: Progress
 
-    def measure(self, scores: list[Score], cases: Mapping[Case, Sequence[str]], *, all_correct: bool) -> list[Score]:
+    def measure(self, scores: list[Score], cases: Mapping[Case, Sequence[str]], turns: int) -> list[Score]:
         """Fills in the scores, which are of one suite."""
         ordered = sorted(cases, key=cost)
         for passes, seed in enumerate(self.seeds):
             campaign = Campaign([score.rule for score in scores], self.faults, self.correct, self.device)
             for done, case in enumerate(ordered, passes * len(ordered) + 1):
-                campaign.run_case(case.replace(seed=case.seed + seed), cases[case], all_correct=all_correct)
+                campaign.run_case(case.replace(seed=case.seed + seed), cases[case], turns)
                 self.progress(scores[0].suite, done, len(ordered) * len(self.seeds))
             for score in scores:
                 caught = campaign.caught[score.rule]
@@ -47,7 +48,7 @@ class _Plan:
     def on_own_grid(self, rule: str) -> Score:
         drawn = sample(PEERS[rule], self.faults, self.device.type, self.seeds[0])
         score = Score(rule, PEERS[rule], len(drawn.cases), drawn.suite_cases, untried=drawn.untried)
-        return self.measure([score], drawn.cases, all_correct=False)[0]
+        return self.measure([score], drawn.cases, turns=1)[0]
 
 
 def run_selftest(
@@ -79,7 +80,7 @@ def run_selftest(
 
     with true_float32():
         scores = [Score(rule, suite.name, len(cases), len(cases)) for rule in ("default", *peer_rules)]
-        same_cases = plan.measure(scores, cases, all_correct=True)
+        same_cases = plan.measure(scores, cases, _TURNS)
         own_grids = [plan.on_own_grid(rule) for rule in peer_rules]
     return SelftestReport(
         device=torch.cuda.get_device_name(target) if target.type == "cuda" else target.type,

@@ -62,7 +62,7 @@ class HiddenRowAveragesV(Flash):
         return scores.where(visible, -1e30)
 
 
-@fault(needs="lse", report="vllm-project/vllm/pull/39148")
+@fault(needs="merge", report="vllm-project/vllm/pull/39148")
 class MergeOfEmptyPartsNan(Flash):
     """The public merge joins two parts at a time, and two empty ones give NaN."""
 

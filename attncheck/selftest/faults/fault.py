@@ -11,7 +11,7 @@ from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.kernel import Kernel
 
 K = TypeVar("K", bound=Kernel)
-Needs = Literal["", "lse", "backward"]
+Needs = Literal["", "lse", "backward", "merge", "compile", "refusal"]  # a result, or what only that check does
 
 
 def name_of(kernel: type[Kernel]) -> str:
@@ -46,8 +46,9 @@ class Fault:
     def backend(self) -> Emulated:
         return Emulated(self.kernel)
 
-    def can_show(self, case: Case, *, lse: bool, backward: bool) -> bool:
-        return {"": True, "lse": lse, "backward": backward}[self.needs] and self.where.matches(case)
+    def can_show(self, check: str, case: Case, *, lse: bool, backward: bool) -> bool:
+        asked = {"": True, "lse": lse, "backward": backward}.get(self.needs, self.needs == check)
+        return asked and self.where.matches(case)
 
 
 @dataclass

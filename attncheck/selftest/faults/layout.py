@@ -115,7 +115,7 @@ class GapsIgnored(Flash):
         return self.call.kv_starts[0] + counts.cumsum(0) - counts
 
 
-@fault("storage=dense", report="facebookresearch/xformers/issues/1122")
+@fault(needs="refusal", report="facebookresearch/xformers/issues/1122")
 class ShortVAccepted(Flash):
     """V's length is never checked; K's is used for both."""
 
@@ -126,7 +126,7 @@ class ShortVAccepted(Flash):
         super().validate()
 
 
-@fault("storage=dense")
+@fault(needs="refusal")
 class WideKReinterpreted(Flash):
     """K's dtype is never checked; its bytes are read as Q's dtype."""
 

@@ -146,7 +146,7 @@ class PagedFp8VWithKScale(Flash):
         return super().cache_scale("k" if name == "v" and self.call.page_table is not None else name)
 
 
-@fault("scale=default")
+@fault("scale=default,dim%16!=0")
 class ScaleFromPaddedDim(Flash):
     """The default scale comes from the head size after padding to a multiple of 16."""
 

@@ -90,7 +90,7 @@ class RareDqRace(Flash):
         return updated
 
 
-@fault()
+@fault(needs="compile")
 class TracedPathScalesTwice(Eager):
     """Under torch.compile, the wrapper takes another path, which applies the scale twice."""
 
