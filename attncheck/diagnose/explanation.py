@@ -32,7 +32,7 @@ class Diagnosis:
 
 
 def explain(got: Outputs, expected: Expected, rule: Rule, precision: Precision, *, hint: str = "") -> Diagnosis:
-    """Where `got` is wrong and which known mistake fits. `hint` is a cause to try first, and to prefer to its equals."""
+    """Where `got` is wrong and which known mistake fits. `hint` is a cause to try first; it wins a tie."""
     evidence = Evidence(got, expected, rule, precision)
     return conclude(evidence, fitting_mistakes(evidence, hint))
 

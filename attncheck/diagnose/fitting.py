@@ -82,7 +82,8 @@ def _from_saved(guess: Guess, saved: Outputs) -> Guess:
 
 
 def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> bool:
-    return bool((got - predicted)[wrong].norm() <= _CLOSE * (got - truth)[wrong].nan_to_num(math.inf).norm())
+    remaining, error = (got - predicted)[wrong].norm(), (got - truth)[wrong].nan_to_num(math.inf).norm()
+    return bool(remaining.isfinite() & (remaining <= _CLOSE * error))
 
 
 def _screened(guess: Guess, e: Evidence, *, saved: bool = False) -> bool:

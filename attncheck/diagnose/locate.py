@@ -36,7 +36,7 @@ def _describe(e: Evidence, name: str, *, brief: bool = False) -> str:
     wrong, value = by_row(name, e.excess[name] > 1), by_row(name, e.wrong[name].value)
     share = float(wrong.double().mean())
     text = (
-        f"{name}: {f'{share:.0%}' if 0.01 <= share else f'{int(wrong.sum()):,}'} of its elements{_kind(value[wrong])}"
+        f"{name}: {f'{share:.0%}' if share >= 0.01 else f'{int(wrong.sum()):,}'} of its elements{_kind(value[wrong])}"
     )
     if name not in (*BY_QUERY, *BY_KEY):
         return text
@@ -63,7 +63,7 @@ def _first_match(rows: Tensor, patterns: Iterator[tuple[str, Tensor]]) -> str:
     """The narrowest pattern that holds all wrong rows (B, S, H), is mostly wrong itself, and leaves some rows out."""
     # Other sequences and heads may be right for reasons of their own.
     scope = rows.any(1, keepdim=True)
-    matches = []
+    matches: list[tuple[int, int, str]] = []
     for words, pattern in patterns:
         inside = pattern & scope
         if not (rows & ~inside).any() and rows.sum() >= _FILLED * inside.sum() and (scope & ~pattern).any():

@@ -12,7 +12,7 @@ from attncheck.inputs import DTYPES, Outputs
 
 
 def rows(x, call, b, is_key, bug):
-    n, m = call.lengths[b]
+    m = call.lengths[b][1]
     if not is_key:
         return x[b] if call.cu_seqlens_q is None else x[call.cu_seqlens_q[b] : call.cu_seqlens_q[b + 1]]
     if call.page_table is not None:

@@ -20,6 +20,7 @@ OF_THE_MASK: tuple[Family, ...] = (
 EXACT: tuple[Family, ...] = (
     *OF_THE_MASK,
     masks.padding_keys,
+    masks.one_padding_key,
     masks.unused_slots,
     masks.attending_empty_rows,
     scores.scales,
@@ -44,6 +45,7 @@ EXACT: tuple[Family, ...] = (
 FITTED: tuple[Family, ...] = (
     scores.fitted_scale,
     masks.fitted_lost_keys,
+    masks.fitted_extra_keys,
     results.fitted_factors,
     results.fitted_lse_offset,
 )

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from attncheck import ref
 from attncheck.cases.axes import OPEN
-from attncheck.diagnose.evidence import TILES, Evidence
+from attncheck.diagnose.evidence import TILES, Evidence, by_row
 from attncheck.diagnose.guess import (
     Guess,
     can_write_out,
@@ -129,6 +129,31 @@ def padding_keys(e: Evidence) -> Iterator[Guess]:
             padding = key_index(padded) >= key_counts(p)
             bias = None if padded.bias is None else torch.where(padding, 0, padded.bias)
             yield Guess("padding_keys", text, padded.replace(mask=padded.mask | padding, bias=bias))
+
+
+def _with_zero_keys(problem: Problem, number: float) -> Problem:
+    """Keys of score 0 and value 0 in every row weigh what one sink does."""
+    logit = torch.full((problem.shape[1],), math.log(number), device=problem.q.device)
+    return problem.replace(sinks=logit if problem.sinks is None else torch.logaddexp(problem.sinks, logit))
+
+
+def one_padding_key(e: Evidence) -> Iterator[Guess]:
+    text = "attention over 1 extra key of score 0: the bound on the keys lets one key of padding in"
+    yield Guess("padding_keys", text, _with_zero_keys(e.problem, 1))
+
+
+def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
+    """Finds what must be added to the worst row's denominator. Where rows are alike, this rivals a constant factor."""
+    if e.backward:
+        return
+    name, (sequence, row, head, _) = e.targets[0], e.worst
+    got, truth = (by_row(name, x)[sequence, row, head] for x in (e.wrong[name].value, e.wrong[name].truth))
+    growth = (got - truth).exp() if name == "lse" else (truth @ truth) / (got @ truth)
+    assert e.expected.truth.lse is not None
+    number = float((growth - 1) * e.expected.truth.lse[sequence, head, row].exp())
+    if 0 < number < math.inf:
+        text = f"a softmax whose denominator is too large by {number:.3g}, as with that many extra keys of score 0"
+        yield Guess("padding_keys" if number > 0.9 else "denominator", text, _with_zero_keys(e.problem, number))
 
 
 def unused_slots(e: Evidence) -> Iterator[Guess]:
