@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -11,14 +12,20 @@ from typing import Any
 from attncheck.errors import UsageError, suggest
 
 
+def located(path: str) -> Path:
+    """Where a user's file is. On another machine, one named by an absolute path has a copy below ATTNCHECK_SHIPPED."""
+    root = os.environ.get("ATTNCHECK_SHIPPED")
+    if root and os.path.isabs(path) and os.path.isfile(root + path):
+        return Path(root + path)
+    return Path(os.path.expanduser(path))
+
+
 def load_object(reference: str) -> Any:
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise UsageError(f"{reference}: name the function too, as in {reference.rstrip(':')}:attention")
     try:
-        found: Any = (
-            _import_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import_module(where)
-        )
+        found: Any = _import_file(located(where).resolve()) if where.endswith(".py") else _import_module(where)
     except UsageError:
         raise
     except SystemExit as error:

@@ -15,9 +15,10 @@ this module tensors are (batch, head, sequence, dim); a block has b sequences, n
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -270,16 +271,26 @@ def truth(problem: Problem) -> Outputs:
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Undoes, for a while, whatever the code under test did to let float32 products run in less precision."""
-    switches = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    changed = [(s, s.fp32_precision) for s in switches if s.fp32_precision not in ("ieee", "none")]
-    for switch, _ in changed:
-        switch.fp32_precision = "ieee"
-    try:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-    finally:
-        for switch, setting in changed:
-            switch.fp32_precision = setting
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.mkldnn.matmul)
+    settings = [switch.fp32_precision for switch in switches]
+    with ExitStack() as stack:
+        if set(settings) - {"ieee", "none"}:
+            for switch, setting in zip(switches, settings, strict=True):
+                stack.callback(_restore, switch, setting)
+            # torch has an older API for the same switches, and raises where it finds the two in disagreement.
+            with suppress(RuntimeError):
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for device in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def _restore(switch: Any, setting: str) -> None:
+    switch.fp32_precision = "none"  # inherits torch.backends.fp32_precision, which may be where the setting came from
+    if switch.fp32_precision != setting:
+        switch.fp32_precision = setting
 
 
 def _plain_block(block: Block, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None) -> Outputs:

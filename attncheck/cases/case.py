@@ -14,6 +14,7 @@ from attncheck.errors import UsageError
 MAX_ELEMENTS = 2**32  # in one input tensor: 8 GiB in half precision
 # These change how a problem is stored or run, not its answer.
 _MODE_AXES = ("bias_layout", "deterministic", "splits")
+_MAY_BE_IDLE = {axis for axes, _, _ in IDLE_UNLESS for axis in axes}
 
 
 class Nonsense(UsageError):
@@ -83,17 +84,19 @@ class Case:
         state = self.__dict__  # frozen for everybody else
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
-        for axes, has_effect, _ in IDLE_UNLESS:
-            if not state.keys().isdisjoint(axes) and not has_effect(self):
-                for axis in axes:
-                    state.pop(axis, None)
+        if not _MAY_BE_IDLE.isdisjoint(state):
+            for axis in [axis for axes, has_effect, _ in IDLE_UNLESS if not has_effect(self) for axis in axes]:
+                state.pop(axis, None)
         if self.causal == "true" and self.square:
             state["causal"] = "top_left"
 
     def validated(self) -> Case:
-        for contradicts, reason in NONSENSE:
-            if contradicts(self):
-                raise Nonsense(reason)
+        state = self.__dict__
+        for axis, rules in NONSENSE.items():
+            if axis in state and state[axis] != DEFAULTS[axis]:
+                for contradicts, reason in rules:
+                    if contradicts(self):
+                        raise Nonsense(reason)
         if self.causal == "true":
             raise UsageError(
                 "causal: true is ambiguous when queries and keys differ in length; say top_left or bottom_right"
@@ -119,7 +122,7 @@ class Case:
             del given["kv_heads"]
         if self.v_dim == self.dim:
             del given["v_dim"]
-        return "".join([_write_pair(axis, given[axis]) for axis in AXES if axis in given])[1:]
+        return "".join([_write_pair(axis, given[axis]) for axis in _in_order(*given)])[1:]
 
     def __str__(self) -> str:
         return self.id
@@ -203,6 +206,11 @@ def _read_pair(pair: str) -> tuple[str, Any]:
         raise UsageError(f"expected key=value, got {pair!r}")
     axis = axis_named(name)
     return axis, read_value(axis, value)
+
+
+@lru_cache(maxsize=2**10)
+def _in_order(*names: str) -> list[str]:
+    return [axis for axis in AXES if axis in names]
 
 
 @lru_cache(maxsize=2**14, typed=True)

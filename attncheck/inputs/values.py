@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from attncheck.cases import Case
 from attncheck.errors import UsageError
 from attncheck.inputs.random import Draw
 from attncheck.inputs.tensor_files import load_tensors
+from attncheck.loading import located
 
 _CARRIER = 16.0  # the constant factor in the channel that shifts logits
 _FP16_DOT_LIMIT = 2.0**15  # plain fp16 attention overflows if an unscaled score passes 65,504
@@ -82,7 +82,7 @@ def _rising(x: Values) -> None:
 
 
 def _sink(x: Values) -> None:
-    """The first key takes about half of each row; the rest is a long tail of tiny probabilities that add up."""
+    """The first key takes half of each row or more; the rest is a long tail of tiny probabilities that add up."""
     x.q *= 0.5
     x.q[..., 0], x.k[..., 0] = _CARRIER, 0
     x.k[:, :1] = 0
@@ -118,7 +118,7 @@ def _one_hot(x: Values, sign: int = 1) -> None:
 
 def _from_file(x: Values) -> None:
     """A model's q, k and v, stored as (B, S, H, D), cropped or repeated along each axis to the case's shape."""
-    stored = load_tensors(Path(x.case.values))
+    stored = load_tensors(located(x.case.values))
     for name in "qkv":
         if name not in stored or stored[name].ndim != 4 or not stored[name].numel():
             raise UsageError(f"{x.case.values}: needs a tensor {name!r} shaped (batch, sequence, head, dim)")
