@@ -220,4 +220,6 @@ def test_transformers_functions(name):
 
     backend = load({"eager": eager_attention_forward, "sdpa": sdpa_attention_forward}[name])
     assert (backend.conventions()["layout"], backend.conventions()["out_layout"]) == ("bhsd", "bshd")
-    assert_statuses(backend, passes="backward kv_heads=1,scale=0.3;mask=random;bias=b1qk", unsupported="lse ")
+    assert_statuses(
+        backend, passes="backward kv_heads=1,scale=0.3;backward mask=rows,dtype=fp16;bias=b1qk", unsupported="lse "
+    )

@@ -215,6 +215,11 @@ def window_off_by_one(q, k, v, causal=False, window_size=(-1, -1)):
     return out(q, k, v, causal, window=(window_size[0] - (window_size[0] > 0), window_size[1]))
 
 
+def pair_off_by_one(q, k, v, causal=False, window=None):
+    left, right = (window[0] + 1, window[1]) if isinstance(window, tuple) else (-1 if window is None else window, -1)
+    return out(q, k, v, causal, window=(left, right))
+
+
 def half_written(q, k, v, out):
     out[:, :, :8] = core(q, k, v)[0][:, :, :8]
 
@@ -234,6 +239,7 @@ FAULTY = {
     "ignored_window": (lambda q, k, v, window_size=(-1, -1): out(q, k, v), "window=3:0"),
     "ignored_number_window": (lambda q, k, v, causal=False, window=None: out(q, k, v, causal), WINDOW),
     "window_off_by_one": (window_off_by_one, WINDOW),
+    "pair_off_by_one_beside_a_right_number": (pair_off_by_one, WINDOW),
     "sliding_window_off_by_one": (one_number(0, "sliding_window"), WINDOW),
     "window_left_off_by_one": (one_number(-1, "window_left"), WINDOW),
     "inverted_mask": (lambda q, k, v, mask=None: out(q, k, v, visible=None if mask is None else ~mask), "mask=random"),

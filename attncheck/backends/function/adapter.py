@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import math
-import re
 import zlib
 from typing import Any
 
@@ -24,7 +23,6 @@ from attncheck.backends.function.target import resolve
 from attncheck.backends.refusal import describe, is_breakdown, is_deliberate, works_in_place
 from attncheck.backends.registry import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import find_axis
 from attncheck.errors import Unsupported, UsageError, suggest
 from attncheck.inputs import Call, Outputs
 
@@ -173,35 +171,23 @@ class Function(Backend):
         if is_breakdown(error):
             return ""
         if is_deliberate(error):
-            return "" if self._refuses_plain(case, self._declared_axes()) else describe(error)
+            declared = ["dtype"] * bool(self._declaration.dtypes) + ["dim"] * bool(self._declaration.dims)
+            return "" if self._refuses_plain(case, declared) else describe(error)
         if case.empty or case.lengths == "empty":
             return describe(error)
         # A loop over the query heads that knows nothing of groups runs out of KV heads.
         lacks_groups = isinstance(error, IndexError) and case.group > 1 and "enable_gqa" not in self._binding
         return describe(error) if lacks_groups and self._refuses_plain(case, ["heads", "kv_heads"]) else ""
 
-    def _declared_axes(self) -> list[str]:
-        declaration = self._declaration
-        axes = [axis for word in re.findall(r"[a-z_]+", declaration.assume) if (axis := find_axis(word))]
-        declared = {"dtype": declaration.dtypes, "dim": declaration.dims, "causal": "causal" in self._declared.known}
-        return axes + [axis for axis, values in declared.items() if values]
-
     def _refuses_plain(self, case: Case, axes: list[str]) -> bool:
         """Whether it also raises on its probe, changed to the case in these axes alone: then they are the cause."""
         if not axes or self._found["probe"] in ("", CRASHED):
             return False
-        changes = {axis: getattr(case, axis) for axis in axes}
-        for axis, follower in (("dim", "v_dim"), ("heads", "kv_heads")):
-            if axis in changes:
-                changes.setdefault(follower, 0)
-        try:
-            plain = Case.parse(self._found["probe"]).replace(**changes)
-        except UsageError:
-            return False
+        plain = Case.parse(self._found["probe"]).replace(v_dim=0, **{axis: getattr(case, axis) for axis in axes})
         if plain not in self._refuses:
             self._refuses[plain] = False
             try:
-                if not self.unsupported(plain) and plain.scores <= self.max_scores:
+                if not Backend.unsupported(self, plain):
                     bench = self._bench()
                     bench.output(self._found, plain, bench.problem(plain))
             except Failed:
@@ -212,7 +198,7 @@ class Function(Backend):
         return "; ".join(f"{kernel}({config})" for kernel, (_, config) in self._launcher.chosen.items())
 
     def conventions(self) -> dict[str, str]:
-        return dict(sorted(self._found.known.items()))
+        return self._found.brief()
 
     def notes(self) -> list[str]:
         found = [*notes.describe(self._binding, self._found, self._declared), *self._remarks]

@@ -36,6 +36,7 @@ WORDS: dict[str, tuple[str, ...]] = {
     "fit": ("exact", "closest"),
 }
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
+_DETAIL = re.compile(r"idle_\w+|\w+_(shape|item)|always_causal|window_reach")
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns
 _DEFAULTS = {
     "layout": "bhsd",
@@ -85,6 +86,19 @@ class Conventions:
         if tensor != "q":
             return "bshd" if tensor == "kv" and "paged" in storage else self.layout("q", storage)
         return "(bs)hd" if "packed" in storage else self["layout"]
+
+    def brief(self) -> dict[str, str]:
+        """Layouts first, and without the details that are as usual."""
+        kept = {}
+        for key, value in self.known.items():
+            if key.endswith("kv_layout"):
+                others = Conventions({other: text for other, text in self.known.items() if other != key})
+                usual = others.layout("kv", key.removesuffix("kv_layout").rstrip("_") or "dense")
+            else:
+                usual = Conventions({})[key] if _DETAIL.fullmatch(key) and key in WORDS | _DEFAULTS else ""
+            if value != usual:
+                kept[key] = value
+        return dict(sorted(kept.items(), key=lambda item: ("layout" not in item[0], item[0] == "probe", item[0])))
 
     @property
     def dead_lse(self) -> tuple[float, ...]:

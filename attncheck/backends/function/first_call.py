@@ -173,7 +173,9 @@ class Search:
             if not support.misfit(self.binding, conventions, case.replace(**change)):
                 case = case.replace(**change)
                 break
-        always = {"softcap": 30.0, "sinks": True, "alibi": "head", "mask": "padding", "padding_mask": "padding"}
+        always: dict[str, object] = {"softcap": 30.0, "sinks": True, "alibi": "head"}
+        if self.storage == "dense":
+            always |= {"mask": "padding", "padding_mask": "padding"}
         for role, value in always.items():
             if role in self.binding and conventions[f"idle_{role}"] == NEVER_OFF:
                 case = case.replace(**{role.removeprefix("padding_"): value})

@@ -52,9 +52,9 @@ class Options:
         if not self.can_be_causal:
             self._alignment_without_causal()
         for role in MATRIX_ROLES:
-            if role in self.binding and not self.case.paged:
+            if role in self.binding and self.case.storage == "dense":
                 self._matrix(role)
-        if "dropout" in self.binding and self.binding["dropout"].default is None:
+        if "dropout" in self.binding and self.binding["dropout"].default is None and not self.case.paged:
             self._dropout()
         if support.has_descales(self.binding):
             self._descales()
@@ -115,6 +115,8 @@ class Options:
         errors = []
         for count in counts:
             pair = count.startswith("pair")
+            if distances and pair != next(iter(distances)).startswith("pair"):
+                break  # it answered to one form, and a fault there must not give way to the other
             # An open side tells -1 from None.
             asked = case.replace(window=(_WINDOW, -1)) if pair else case
             problem = self.bench.problem(asked)

@@ -33,7 +33,7 @@ def declared_conventions(binding: Binding, declaration: Declaration) -> Conventi
             "a function with a page table needs the lengths of the keys too; say which parameter takes them with "
             '@attncheck.backend(names={"NAME": "kv_lens"})'
         )
-    known = {}
+    known: dict[str, str] = {}
     for key, value in declaration.conventions.items():
         shared = storages if value == "none" else storages[:1]
         known |= {storage_key(key, storage): value for storage in shared} if key in _LAYOUT_KEYS else {key: value}
@@ -161,13 +161,13 @@ def _lse(bench: Bench, conventions: Conventions, case: Case) -> dict[str, str]:
 
 
 def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list[str]) -> dict[str, str]:
-    """The LSE of a row without keys is whatever the function says, short of NaN. Its output is never a convention."""
+    """The LSE of a row without keys is whatever the function says, short of NaN. Its output must be zero."""
     has_lse = conventions.layout("lse", case.storage) != "none"
     features = support.features(bench.binding, conventions)
     variants = []
     if "causal" in features and "bottom_right" in features:
         variants.append(case.replace(causal="bottom_right", q_len=2 * case.kv_len))
-    if "mask" in features and not case.paged:
+    if "mask" in features and case.storage == "dense":
         variants.append(case.replace(mask="rows"))
     limits = support.limits(bench.binding, conventions, Declaration())
     values, zero = set[float](), True
@@ -184,18 +184,21 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())
-    if not zero and conventions["dead_output"] == "zero":
+    found = {}
+    if not zero and "module" in bench.binding and "dead_output" not in conventions.known:
+        found["dead_output"] = "any"  # transformers masks with a finite number, which leaves such rows undefined
+    elif not zero and conventions["dead_output"] == "zero":
         remarks.append(
             "A row without keys does not come out as zero, which fails. If such rows are never used, declare "
             '@attncheck.backend(dead_output="any").'
         )
     if not has_lse or "dead_lse" in conventions.known:
-        return {}
+        return found
     # A finite stand-in for -inf changes with the dtype and the lengths.
     if not values or any(math.isfinite(value) and value != 0 for value in values):
-        return {"dead_lse": "any"}
+        return found | {"dead_lse": "any"}
     allowed = sorted({-math.inf, *(value + 0.0 for value in values if not math.isnan(value))})
-    return {"dead_lse": " or ".join(f"{value:g}" for value in allowed)}
+    return found | {"dead_lse": " or ".join(f"{value:g}" for value in allowed)}
 
 
 def _backward(bench: Bench, conventions: Conventions, case: Case) -> str:

@@ -213,10 +213,12 @@ class Writer:
             option in self.options and carrier(self.binding, self.conventions, option) == role
             for option in ("mask", "bias")
         )
+        # Code that leaves rows without keys undefined expects a finite mask: -inf would spread NaN to its gradients.
+        hidden = "-math.inf" if self.conventions["dead_output"] == "zero" else "torch.finfo(q.dtype).min / 2"
         if mask and bias:
-            value = "torch.where(mask, bias, -math.inf)"
+            value = f"torch.where(mask, bias, {hidden})"
         elif mask:
-            additive = "torch.where(mask, 0.0, -math.inf).to(q.dtype)"
+            additive = f"torch.where(mask, 0.0, {hidden}).to(q.dtype)"
             value = {"additive": additive, "ones": "mask.to(q.dtype)", "hidden": "(~mask)"}.get(kind, "mask")
         elif bias:
             value = "bias"

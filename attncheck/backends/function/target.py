@@ -83,7 +83,7 @@ def _parameters(function: Any) -> list[Parameter]:
         return _parameters(getattr(function, function.overloads()[0]))
     if isinstance(function, torch._ops.OpOverload):
         return _of_schema(function._schema)
-    if isinstance(function, torch.library.CustomOpDef):
+    if isinstance(function, torch._library.custom_ops.CustomOpDef):
         return _parameters(function._opoverload)
     if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
         own = list(inspect.signature(function, follow_wrapped=False).parameters.values())
