@@ -34,7 +34,12 @@ def test_a_textbook_function_passes_quick_and_one_lost_key_in_4096_fails(tmp_pat
     failures = [r for r in results if r["status"] == "fail"]
     assert all("kv_len=4096" in r["case"] for r in failures)
     assert {"forward", "backward", "mask"} <= {r["check"] for r in failures}
-    assert {path.name for path in (tmp_path / "o").iterdir()} >= {"results.jsonl", "report.html", "junit.xml", "summary.md"}
+    assert {path.name for path in (tmp_path / "o").iterdir()} >= {
+        "results.jsonl",
+        "report.html",
+        "junit.xml",
+        "summary.md",
+    }
 
 
 def test_a_narrow_fault_in_dq_is_one_group_with_a_selector_and_a_script(tmp_path):

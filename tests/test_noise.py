@@ -150,7 +150,9 @@ def test_one_key_has_a_closed_form():
     """P = 1 and O = V: one rounding of P and one of the result."""
     problem = build_problem(Case.parse("dtype=bf16,q_len=3,kv_len=1,dim=64"))
     sigma = Expected(problem).budget(FUSED).sigma.out
-    torch.testing.assert_close(sigma, math.sqrt(2) * 2**-8 * problem.v.float().abs().expand_as(sigma), rtol=1e-3, atol=0)
+    torch.testing.assert_close(
+        sigma, math.sqrt(2) * 2**-8 * problem.v.float().abs().expand_as(sigma), rtol=1e-3, atol=0
+    )
 
 
 def test_the_eager_class_abstains_where_scores_are_uncertain_by_more_than_one():

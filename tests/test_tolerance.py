@@ -54,7 +54,9 @@ def test_a_lucky_baseline_does_not_fail_another_textbook_form():
     def prescaled(q, k, v, call):
         return ((q * call.softmax_scale) @ k.mT).softmax(-1) @ v
 
-    results = [outcome(Simple(prescaled), f"dtype=bf16,q_len=1,kv_len=3,dim=24,values=normal3,seed={s}") for s in range(80)]
+    results = [
+        outcome(Simple(prescaled), f"dtype=bf16,q_len=1,kv_len=3,dim=24,values=normal3,seed={s}") for s in range(80)
+    ]
     unlucky = [m for r in results if (m := r.measurements.get("out")) and (m.max_ratio or 0) > 2 and m.fused_sigmas > 6]
     assert unlucky
     assert not [r.reason for r in results if r.status == "fail"]

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attncheck.backends.base import Backend
 from attncheck.backends.interpreted import mark_interpreted
-from attncheck.cases import Case
 from attncheck.cases.features import FEATURES
 from attncheck.inputs import DTYPES, Call, Outputs
 
@@ -19,19 +18,17 @@ _SAME_NAME = (
 )
 
 
-def _modes(case: Case, max_q_len: int, max_kv_len: int) -> dict[str, Any]:
+def _options(call: Call) -> dict[str, Any]:
+    case = call.case
     return {
-        "causal": None if case.causal == "none" else case.causal,
-        "max_seqlen_q": max_q_len if case.packed_queries else None,
-        "max_seqlen_k": max_kv_len if case.storage in ("packed", "gappy") else None,
+        **{name: getattr(call, name) for name in _SAME_NAME},
+        "causal": call.causal if call.is_causal else None,
+        "alibi_slopes": call.alibi,
+        "max_seqlen_q": call.max_q_len if case.packed_queries else None,
+        "max_seqlen_k": call.max_kv_len if case.storage in ("packed", "gappy") else None,
         "quantize": None if case.quantize == "none" else case.quantize,
         "splits": case.splits,
     }
-
-
-def _options(call: Call) -> dict[str, Any]:
-    options = {name: getattr(call, name) for name in _SAME_NAME} | _modes(call.case, call.max_q_len, call.max_kv_len)
-    return options | {"causal": call.causal if call.is_causal else None, "alibi_slopes": call.alibi}
 
 
 class OwnKernel(Backend):

@@ -14,6 +14,7 @@ from attncheck.backends.base import Backend
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
+from attncheck.inputs.storage import Malformed
 
 _COMMON = ("dense", "gqa", "empty", "causal", "top_left", "bottom_right", "scale", "dropout")
 _MASKS = ("mask", "bias", "bias_grad")
@@ -45,7 +46,12 @@ class _Sdpa(Backend):
     precision = "fused"
     limits = _LIMITS
     lse_limits = _LSE_LIMITS
-    refusals = ("No available kernel", "No viable backend", "invalid dtype for bias")
+    refusals = (
+        "No available kernel",
+        "No viable backend",
+        "invalid dtype for bias",
+        "not implemented for jagged layout",
+    )
     deterministic_backward = "flag"
     _node = ""
 
@@ -83,6 +89,8 @@ class _Sdpa(Backend):
                 scale=call.scale,
                 enable_gqa=call.q.shape[-2] != call.k.shape[-2] and call.case.layout != "5d",
             )
+        if out is None:
+            raise Malformed("SDPA returned None")
         if out.is_nested:
             return out.transpose(1, 2).values()
         if out.ndim != 4:

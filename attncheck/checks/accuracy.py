@@ -8,12 +8,14 @@ from attncheck.errors import CannotJudge
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
 from attncheck.inputs.problem import GRADIENTS
+from attncheck.precision import Precision
+from attncheck.tolerance import Rule
 
 
 def forward(trial: Trial) -> Outcome:
     outcome = Outcome.of(trial.judge(trial.plain), trial.plain, trial.expected)
     if outcome.status == "pass":
-        require_evidence(trial, trial.expected)
+        require_evidence(trial.expected, trial.rule, trial.precision)
     return outcome
 
 
@@ -66,7 +68,7 @@ def _wrong_dead_lse(trial: Trial, got: Tensor) -> str:
     return f"lse is {wrong[0].item():g} in rows without keys, where the backend's convention is {declared}"
 
 
-def require_evidence(trial: Trial, expected: Expected) -> None:
+def require_evidence(expected: Expected, rule: Rule, precision: Precision) -> None:
     """Raises `CannotJudge` if an output that took no attention at all would pass without being the true answer."""
     problem, truth = expected.problem, expected.truth.out
     if not truth.numel() or not problem.k.numel():
@@ -77,7 +79,7 @@ def require_evidence(trial: Trial, expected: Expected) -> None:
     # A decoy that is no further from the truth than the output dtype can tell is the true answer.
     resolution = torch.finfo(problem.out_dtype).eps * problem.v.abs().max()
     for name, decoy in (("an all-zero output", torch.zeros_like(truth)), ("the mean of V", mean)):
-        if trial.rule.passes("out", decoy, expected, trial.precision):
+        if rule.passes("out", decoy, expected, precision):
             distance = (decoy - truth).masked_fill(~expected.judged("out"), 0).abs().max()
             if distance > resolution:
                 raise CannotJudge(f"proves nothing: {name} would pass too")

@@ -41,9 +41,7 @@ def _poisoned_allocator(call: Call) -> Iterator[None]:
         sizes = [count * width for count in counts for width in (2, 4)] + [2**20, 2**24]
         blocks = [torch.full((n,), _ALL_ONES, dtype=torch.uint8, device=call.q.device) for n in sizes * 3]
         del blocks
-        yield
-        return
-    # On a GPU this switch would also change which kernel runs. It makes `torch.empty` fill with NaN.
+    # This makes `torch.empty` fill with NaN. Since it only warns, torch chooses the same kernels as without it.
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:

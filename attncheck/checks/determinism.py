@@ -33,7 +33,16 @@ def determinism(trial: Trial) -> Outcome:
                 return Outcome.of(verdict, got, expected, f"in the next call, with {what}")
         if failure := repeat(f"after a call with {what}"):
             return failure
-    return Outcome("pass", "" if gradients else "forward only")
+    return _other_gradient_strides(trial) or Outcome("pass", "" if gradients else "forward only")
+
+
+def _other_gradient_strides(trial: Trial) -> Outcome | None:
+    """A failure if the backward keeps the strides of the dO that it saw first."""
+    if trial.case.do_layout != "contiguous" or not trial.has_gradients:
+        return None
+    got = trial.run_variant(trial.problem, {"gradients": True}, do_layout="permuted")
+    outcome = got and trial.agrees(got, trial.trained, "in the next call, with other strides for dO")
+    return outcome if outcome and outcome.status != "pass" else None
 
 
 def _other_calls(trial: Trial) -> Iterator[tuple[str, Problem, dict[str, Any]]]:

@@ -44,5 +44,5 @@ def repro(
     if save:
         from attncheck.judge import save_call
 
-        save_call(save, *reproduction.tensors())
+        save_call(save, *reproduction.tensors(), precision=report.backends[0].precision, rule=report.run.rule)
     raise typer.Exit(exit_status(report))

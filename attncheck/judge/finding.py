@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attncheck.backends.base import Backend
-from attncheck.cases import Case
 from attncheck.checks.accuracy import require_evidence
-from attncheck.checks.trial import Trial
 from attncheck.diagnose import explain
 from attncheck.errors import CannotJudge, UsageError
 from attncheck.expected import Expected
@@ -95,10 +92,8 @@ class Judge:
             finding.empty, finding.lines = True, []
             finding.warnings.append("this proves nothing: no element of the output could be judged")
             return
-        declared = Backend()
-        declared.precision = str(self.precision)
         try:
-            require_evidence(Trial(declared, Case(), self.rule), expected)
+            require_evidence(expected, self.rule, self.precision)
         except CannotJudge as error:
             finding.warnings.append(f"this {error}")
         if wild := int(expected.budget(self.precision).wild.any(1).sum()):

@@ -52,6 +52,7 @@ class Executor:
         self._infos: dict[str, BackendInfo] = {}
         self._compiled: set[tuple[object, ...]] = set()
         self._diagnosis_seconds = setup.diagnosis_seconds
+        self._crash_is_known = False  # in the check that is under way
         self._causes: dict[str, list[str]] = {}  # found so far, by backend
 
     @cached_property
@@ -128,7 +129,6 @@ class Executor:
         compiling = backend.compiles_per_shape or kind not in self._compiled
         self._compiled.add(kind)
         extra = backend.compile_seconds + (case.scores / _CPU_SCORES_PER_SECOND if self.device.type == "cpu" else 0)
-        entering, leaving = Phase(True, compiling, extra), Phase(inside=False)
         return Trial(
             backend,
             case,
@@ -136,7 +136,7 @@ class Executor:
             Selector(self.setup.assume),
             shared,
             gradients_wanted=gradients,
-            announce=lambda inside: self._send(entering if inside else leaving),
+            announce=lambda inside: self._send(Phase(inside, compiling, extra, self._crash_is_known)),
         )
 
     def top_up(self, name: str, cases: dict[Case, Work]) -> dict[Case, Work]:
@@ -164,6 +164,7 @@ class Executor:
     def check(self, trial: Trial, job: Job, check: str) -> Result:
         if job.rationed and trial.backend.compiles_per_shape and not trial.declined(job.case):
             return job.result(check, "skipped", "compiles for each shape, so it gets a share of this suite")
+        self._crash_is_known = self._is_known(job.result(check, "crash", ""))
         started = time.perf_counter()
         try:
             outcome = run_check(trial, check)

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -26,14 +27,18 @@ _LOG_TAIL = 4000  # bytes
 _BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.run.worker import main; main()"
 
 
+@dataclass
 class Lost(Exception):
     """The worker died or hung, and has been stopped."""
 
-    def __init__(self, reason: str, *, hung: bool, inside: bool, entered: bool, log: str = "") -> None:
-        super().__init__(reason)
-        self.hung, self.log = hung, log
-        self.inside = inside  # it was in the backend's code
-        self.entered = entered  # it had been there since its last result
+    reason: str
+    hung: bool
+    inside: bool  # it was in the backend's code
+    entry: Phase | None  # with which it last entered that code, since its last result
+    log: str
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 @functools.cache
@@ -76,7 +81,7 @@ class WorkerProcess:
         on_result: Callable[[Result], None] = lambda result: None,
     ) -> Any:
         """Calls a method of the worker's `Executor`. Only a `patient` request allows extra time for compiling."""
-        phase, entered = Phase(inside=False), False
+        phase, entry = Phase(inside=False), None
         try:
             self._pipe.send((None if setup is self._setup else setup, method, args))
             self._setup = setup
@@ -84,12 +89,12 @@ class WorkerProcess:
                 factor = FIRST_CALL_FACTOR if phase.compiling and patient else 1
                 limit = setup.timeout * factor + phase.extra_seconds if phase.inside else _HARNESS_SECONDS
                 if not self._wait(limit):
-                    raise self._lost(f"no answer within {limit:.3g} s", phase, entered, hung=True)
+                    raise self._lost(f"no answer within {limit:.3g} s", phase, entry, hung=True)
                 match self._pipe.recv():
                     case Phase() as phase:
-                        entered |= phase.inside
+                        entry = phase if phase.inside else entry
                     case Result() as result:
-                        entered = False
+                        entry = None
                         on_result(result)
                     case Done(value, retire):
                         if retire:
@@ -98,9 +103,9 @@ class WorkerProcess:
                     case Refused(message):
                         raise UsageError(message)
                     case Broken(reason, device):
-                        raise self._lost(reason, Phase(inside=device), entered and device)
+                        raise self._lost(reason, Phase(inside=device), entry if device else None)
         except (EOFError, OSError):
-            raise self._lost(self._cause_of_death(), phase, entered) from None
+            raise self._lost(self._cause_of_death(), phase, entry) from None
 
     def _wait(self, seconds: float) -> bool:
         """A child of the worker may hold the pipe open after the worker has died, so the process is watched too."""
@@ -120,7 +125,7 @@ class WorkerProcess:
             return f"the process exited with status {code}"
         return f"the process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
 
-    def _lost(self, reason: str, phase: Phase, entered: bool, *, hung: bool = False) -> Lost:
+    def _lost(self, reason: str, phase: Phase, entry: Phase | None, *, hung: bool = False) -> Lost:
         if hung:  # the worker's fault handler then writes where it is stuck
             self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.1)
@@ -128,7 +133,7 @@ class WorkerProcess:
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LOG_TAIL, 0))
         log = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0]
         self.close()
-        return Lost(reason, hung=hung, inside=phase.inside, entered=entered, log=log)
+        return Lost(reason, hung, phase.inside, entry, log)
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""

@@ -59,6 +59,7 @@ class Phase:
     inside: bool
     compiling: bool = False  # the first call of its kind
     extra_seconds: float = 0.0  # beyond the timeout
+    known: bool = False  # a crash here is a known fault
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ class Station:
     def _blame(self, job: Job, lost: Lost) -> Result:
         """Runs the check that was under way once more, alone in a fresh worker."""
         check, again = job.checks[0], []
+        if lost.entry and lost.entry.known and not lost.hung:  # it needs no proof, and is no reason to give up
+            return job.result(check, "crash", str(lost), traceback=lost.log)
         try:
             alone = dataclasses.replace(job, checks=(check,))
             self._ask(job.backend, "run", [alone], patient=not lost.hung, on_result=again.append)
@@ -152,7 +154,7 @@ class Station:
             lost, again = repeated, []
         if not lost.inside and "SIGKILL" in str(lost):
             return again[0] if again else job.result(check, "skipped", "the system ended the worker: out of memory")
-        if not lost.inside and not lost.entered:
+        if not lost.inside and not lost.entry:
             return (
                 again[0] if again else job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
             )

@@ -70,7 +70,11 @@ def test_a_gpu_backend_is_unavailable_on_a_cpu():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("sdpa-flsh", "did you mean 'sdpa-flash'"), ("nowhere.py:f", "no file nowhere.py"), ("mine.py", "mine.py:attention")],
+    [
+        ("sdpa-flsh", "did you mean 'sdpa-flash'"),
+        ("nowhere.py:f", "no file nowhere.py"),
+        ("mine.py", "mine.py:attention"),
+    ],
 )
 def test_bad_names(text, message):
     with pytest.raises(UsageError, match=message):

@@ -114,6 +114,8 @@ def test_a_returned_mask_is_used():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "rate"), [("sdpa-flash", 0.8984), ("sdpa-efficient", 0.9), ("sdpa-cudnn", 0.9)])
 def test_torchs_kernels(name, rate):
-    result = outcome(named(name, "cuda"), "dtype=bf16,batch=8,q_len=512,kv_len=512,heads=8,dim=64,dropout=0.1", "dropout")
+    result = outcome(
+        named(name, "cuda"), "dtype=bf16,batch=8,q_len=512,kv_len=512,heads=8,dim=64,dropout=0.1", "dropout"
+    )
     assert result.status == "pass"
     assert result.figures["keep_rate"] == pytest.approx(rate, abs=2e-4)

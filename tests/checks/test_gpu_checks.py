@@ -22,7 +22,8 @@ def caching_v():
 
 
 def uncleared(q, k, v, call):
-    return attention(q, k, v, call) + 0 * torch.empty_like(q)
+    torch.zeros_like(q)  # the block that the next line gets, in an ordinary call
+    return torch.empty_like(q).add_(attention(q, k, v, call))
 
 
 def on_gpu(function):
@@ -32,12 +33,12 @@ def on_gpu(function):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("check", "faulty"), [("stream", on_default_stream), ("graph", caching_v()), ("bounds", uncleared)])
+@pytest.mark.parametrize(
+    ("check", "faulty"), [("stream", on_default_stream), ("graph", caching_v()), ("bounds", uncleared)]
+)
 def test_a_right_kernel_passes_and_a_faulty_one_does_not(check, faulty):
     assert outcome(on_gpu(attention), CASE, check).status == "pass"
-    result = outcome(on_gpu(faulty), CASE, check)
-    # Recycled memory may hold NaN before it is poisoned, which makes the ordinary call fail instead.
-    assert result.status == "fail" or (check == "bounds" and "already wrong" in result.reason)
+    assert outcome(on_gpu(faulty), CASE, check).status == "fail"
 
 
 @pytest.mark.parametrize("check", ["stream", "graph"])
