@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from attncheck.config import Work
+from attncheck.errors import UsageError
 from attncheck.report.known import apply_known, matches_known, write_known
 from attncheck.report.model import FAULTS, BackendInfo, Environment, Report, Result, RunInfo
 from attncheck.report.store import Journal, write_report
@@ -61,7 +62,8 @@ class Ledger:
         report, out = self.report, self.plan.settings.out
         self._infos, report.environment, report.backends = infos, environment, list(infos.values())
         if out:
-            marks = {name: self._fingerprint(name) for name in cases}
+            case_files = shipping.digest(self.plan.case_files)
+            marks = {name: self._fingerprint(name, case_files) for name in cases}
             if self.plan.settings.resume:
                 earlier, stale = folder.reusable(out, marks)
                 report.warnings += [
@@ -75,11 +77,10 @@ class Ledger:
         self._observer.started(environment, report.backends, left + reused, reused)
         return cases
 
-    def _fingerprint(self, name: str) -> str:
+    def _fingerprint(self, name: str, case_files: str) -> str:
         """The worker's own hash misses what a kernel imports only when it is called, and the files in case ids."""
         plan, report = self.plan, self.report
-        named = shipping.references([spec for spec in plan.specs if spec.name == name]) | plan.case_files
-        sources = shipping.digest(shipping.local_files(named))
+        sources = shipping.digest(shipping.references(spec for spec in plan.specs if spec.name == name)) + case_files
         return folder.fingerprint(report.run, report.environment, self._infos[name], plan.settings.autotune, sources)
 
     def _reuse(self, name: str, cases: Cases, done: Mapping[tuple[str, str, str], Result]) -> Cases:
@@ -105,14 +106,14 @@ class Ledger:
             self._observer.advanced(result, fault=fault)
 
     def conclude(self, investigate: Callable[[Report], Report] | None) -> Report:
-        """Writes the reports. Ctrl-C cuts `investigate` short and loses no result."""
+        """Writes the reports. No result is lost if `investigate` is interrupted or its workers cannot start."""
         plan, report = self.plan, self.report
         self.close()
-        if investigate:
+        if investigate and plan.settings.diagnosis_seconds:
             try:
                 report = investigate(apply_known(report, plan.known))
-            except KeyboardInterrupt:
-                report.warnings.append("interrupted after the last case: failures were not shrunk")
+            except (KeyboardInterrupt, UsageError) as error:
+                report.warnings.append(f"failures were not shrunk: {str(error) or 'interrupted'}")
         report.run.seconds = round(time.monotonic() - self._started, 2)
         report = finish(apply_known(report, plan.known))
         if plan.settings.out:

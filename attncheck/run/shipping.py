@@ -19,6 +19,7 @@ from attncheck.errors import UsageError
 from attncheck.report.disk import explained
 
 MAX_BYTES = 2**30  # of a parcel, which is held in memory and copied to every actor
+_NEVER_SHIPPED = ("attncheck", "torch", "triton")  # even from a checkout: every node has them, in one version
 _FILE_AXES = ("mask", "values")
 # What a package may compile or read when it runs. Its other files, such as checkpoints, stay behind.
 _PACKAGE_SUFFIXES = (".py", ".so", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".hip", ".ptx", ".json", ".yaml")
@@ -47,10 +48,10 @@ def local_files(named: Iterable[str]) -> set[Path]:
     return {path for path in found if path.is_file()}
 
 
-def digest(files: Iterable[Path]) -> str:
-    """Of the files' contents, wherever they lie."""
+def digest(named: Iterable[str]) -> str:
+    """Of the contents of `local_files`, wherever they lie."""
     parts = []
-    for path in files:
+    for path in local_files(named):
         with explained("read", path), path.open("rb") as file:
             parts.append(hashlib.file_digest(file, "sha256").digest())
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
@@ -85,7 +86,7 @@ def _package_files(package: Path) -> list[Path]:
 
 def _module_files(name: str, roots: list[Path]) -> Iterator[Path]:
     parts = [part for part in name.split(".") if part]
-    if not parts or parts[0] == "attncheck":
+    if not parts or parts[0] in _NEVER_SHIPPED:
         return
     for folder in roots:
         for part in parts:  # through namespace packages, down to a module or a package
@@ -132,7 +133,7 @@ class Parcel:
 
     files: dict[str, bytes]
     cwd: str
-    roots: list[str]  # for imports
+    roots: list[str]  # the local part of `sys.path`
 
     @classmethod
     def pack(cls, named: Iterable[str]) -> "Parcel":
@@ -144,7 +145,8 @@ class Parcel:
         for path in sizes:
             with explained("read", path):
                 files[str(path)] = path.read_bytes()
-        return cls(files, os.getcwd(), [str(root) for root in _import_roots()])
+        searched = set(map(_absolute, sys.path))
+        return cls(files, os.getcwd(), [str(root) for root in _import_roots() if root in searched])
 
     def unpack(self, root: str) -> None:
         """Writes the files under `root`, and makes this process and its children find them there."""
@@ -153,5 +155,7 @@ class Parcel:
             Path(root + name).write_bytes(data)
         os.makedirs(root + self.cwd, exist_ok=True)
         os.chdir(root + self.cwd)
-        sys.path[:0] = [root + folder for folder in self.roots]
+        # Ray adds the working directory to the path, and on this node that may hold another version of the files.
+        others = (folder for folder in sys.path if folder != self.cwd or Path(folder) == Path(__file__).parents[2])
+        sys.path[:] = [*(root + folder for folder in self.roots), *others]
         os.environ["ATTNCHECK_SHIPPED"] = root
