@@ -96,7 +96,7 @@ def build(kernel: Any, args: Sequence[Any], cfg: Specialization, target: Any = N
 
     types = [describe(arg, (n,)) for n, arg in enumerate(args)]
     signature = dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True))
-    options = {"num_warps": cfg.warps, "num_stages": cfg.stages}
+    options = {"num_warps": cfg.warps, "num_stages": cfg.stages, "enable_fp_fusion": True}
     if cfg.registers is not None:
         options["maxnreg"] = cfg.registers
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)

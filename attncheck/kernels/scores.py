@@ -92,7 +92,8 @@ def scores_of(
             slope = tl.load(cell(rules.slopes, seq.batch, cells.head, 0, 0))
             scores -= slope * tl.abs(cells.query + seq.offset - cells.key).to(tl.float32)
         if given(rules.mask.ptr):
-            scores = tl.where(_look_up(rules.mask, cells, seq) != 0, scores, -INF)
+            # A ceiling of ±inf, not a select: Triton fails when it moves a loaded boolean tile through shared memory.
+            scores = tl.minimum(scores, (_look_up(rules.mask, cells, seq).to(tl.float32) - 0.5) * INF)
     if MASKED:
         scores = tl.where(cells.visible, scores, -INF)
     return scores, cap_slope
