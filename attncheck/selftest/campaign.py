@@ -17,6 +17,7 @@ from attncheck.selftest.scores import Finding
 ALARMS = ("fail", "error")
 # The checks that make one call. The others make up to a thousand, or build references of their own.
 SINGLE_CALL = ("forward", "lse", "backward")
+_COSTLY = 2**20  # past this `cost`, judging one kernel's gradients takes a CPU tenths of a second
 
 
 def cost(case: Case) -> int:
@@ -65,6 +66,7 @@ class Campaign:
         """Besides the faults' bases, `turns` correct kernels run the single-call checks, and one runs the others."""
         bench = _Bench(case, checks, self.device)
         in_turn = Rng(case.id).shuffled(self.correct)
+        turns = turns if cost(case) <= _COSTLY else min(turns, 1)
         for check in checks:
             done: dict[str, Mapping[str, Outcome]] = {}
             for fault in self.faults:

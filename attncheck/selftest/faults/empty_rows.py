@@ -51,7 +51,7 @@ class HiddenRowNan(Flash):
 
     def attend(self) -> Partial:
         out, lse = super().attend()
-        return Partial(out / ((lse != -math.inf) | (self.kv_len == 0)), lse)
+        return Partial(out / ((lse != -math.inf) | (self.kv_len == 0) | (self.row >= self.q_len)), lse)
 
 
 @fault(HIDING)
