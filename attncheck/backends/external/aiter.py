@@ -89,7 +89,7 @@ class MhaV3(_Aiter, flash_attn_3.Interface):
     """The window is passed to the backward too, because the functions accept it."""
 
     entry_module = "mha_v3"
-    dtypes = ("fp32", *HALF, "e4m3")
+    dtypes: tuple[str, ...] = ("fp32", *HALF, "e4m3")
     features: tuple[str, ...] = (*_COMMON, "dense", "packed", "v_dim", "window", "descale")
     refusals = ("not (yet )?(supported|implemented)",)
     dead_lse = (0.0, -math.inf)

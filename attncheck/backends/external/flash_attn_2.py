@@ -52,7 +52,7 @@ def _sequences(call: Call) -> tuple[Any, ...]:
 class _Interface(Backend):
     """The Python functions, which are the same for both back ends."""
 
-    dtypes = HALF
+    dtypes: tuple[str, ...] = HALF
     precision = "fused"
     lse_limits: dict[str, str] = {}  # noqa: RUF012
 
@@ -173,7 +173,7 @@ class Triton(TritonLibrary, _Interface):
     dtypes = ("fp32", *HALF)
     features: tuple[str, ...] = (*_SCORES, "dense", "packed", "dropout")
     limits = _LIMITS
-    dead_lse = (0.0,)
+    dead_lse: tuple[float, ...] = (0.0,)
     deterministic_backward = "always"
     compiles_per_shape = True
     packages = ("triton",)

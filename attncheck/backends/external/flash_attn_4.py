@@ -32,22 +32,26 @@ def _sequences(call: Call) -> dict[str, Any]:
 
 @functools.cache
 def _mods() -> dict[str, Any]:
-    """Functions that the library compiles into its kernel. `tensors` holds the mask first and the bias last."""
+    """Functions that the library compiles in and calls by keyword. `aux_tensors` is the mask, then the bias."""
     import cutlass
     from cutlass import cute
     from flash_attn.cute.utils import scalar_to_ssa
 
     @cute.jit
-    def mask_mod(batch: Any, head: Any, query: Any, key: Any, lengths: Any, tensors: Any) -> Any:
-        return scalar_to_ssa(tensors[0][batch[0], head[0], query[0], key[0]] != 0, cutlass.Boolean)
+    def mask_mod(batch: Any, head: Any, q_idx: Any, kv_idx: Any, seqlen_info: Any, aux_tensors: Any) -> Any:
+        return scalar_to_ssa(aux_tensors[0][batch[0], head[0], q_idx[0], kv_idx[0]] != 0, cutlass.Boolean)
 
     @cute.jit
-    def score_mod(score: Any, batch: Any, head: Any, query: Any, key: Any, lengths: Any, tensors: Any) -> Any:
-        bias = cutlass.Float32(tensors[-1][batch[0], head[0], query[0], key[0]])
+    def score_mod(
+        score: Any, batch: Any, head: Any, q_idx: Any, kv_idx: Any, seqlen_info: Any, aux_tensors: Any
+    ) -> Any:
+        bias = cutlass.Float32(aux_tensors[-1][batch[0], head[0], q_idx[0], kv_idx[0]])
         return score + scalar_to_ssa(bias, cutlass.Float32)
 
     @cute.jit
-    def score_mod_bwd(grad: Any, score: Any, batch: Any, head: Any, query: Any, key: Any, lengths: Any, _: Any) -> Any:
+    def score_mod_bwd(
+        grad: Any, score: Any, batch: Any, head: Any, q_idx: Any, kv_idx: Any, seqlen_info: Any, aux_tensors: Any
+    ) -> Any:
         return grad
 
     return {"mask": {"mask_mod": mask_mod}, "bias": {"score_mod": score_mod, "score_mod_bwd": score_mod_bwd}}
@@ -69,7 +73,8 @@ class FlashAttention4(Backend):
     }
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     backward_limits = {"dtype=e4m3|e5m2": "has no backward for fp8"}  # noqa: RUF012
-    refusals = ("(is|are) not supported", "not supported (on|yet|with|for)", "only support", "does not support")
+    # What each GPU generation lacks, such as splits on Hopper, is left to the library's own messages.
+    refusals = ("not supported", "only support", "does not support", r"SM\d+ .*(requires|need)")
     precision = "fused+fast_tanh"
     deterministic_backward = "flag"
     differentiable_lse = True
@@ -102,7 +107,9 @@ class FlashAttention4(Backend):
         for name, matrix in (("mask", mask), ("bias", call.bias)):
             if matrix is not None:
                 options |= _mods()[name]
-                whole = matrix.expand(call.q.shape[0], call.q.shape[2], call.q.shape[1], -1)
+                whole = matrix.expand(call.q.shape[0], call.q.shape[2], call.q.shape[1], call.k.shape[1])
+                if whole.stride(3) == 1:  # it cannot tell which axis is the contiguous one if others have size 1
+                    whole.__leading_dim__ = 3  # type: ignore[attr-defined]
                 options.setdefault("aux_tensors", []).append(whole)
         if call.case.storage == "dense":
             return Outputs(*self._library.flash_attn_func(call.q, call.k, call.v, **options))

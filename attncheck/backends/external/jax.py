@@ -4,8 +4,8 @@ import functools
 import importlib
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import HALF
@@ -59,7 +59,8 @@ class _Jax(Backend):
         self._jax.devices("cpu" if self.device.type == "cpu" else "gpu")  # raises without the GPU plugin
 
     def _share(self, x: Tensor) -> Any:
-        return self._jax.dlpack.from_dlpack(x.detach())
+        """Flat, because DLPack's strides for axes of size 1 can read as a layout that JAX does not expect."""
+        return self._jax.dlpack.from_dlpack(x.detach().flatten()).reshape(x.shape)
 
     def forward(self, call: Call) -> Outputs:
         tensors = {"query": call.q, "key": call.k, "value": call.v, "bias": call.bias, "mask": call.mask}
@@ -75,7 +76,7 @@ class _Jax(Backend):
             return_residual=call.return_lse,
         )
         do = None if call.do is None else self._share(call.do)
-        out, lse, grads = self._jax.tree.map(torch.from_dlpack, self._jax.block_until_ready(step(varied, fixed, do)))
+        out, lse, grads = self._jax.tree.map(from_dlpack, self._jax.block_until_ready(step(varied, fixed, do)))
         gradients = {gradient: grads[name] for gradient, name in names.items() if name in grads}
         return Outputs(out, None if lse is None else lse.mT, state=gradients)
 

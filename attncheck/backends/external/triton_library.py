@@ -26,7 +26,7 @@ _MULTIPROCESSORS = 132
 @contextmanager
 def _as_if_on_gpu() -> Iterator[None]:
     """Wrappers assert that their tensors are on the current GPU, and ask for its size."""
-    answers = {
+    answers: dict[str, Any] = {
         "current_device": lambda: None,  # equal to a CPU tensor's device index
         "get_device_capability": lambda device=None: _CAPABILITY,
         "get_device_properties": lambda device: types.SimpleNamespace(multi_processor_count=_MULTIPROCESSORS),
