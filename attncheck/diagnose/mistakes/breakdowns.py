@@ -39,7 +39,8 @@ def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
     if name not in BY_QUERY:
         return torch.zeros_like(e.expected.live)
     value = by_row(name, e.wrong[name].value)
-    rows = (~value.isfinite()).any(-1) | ((value == 0).all(-1) & zeros)
+    lost = value.isnan() if name == "lse" and not zeros else ~value.isfinite()  # an infinite LSE says: no keys
+    rows = lost.any(-1) | ((value == 0).all(-1) & zeros)
     return (rows & by_row(name, e.expected.judged(name)).any(-1)).transpose(1, 2)
 
 
@@ -63,7 +64,7 @@ def blank(e: Evidence) -> Iterator[Guess]:
 def empty_rows(e: Evidence) -> Iterator[Guess]:
     dead = ~e.expected.live
     if dead.any() and (_destroyed(e) & dead).any():
-        text = "right attention with NaN in rows that have no keys, which should be zero: nothing guards 0 / 0"
+        text = "right attention but for NaN in rows that have no keys, which should be zero: nothing guards 0 / 0"
         yield _sparing(e, "empty_rows", text, dead & _destroyed(e))
 
 
@@ -83,7 +84,7 @@ def hidden_first_block(e: Evidence) -> Iterator[Guess]:
             start = padded.amin(-1).repeat_interleave(rows, 2)[..., : live.shape[2]] // tile
         if torch.equal((first_key // tile > start) & live, destroyed & live):
             text = (
-                f"right attention with NaN in the rows whose first block of {tile} keys is all hidden: "
+                "right attention but for NaN in the rows whose first block of keys is all hidden: "
                 "the running maximum is still -inf there, and -inf - -inf is NaN"
             )
             yield _sparing(e, "hidden_first_block", text, destroyed)
@@ -114,5 +115,7 @@ def softcap_overflow(e: Evidence) -> Iterator[Guess]:
     for sign in (1, -1):
         exponent = _over_rows(e.problem, lambda block, exact, sign=sign: 2 * sign * exact.raw / cap)  # type: ignore[misc]
         if torch.equal(exponent > _EXP_OVERFLOWS, destroyed & live):
-            text = "right attention with NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
+            text = (
+                "right attention but for NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
+            )
             yield _sparing(e, "softcap_overflow", text, destroyed)

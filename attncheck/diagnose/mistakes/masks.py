@@ -95,9 +95,12 @@ def lost_ends(e: Evidence) -> Iterator[Guess]:
 
 
 def _distinct_tiles(problem: Problem, *, down: bool = False) -> list[int]:
-    """The tiles that leave a partial one. Of those that round the key counts alike, the one nearest the usual 64."""
+    """The tiles that leave a partial one. Of those that round the key counts alike, the one nearest the usual 64.
+
+    The smallest is left out: its few keys of padding would equal other small sums by chance.
+    """
     found: dict[tuple[int, ...], int] = {}
-    for tile in sorted(TILES, key=lambda tile: abs(math.log2(tile / 64))):
+    for tile in sorted(TILES[1:], key=lambda tile: abs(math.log2(tile / 64))):
         found.setdefault(tuple((keys if down else -keys) % tile for _, keys in problem.lengths), tile)
     return [tile for rests, tile in found.items() if any(rests)]
 
@@ -153,7 +156,7 @@ def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
     number = float((growth - 1) * e.expected.truth.lse[sequence, head, row].exp())
     if 0 < number < math.inf:
         text = f"a softmax whose denominator is too large by {number:.3g}, as with that many extra keys of score 0"
-        yield Guess("padding_keys" if number > 0.9 else "denominator", text, _with_zero_keys(e.problem, number))
+        yield Guess("denominator", text, _with_zero_keys(e.problem, number))
 
 
 def unused_slots(e: Evidence) -> Iterator[Guess]:
