@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
@@ -65,7 +65,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, (metavar, text) in OPTIONS.items():
         many, flag = name in REPEATABLE, f"--attncheck-{name.replace('_', '-')}"
         group.addoption(flag, action="append" if many else "store", metavar=metavar, help=text)
-        parser.addini(f"attncheck_{name}", text, type="linelist" if many else "string")
+        kind: Literal["linelist", "string"] = "linelist" if many else "string"
+        parser.addini(f"attncheck_{name}", text, type=kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:

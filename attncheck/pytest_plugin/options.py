@@ -17,7 +17,6 @@ from attncheck.files import as_list
 from attncheck.pytest_plugin import OPTIONS, Declaration
 from attncheck.report.text import visible
 from attncheck.run.crew import Seat
-from attncheck.run.plan import both
 from attncheck.run.settings import Settings
 
 _PATHS = ("known", "baseline", "out")
@@ -108,8 +107,8 @@ def declared_settings(config: pytest.Config, declaration: Declaration, file: Pat
     merged = {
         "config": own["config"],
         "backend": [each if isinstance(each, str) else _by_value(each) for each in backends],
-        "select": both(own["select"], given["select"]),
-        "assume": both(own["assume"], given["assume"]),
+        "select": Selector.all_of([own["select"], given["select"]]).text,
+        "assume": Selector.all_of([own["assume"], given["assume"]]).text,
         "rule": given["rule"] or own["rule"],
         "known": [*as_list(own["known"]), *given["known"]],
         "baseline": earlier if earlier and earlier.exists() else own["baseline"],

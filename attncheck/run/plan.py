@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from attncheck.backends.registry import BackendSpec, entries
 from attncheck.cases import Case, Selector
+from attncheck.cases.axes import names_file
 from attncheck.cases.checks import checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES
 from attncheck.config import Suite, Work, load_suite
@@ -43,11 +44,11 @@ class Plan:
 
     @property
     def assume(self) -> str:
-        return both(self.suite.assume, self.settings.assume)
+        return Selector.all_of([self.suite.assume, self.settings.assume]).text
 
     @cached_property
     def select(self) -> Selector:
-        return Selector(both(self.suite.select.text, self.settings.select))
+        return Selector.all_of([self.suite.select.text, self.settings.select])
 
     @cached_property
     def whole(self) -> Cases:
@@ -101,7 +102,11 @@ class Plan:
             Case.parse(id): Work(read_checks(r.check for r in results), all(r.status == "skipped" for r in results))
             for id, results in self.earlier(backend).items()
         }
-        return self.narrowed(cases)
+        # A report is data, so a predicate that only the baseline names is not run.
+        foreign = {case.mask for case in cases if names_file("mask", case.mask)} - {case.mask for case in self.whole}
+        if foreign and self.settings.config is None:
+            raise UsageError(f"the baseline's cases would run {min(foreign)}; give the config that names it too")
+        return self.narrowed({case: work for case, work in cases.items() if case.mask not in foreign})
 
     def cases_of(self, backend: str, top_up: Cases) -> Cases:
         cases = {**self.narrowed(top_up), **self.core}
@@ -109,12 +114,6 @@ class Plan:
             own = cases.get(case, work)
             cases[case] = Work(read_checks(own.checks + work.checks), own.rationed and work.rationed)
         return cases
-
-
-def both(first: str, second: str) -> str:
-    """The selector that holds where both do."""
-    ours, theirs = ([part for part in Selector(text).text.split(";") if part.strip()] for text in (first, second))
-    return ";".join(f"{a},{b}" for a in ours for b in theirs) or first or second
 
 
 def make_plan(settings: Settings) -> Plan:
@@ -141,7 +140,8 @@ def make_plan(settings: Settings) -> Plan:
     known = load_known([shipped_known_path(), *suite.known, *settings.known])
     plan = Plan(settings, suite, specs, bool(asked), known, baseline)
     Selector(plan.assume)
-    if not plan.core and not settings.shard and not any(plan.replayed(spec.name) for spec in specs):
+    replayed = [plan.replayed(spec.name) for spec in specs]
+    if not plan.core and not settings.shard and not any(replayed):
         narrowing = f" that matches {plan.select}" if plan.select.text else ""
         raise UsageError(f"{suite.name} has no case{narrowing} to which the checks apply")
     return plan

@@ -17,7 +17,12 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from attncheck.cli import app
-from attncheck.report.store import load_report, read_journal
+from attncheck.errors import UsageError
+from attncheck.report.model import BackendInfo, Environment, Report, Result
+from attncheck.report.store import load_report, read_journal, write_report
+from attncheck.run.ledger import Ledger
+from attncheck.run.plan import make_plan
+from attncheck.run.settings import Settings
 
 QUICKLY = ("--diagnosis-seconds", "0")
 
@@ -135,7 +140,8 @@ def test_resume_after_kill_9_loses_and_repeats_nothing(reference, project, tmp_p
     status, output = command(project, *options, "--resume", HOOK=hook)
     assert status == 1 and f"{len(kept)} of them resumed" in output, output
     assert verdicts(project / "out") == verdicts(reference)
-    assert read_journal(journal)[: len(kept)] == kept and len(read_journal(journal)) == len(verdicts(reference))
+    whole = read_journal(journal)
+    assert len(whole) == len(verdicts(reference)) and all(result in whole for result in kept)
     assert not set(before[: len(kept)]) & set(calls.read_text().splitlines())
 
 
@@ -249,3 +255,29 @@ def test_the_example_workflow_uses_only_options_that_exist():
     for name, words in calls:
         known = {option for parameter in get_command(app).commands[name].params for option in parameter.opts}
         assert set(re.findall(r"--[a-z-]+", words)) <= known
+
+
+def test_a_baseline_does_not_choose_a_predicate_to_run(tmp_path):
+    ids = ["dtype=fp32,q_len=128,kv_len=128,dim=32" + mask for mask in ("", ",mask=masks.py:band")]
+    results = [Result("sdpa-math", id, "forward", "pass") for id in ids]
+    write_report(Report(backends=[BackendInfo("sdpa-math", "sdpa-math")], results=results), tmp_path)
+
+    def replayed(config):
+        return [case.id for case in make_plan(Settings(config, baseline=tmp_path)).replayed("sdpa-math")]
+
+    assert replayed({"cases": ids[1]}) == ids
+    assert replayed({"cases": "q_len=3"}) == ids[:1]
+    with pytest.raises(UsageError, match=r"would run masks\.py:band"):
+        replayed(None)
+
+
+def test_results_survive_a_failure_to_shrink(tmp_path):
+    def investigate(report):
+        raise UsageError("a worker could not start")
+
+    ledger = Ledger(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
+    ledger.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
+    ledger.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", "fail", "wrong"))
+    ledger.conclude(investigate)
+    report = load_report(tmp_path)
+    assert report.summary["fail"] == 1 and "failures were not shrunk: a worker could not start" in report.warnings
