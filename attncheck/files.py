@@ -1,6 +1,7 @@
 """Reading the TOML and YAML files that people type."""
 
 import codecs
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ def read_table(path: Path) -> dict[str, Any]:
     """The top-level table of a TOML or YAML file. Errors name the file."""
     try:
         text = _read_text(path)
-        table = _parse_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else tomllib.loads(text)
+        table = _parse_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _parse_toml(text)
         if not isinstance(table, dict):
             raise UsageError("expected keys and values at the top level")
         _check_size(table)
@@ -42,6 +43,16 @@ def _read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_toml(text: str) -> Any:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        # As a repr, the line shows what an editor hides, such as a no-break space.
+        line = f": {text.split(chr(10))[int(place[1]) - 1][:120]!r}" if place else ""
+        raise UsageError(f"not valid TOML: {error}{line}") from None
 
 
 def _parse_yaml(text: str) -> Any:

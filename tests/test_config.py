@@ -115,6 +115,7 @@ def test_the_order_of_keys_does_not_change_the_cases(strategy):
         ("[64]", "true", "dim: expected a whole number"),
         ("[64]", "{ min = 9, max = 8 }", "min <= max"),
         ("[64]", "[64", "line 6"),
+        ("[64]", "\xa064", r"not valid TOML: .*line 5.*dim = \\xa064"),
         ('"bf16"', '"bf61"', "dtype: unknown value 'bf61'; did you mean 'bf16'"),
         ('"bottom_right"', "true", "causal: true is ambiguous .* top_left or bottom_right"),
         ('["64:0"]', "64", "window: expected both sides"),
