@@ -19,6 +19,7 @@ TILES = "batch=1,heads=1,q_len=256,kv_len=256"
 def test_tutorial_kernel_is_judged_in_bf16_and_its_config_is_recorded():
     backend = load(kernels.Attention.apply)
     assert_statuses(backend, passes=f"{TILES},dtype=bf16,causal=top_left", skipped="q_len=1024,kv_len=1024")
+    assert backend.conventions()["backward"] == "none"
     assert backend.dispatched().startswith("tiles(BLOCK=128")
     assert_statuses(backend, unsupported=f"backward {TILES};kv_len=256")
     assert load(kernels.Attention.apply, conventions=backend.conventions()).max_scores == backend.max_scores

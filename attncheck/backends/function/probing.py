@@ -5,6 +5,7 @@ shows the fault.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -203,14 +204,16 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
 
 def _backward(bench: Bench, conventions: Conventions, case: Case) -> str:
     """A hand-written backward is not run here: a fault in it should cost a case, not the probing."""
-    if case.fp8:
+    problem = bench.problem(case)
+    if case.fp8 or problem.do is None:
         return "none"
     try:
-        call, (out, _, _) = bench.run(conventions, case, bench.problem(case), gradients=True)
+        call, (out, _, _) = bench.run(conventions, case, problem, gradients=True)
         if not out.requires_grad:
             return "none"
-        if _is_hand_written(out):
-            return "custom"
+        if (function := _autograd_function(out)) is not None:
+            base = torch.autograd.Function
+            return "none" if (function.backward, function.vjp) == (base.backward, base.vjp) else "custom"
         with bench.guarded():
             torch.autograd.grad(out, [call.q, call.k, call.v], call.do, allow_unused=True)
     except Failed as failure:
@@ -218,12 +221,13 @@ def _backward(bench: Bench, conventions: Conventions, case: Case) -> str:
     return "autograd"
 
 
-def _is_hand_written(out: Tensor) -> bool:
+def _autograd_function(out: Tensor) -> Any:
+    """An `autograd.Function` that the output came through, or None."""
     seen, waiting = set(), [out.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
-                return True
+                return node._forward_cls  # type: ignore[attr-defined]
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return False
+    return None
