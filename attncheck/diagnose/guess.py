@@ -13,6 +13,8 @@ from attncheck.cases.axes import OPEN
 from attncheck.inputs import Problem
 
 MAX_PAIRS = 2**27  # (query, key) pairs of a mask that is written out
+# A fitted factor nearer to 1 than this is not named: two operands truncated to TF32 shrink a product as much.
+LEAST_CHANGE = 2.0**-9
 
 Change = Callable[[Tensor], Tensor]
 

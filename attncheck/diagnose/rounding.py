@@ -88,7 +88,10 @@ def undeclared_class(e: Evidence) -> Fit | None:
         precision = e.precision.replace(**{extra: True})
         bounded = e.expected.bound(name, precision)[e.excess[name] > 1].isfinite().all()
         if bounded and all(e.rule.passes(n, c.got, e.expected, precision) for n, c in e.wrong.items()):
-            text = f'matches the rounding of {meaning}; if that is meant, precision="{precision}" makes it conform'
+            # Noise alone does not tell which step was rounded.
+            seen = f"the rounding of {meaning}" if simulations else "rounding noise beyond the declared class"
+            text = f'matches {seen}; if that is meant, precision="{precision}" makes it conform'
+            text += "" if simulations else f" (it allows {meaning})"
             return Fit("precision", text, 0.0)
     return None
 

@@ -7,7 +7,7 @@ import torch
 
 from attncheck import ref
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.guess import Guess, divided_by
+from attncheck.diagnose.guess import LEAST_CHANGE, Guess, divided_by
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
 from attncheck.inputs.problem import GRADIENTS
 
@@ -70,6 +70,8 @@ def fitted_factors(e: Evidence) -> Iterator[Guess]:
     name = e.targets[0]
     rows = e.wrong_rows(name) if by_row(name, e.excess[name]).ndim == 4 else e.excess[name] > 1
     if rows.sum() < _MIN_FITTED_ROWS or not all(2.0**-20 < abs(factor) < 2.0**20 for factor in factors.values()):
+        return
+    if all(abs(factor - 1) <= LEAST_CHANGE for factor in factors.values()):
         return
     text = ", ".join(f"the true {name} times {factor:.4g}" for name, factor in factors.items())
     meanings = {"the scale is missing": 1 / (p.softmax_scale or 1), "the scale is applied twice": p.softmax_scale}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attncheck import ref
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.guess import Guess, divided_by, slab
+from attncheck.diagnose.guess import LEAST_CHANGE, Guess, divided_by, slab
 from attncheck.inputs.quantize import spread
 
 _FIT_ROWS = 8
@@ -67,7 +67,8 @@ def fitted_scale(e: Evidence) -> Iterator[Guess]:
     for _ in range(_FIT_ROUNDS):
         octaves = octave + span * torch.linspace(-1, 1, _FIT_POINTS, dtype=torch.float64, device=raw.device)
         octave, span = float(octaves[misfit(octaves.exp2()).argmin()]), span * 2 / (_FIT_POINTS - 1)
-    if abs(octave) < _FIT_OCTAVES - 1:  # at the ends, any scale beyond would do as well
+    # At the ends of the range, any scale beyond would do as well.
+    if abs(octave) < _FIT_OCTAVES - 1 and abs(2**octave - 1) > LEAST_CHANGE:
         scale = p.softmax_scale * 2**octave
         text = f"a scale of {scale:.4g} instead of {p.softmax_scale:.4g}: {2**octave:.5g} times the one asked for"
         yield Guess("scale", text, p.replace(scale=scale))
