@@ -134,7 +134,7 @@ def test_recorded_conventions_are_held_without_a_call():
 
 def test_deterministic_parameter_is_a_promise():
     def noisy(q, k, v, deterministic=False):
-        q.requires_grad and q.register_hook(lambda grad: grad + 1e-6 * torch.randn_like(grad))
+        q.requires_grad and q.register_hook(lambda grad: grad.nextafter(torch.randn_like(grad)))  # one ulp
         return core(q, k, v)[0]
 
     assert_statuses(load(noisy), passes="determinism ", fails="determinism deterministic=true")
