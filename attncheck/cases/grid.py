@@ -114,7 +114,7 @@ class Grid:
         @lru_cache(maxsize=1024)
         def judge(row: Row) -> list[int] | None:
             case = case_of(row)
-            return case and [f for f, i in enumerate(row) if _has_effect(varied[f][i], case)]
+            return None if case is None else [f for f, i in enumerate(row) if _has_effect(varied[f][i], case)]
 
         sizes = [len(levels) for levels in varied]
         rows = covering_rows(sizes, _STRENGTH[self.strategy], judge, Rng(self.strategy, *sizes))
