@@ -38,7 +38,10 @@ EXPECTED = {
         (f"{SMALL},causal=bottom_right,window=7:0", "backward", "fail"),  # ignores the window
     ],
     "aiter-decode": [(f"{CAUSAL},storage=paged", "forward lse", "pass")],
-    "aiter-unified": [(f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,alibi=head,sinks=true", "forward", "pass")],
+    "aiter-unified": [
+        (f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,alibi=head", "forward", "pass"),
+        (f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,sinks=true", "forward", "pass"),
+    ],
     "flash-attn-2-triton": [
         (f"{CAUSAL},alibi=head,storage=packed", ALL, "pass"),
         (f"{SMALL},window=7:0", "forward", "fail"),  # ignores the window

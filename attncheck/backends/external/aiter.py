@@ -135,6 +135,7 @@ class Unified(_Aiter):
     features = (*_COMMON, "paged", "packed_paged", "window", "softcap", "alibi", "sinks")
     limits = _DIMS | {
         "causal=none": "is always causal",
+        "alibi!=none,sinks=true": "its ALiBi differs by a constant in each row, which a sink does not cancel",
         "alibi=batch": "takes one ALiBi slope for each head",
         "page_size!=16|32|64|128|256": "a page is a tile: a power of two from 16 to 256",
     }

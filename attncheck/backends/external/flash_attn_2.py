@@ -191,8 +191,8 @@ class Triton(TritonLibrary, _Interface):
         outputs = _Interface.attend(self, call.replace(alibi=batch_slopes(call)))
         if outputs.lse is not None and call.kv_lens is not None:  # (B·H, Sq)
             outputs.lse = outputs.lse.unflatten(0, (len(call.lengths), -1))
-        elif outputs.lse is not None and call.case.packed_queries and outputs.lse.ndim == 3:
-            outputs.lse = pack_lse(outputs.lse, call)
+        elif outputs.lse is not None and call.case.packed_queries:  # (T, H)
+            outputs.lse = outputs.lse.T
         return outputs
 
 
