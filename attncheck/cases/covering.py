@@ -44,7 +44,7 @@ def covering_rows(levels: Sequence[int], strength: int, judge: Judge, rng: Rng) 
 def _row_around(cells: Sequence[Cell], levels: Sequence[int], judge: Judge, rng: Rng) -> Row | None:
     """An allowed row in which all the cells have an effect."""
     fixed = dict(cells)
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(_ATTEMPTS if len(fixed) < len(levels) else 1):
         # Configs list the plainest value first, so every other attempt leans towards it.
         row = tuple(
             fixed[f] if f in fixed else 0 if attempt % 2 and rng.below(2) else rng.below(count)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from attncheck.cases.axes import OPEN, WINDOW_SIDES
 from attncheck.cases.case import DEFAULTS, Case, Nonsense
@@ -14,6 +14,9 @@ from attncheck.cases.rng import Rng
 from attncheck.cases.selector import Selector
 from attncheck.cases.sense import IDLE_UNLESS
 from attncheck.errors import UsageError
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 STRATEGIES = ("product", "pairwise", "3-wise", "random")
 MAX_CASES = 2_000_000  # in one suite
@@ -78,23 +81,8 @@ class Grid:
         except Nonsense:
             return None
 
-    def _searcher(self) -> Callable[[Sequence[Level]], Case | None]:
-        """`_case` for a strategy that tries combinations at random. It gives up if hardly any is allowed."""
-        rejected = itertools.count(1)
-
-        def attempt(levels: Sequence[Level]) -> Case | None:
-            case = self._case(levels)
-            if case is None and next(rejected) > _MAX_REJECTED:
-                raise UsageError(
-                    f"gave up after {_MAX_REJECTED:,} combinations that make no sense or that `where` excludes;"
-                    ' list the axes that depend on each other together, as in "q_len,kv_len" = [[1, 8], [4, 4]]'
-                )
-            return case
-
-        return attempt
-
     def _random(self) -> Iterator[Case]:
-        rng, attempt = Rng("random", *map(len, self.factors)), self._searcher()
+        rng, attempt = Rng("random", *map(len, self.factors)), _giving_up(self._case)
         found: dict[Case, None] = {}
         for _ in range(self.bound * _DRAWS_PER_CASE):
             if case := attempt([rng.choice(levels) for levels in self.factors]):
@@ -106,10 +94,9 @@ class Grid:
     def _covering(self) -> Iterator[Case]:
         constant = [levels[0] for levels in self.factors if len(levels) == 1]
         varied = [levels for levels in self.factors if len(levels) > 1]
-        attempt = self._searcher()
 
         def case_of(row: Row) -> Case | None:
-            return attempt([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))])
+            return self._case([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))])
 
         @lru_cache(maxsize=1024)
         def judge(row: Row) -> list[int] | None:
@@ -117,8 +104,24 @@ class Grid:
             return None if case is None else [f for f, i in enumerate(row) if _has_effect(varied[f][i], case)]
 
         sizes = [len(levels) for levels in varied]
-        rows = covering_rows(sizes, _STRENGTH[self.strategy], judge, Rng(self.strategy, *sizes))
+        rows = covering_rows(sizes, _STRENGTH[self.strategy], _giving_up(judge), Rng(self.strategy, *sizes))
         return filter(None, map(case_of, rows))
+
+
+def _giving_up(attempt: Callable[[T], U | None]) -> Callable[[T], U | None]:
+    """For a strategy that tries combinations at random: stops it if hardly any is allowed."""
+    rejected = itertools.count(1)
+
+    def counted(combination: T) -> U | None:
+        result = attempt(combination)
+        if result is None and next(rejected) > _MAX_REJECTED:
+            raise UsageError(
+                f"gave up after {_MAX_REJECTED:,} combinations that make no sense or that `where` excludes;"
+                ' list the axes that depend on each other together, as in "q_len,kv_len" = [[1, 8], [4, 4]]'
+            )
+        return result
+
+    return counted
 
 
 def _merged(levels: Sequence[Level]) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def test_where_can_exclude_what_would_be_refused():
 def test_a_search_for_cases_that_do_not_exist_gives_up(monkeypatch, strategy):
     monkeypatch.setattr(grid, "_MAX_REJECTED", 1000)
     with pytest.raises(UsageError, match="gave up after 1,000"):
-        list(make_grid(strategy, "dim=1", 10**6, q_len=range(100), kv_len=range(100)).cases())
+        list(make_grid(strategy, "dim=1", 10**6, q_len=range(9), kv_len=range(9), heads=[1, 2]).cases())
 
 
 def test_the_generator_is_pinned():
