@@ -18,6 +18,7 @@ _FOLLOWS = 0.5  # the least cosine between the errors and simulated ones; the ro
 _MIN_ELEMENTS = 128  # in fewer, such a cosine can be chance
 _MIN_SIDE = 8  # rows and channels that it takes to tell noise from a pattern
 _PATTERN = 0.4  # a larger share of the squared error in one direction is a pattern
+_ONE_DIRECTION = 0.8  # and with this share, there is little else
 _TF32_DROPPED_BITS = 13
 _SCALE_AXES = ((0, 1, 2, 3), (1, 3), (3,))  # one scale for the tensor, for each head, or for each row
 _E4M3_MAX, _INT8_MAX = 448, 127
@@ -103,6 +104,12 @@ def _follows(e: Evidence, name: str, error: Tensor, rounded: Problem) -> bool:
     # Truncation shrinks every value a little, and so do many faults. Only the rest of the error tells them apart.
     along = (torch.ones_like(truth) if name == "lse" else truth) / sigma
     a, b = (_across(x / sigma, along).flatten() for x in (error, simulated))
+    if (
+        name in ("out", "dq", "dk", "dv")
+        and error.shape[1] > 1
+        and _strongest_share(a.view(error.shape)) > _ONE_DIRECTION
+    ):
+        return False  # as when one key has the wrong weight; two such errors can line up by chance
     return bool(a @ b > _FOLLOWS * a.norm() * b.norm()) and _FOLLOWS**2 < float(a.norm() / b.norm()) < _FOLLOWS**-2
 
 
@@ -125,6 +132,9 @@ def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:
         return False
     if name == "lse":
         return bool(error.sum() ** 2 < _PATTERN * energy * len(excess))
-    heads = error.transpose(1, 2)
-    strongest = torch.linalg.matrix_norm(heads, 2).square().sum()
-    return min(heads.shape[2:]) >= _MIN_SIDE and bool(strongest < _PATTERN * energy)
+    return min(error.shape[1], error.shape[3]) >= _MIN_SIDE and _strongest_share(error) < _PATTERN
+
+
+def _strongest_share(error: Tensor) -> float:
+    """The share of the squared error (B, S, H, D) that lies in one direction of each head's channels."""
+    return float(torch.linalg.matrix_norm(error.transpose(1, 2), 2).square().sum() / error.square().sum())

@@ -153,3 +153,10 @@ def test_a_backend_that_raises_during_the_diagnosis_is_contained():
 
 def test_a_failure_without_tensors_has_an_empty_diagnosis():
     assert diagnose(Trial(Mistaken(), Case()), "determinism", Outcome("fail", "out changed")).cause == ""
+
+
+@pytest.mark.parametrize(
+    "axes", ["dtype=fp32,q_len=113,heads=1,dim=64,seed=210", "dtype=bf16,q_len=64,dim=32,seed=750"]
+)
+def test_a_key_of_the_wrong_weight_is_not_taken_for_quantisation(axes):
+    assert diagnosed("key_twice", f"batch=2,kv_len=130,values=sink,{axes}").cause == ""
