@@ -64,7 +64,7 @@ def run_selftest(
     """Counts faults caught and false alarms.
 
     The suite runs `repeat` times, with seeds from `seed` up, and a fault must be caught each time. `only` names
-    kernels of the catalogue. `peers` adds the peers' rules, on this suite and on their own.
+    kernels or classes of the catalogue. `peers` adds the peers' rules, on this suite and on their own.
     """
     if seed < 0 or repeat < 1:
         raise UsageError(f"the seed must be at least 0 and repeat at least 1, got {seed} and {repeat}")
@@ -100,12 +100,19 @@ def _device(text: str) -> torch.device:
         raise UsageError(f"unknown device {text!r}; choose from cpu, cuda, cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise UsageError(f"there is no device {text}: torch sees {torch.cuda.device_count()} GPUs")
-    return torch.device(kind, int(index) if index else None)
+    return torch.device(text)
 
 
-def _chosen(names: Sequence[str]) -> tuple[list[Fault], list[str]]:
-    for name in names:
-        if name not in FAULTS and name not in CORRECT:
-            raise UsageError(f"the catalogue has no kernel {name!r}; {suggest(name, [*FAULTS, *CORRECT])}")
-    names = names or [*FAULTS, *CORRECT]
+def _chosen(only: Sequence[str]) -> tuple[list[Fault], list[str]]:
+    groups = {name: [name] for name in (*FAULTS, *CORRECT)}
+    for fault in FAULTS.values():
+        groups.setdefault(_slug(fault.fault_class), []).append(fault.name)
+    for word in only:
+        if _slug(word) not in groups:
+            raise UsageError(f"the catalogue has no kernel or class {word!r}; {suggest(word, groups)}")
+    names = {name for word in only or groups for name in groups[_slug(word)]}
     return [fault for name, fault in FAULTS.items() if name in names], [name for name in CORRECT if name in names]
+
+
+def _slug(text: str) -> str:
+    return "-".join(text.lower().replace("_", " ").split())

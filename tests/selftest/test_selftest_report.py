@@ -70,6 +70,11 @@ def test_a_fault_is_not_caught_where_its_base_fails(monkeypatch):
     assert [alarm.kernel for alarm in report.same_cases[0].false_alarms] == ["flash"]
 
 
+def test_a_class_selects_its_faults():
+    chosen = selftest("index-overflow").faults
+    assert chosen.keys() == {name for name, fault in FAULTS.items() if fault.fault_class == "Index overflow"}
+
+
 def test_repeats_use_new_seeds():
     once, twice = (selftest("lse-in-base2", seed=5, repeat=repeat) for repeat in (1, 2))
     assert twice.seeds == [5, 6]

@@ -22,7 +22,7 @@ def read(x: Tensor, at: Tensor) -> Tensor:
     size = x.untyped_storage().nbytes() // x.element_size()
     if not size:
         return x.new_zeros(at.shape)
-    at = at + x.storage_offset()
+    at = at + int(x.storage_offset())
     found = bits(x).as_strided((size,), (1,), 0)[at.clamp(0, size - 1)]
     return (found * ((at >= 0) & (at < size))).view(x.dtype)
 
