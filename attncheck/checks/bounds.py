@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from attncheck.checks.trial import Outcome, Trial, same_bits
+from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
 from attncheck.inputs import Call, gather
 from attncheck.inputs.layouts import FILLER
 
@@ -15,7 +15,13 @@ _ALL_ONES = 0xFF  # bytes of this read as NaN in every float format
 
 
 def bounds(trial: Trial) -> Outcome:
-    gradients = trial.has_gradients
+    """Inference and training calls often take different paths, so both are tried."""
+    return first_failure(
+        _guarded(trial, gradients) for gradients in (False, True) if not gradients or trial.has_gradients
+    )
+
+
+def _guarded(trial: Trial, gradients: bool) -> Outcome:
     usual = trial.trained if gradients else trial.plain
     unused = math.nan if trial.backend.nan_in_unused_slots else -FILLER
     call = trial.store(gradients=gradients, guarded=True, unused=unused)
