@@ -6,6 +6,8 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -14,6 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
+
+import psutil
 
 from attncheck.backends.registry import BackendSpec
 from attncheck.cases import Case
@@ -34,6 +38,14 @@ _POLL_SECONDS = 0.2
 _LOCAL_STORE_BYTES = 2**28  # Ray would reserve 30% of the memory; larger parcels spill to disk
 # Read when Ray is imported. With clusters off it takes 127.0.0.1, and does not ask for a route to find its address.
 LOOPBACK_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_WATCHER = """
+import contextlib, sys, psutil
+watched = [process for process in psutil.process_iter() if str(process.pid) in sys.argv[1:]]
+sys.stdin.read()
+for process in watched:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+"""
 
 
 def _import_ray() -> Any:
@@ -49,6 +61,16 @@ def without_api_server() -> Iterator[None]:
     """A head node's API server queries cloud metadata addresses even with the dashboard and usage statistics off."""
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
+
+
+def ended_with_us(pids: Iterable[int]) -> "subprocess.Popen[bytes]":
+    """Ends these processes on leaving its context, or when this one dies. Ray's agents would outlive a `kill -9`."""
+    command = [sys.executable, "-P", "-c", _WATCHER, *map(str, pids)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+
+
+def _descendants() -> set[int]:
+    return {process.pid for process in psutil.Process().children(recursive=True)}
 
 
 def _require_answer(address: str) -> None:
@@ -73,10 +95,12 @@ def _connected(address: str) -> Iterator[Any]:
         _require_answer(address)
     # The token keeps this machine's other users out of a cluster of our own.
     env = LOOPBACK_ENV | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)} if local else {}
-    with mock.patch.dict(os.environ, env):
-        ray, on_sigterm = _import_ray(), signal.getsignal(signal.SIGTERM)
+    with mock.patch.dict(os.environ, env), ExitStack() as stack:
+        ray, on_sigterm, before = _import_ray(), signal.getsignal(signal.SIGTERM), _descendants()
         try:
             _init(ray, address)
+            if local:
+                stack.enter_context(ended_with_us(_descendants() - before))
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would exit without a report
             yield ray

@@ -2,6 +2,7 @@
 
 import importlib.util
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -120,6 +121,14 @@ def test_an_address_that_does_not_answer():
 def test_a_malformed_address(address):
     with pytest.raises(UsageError, match="--ray takes HOST:PORT, auto or local"):
         cluster.RayCrew(address).start(SETUP, 1, 1)
+
+
+def test_the_watcher_ends_its_processes_when_its_pipe_closes():
+    with subprocess.Popen(["sleep", "60"]) as watched, subprocess.Popen(["sleep", "60"]) as other:
+        with cluster.ended_with_us([watched.pid]):
+            assert watched.poll() is None
+        assert watched.wait(10) == -9 and other.poll() is None
+        other.kill()
 
 
 # Waits while the test looks at the processes.
