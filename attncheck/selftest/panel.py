@@ -62,6 +62,7 @@ class _Panel(Rule):
         passed = {n: self.passes(n, tensors[n], expected, precision) for n in (tensors if names is None else names)}
         if all(passed.values()):  # nobody reads the figures of a pass
             return Verdict({name: Measurement(ok=True) for name in passed})
+        self.dissent.update(self.others)  # each rule words its own reason
         return super().judge(got, expected, precision, passed)
 
 
@@ -77,7 +78,7 @@ class RecordedTrial(Trial):
 
 
 def run_under(rules: Sequence[str], trial: Trial, check: str, rulings: Rulings) -> dict[str, Outcome]:
-    """The check's outcome under each rule. It runs again only for rules that disagreed on some tensor."""
+    """The check's outcome under each rule. It runs again only for rules that disagreed on some tensor, or failed one."""
     outcomes: dict[str, Outcome] = {}
     while left := [rule for rule in rules if rule not in outcomes]:
         trial.rule = panel = _Panel(left[0], others=tuple(left[1:]), rulings=rulings)

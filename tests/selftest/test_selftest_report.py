@@ -88,9 +88,10 @@ def test_judging_under_all_rules_at_once_equals_judging_under_each():
     for name in ("undeclared-tf32", "short-log2e", "softcap-dropped"):
         for check in ("forward", "backward"):
             together = run_under(rules, Trial(FAULTS[name].backend(), case), check, rulings)
-            alone = {rule: run_check(Trial(FAULTS[name].backend(), case, Rule(rule)), check).status for rule in rules}
-            assert {rule: outcome.status for rule, outcome in together.items()} == alone
-            disagreements += len(set(alone.values())) > 1
+            alone = {rule: run_check(Trial(FAULTS[name].backend(), case, Rule(rule)), check) for rule in rules}
+            for rule in rules:
+                assert (together[rule].status, together[rule].reason) == (alone[rule].status, alone[rule].reason)
+            disagreements += len({outcome.status for outcome in alone.values()}) > 1
     assert disagreements
 
 
