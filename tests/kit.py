@@ -20,7 +20,7 @@ import torch
 def textbook(q, k, v, causal=False, scale=None):
     scores = q @ k.transpose(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(), -torch.inf)
+        scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     return scores.softmax(-1) @ v
 """
 
@@ -46,7 +46,7 @@ class Simple(Backend):
 def scores_of(q, k, call):
     scores = q.float() @ k.float().mT * call.softmax_scale
     if call.is_causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
+        scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     return scores
 
 

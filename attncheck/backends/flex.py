@@ -94,7 +94,7 @@ class EagerFlex(Backend):
     def forward(self, call: Call) -> Outputs:
         packed = call.case.storage == "packed"
         q, k, v = ((x[None] if packed else x).transpose(1, 2) for x in (call.q, call.k, call.v))
-        shape = (*q.shape[:3], k.shape[2])
+        shape = (q.shape[0], q.shape[1], q.shape[2], k.shape[2])
         diagonal, first, last = _key_ranges(call)
         mask_mod = _mask_mod(call, first, last, shape)
         # Where the LSE can be had it is always asked for, which saves a compilation for each case.
@@ -106,7 +106,7 @@ class EagerFlex(Backend):
                 k,
                 v,
                 score_mod=_score_mod(call, diagonal, shape),
-                block_mask=mask_mod and self._flex.create_block_mask(mask_mod, *shape, device=q.device),
+                block_mask=mask_mod and self._flex.create_block_mask(mask_mod, *shape, q.device),
                 scale=call.scale,
                 enable_gqa=q.shape[1] != k.shape[1],
                 return_aux=self._flex.AuxRequest(lse=with_lse),

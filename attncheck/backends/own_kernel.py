@@ -55,7 +55,8 @@ class OwnKernel(Backend):
         if call.case.fp8 and call.do is not None:  # autograd would round the gradients to fp8, so they are explicit
             seed = int(torch.randint(2**31, ())) if call.dropout else None
             with torch.no_grad():
-                return Outputs(*self._attention(q, k, v, **options, seed=seed, return_lse=True), state=seed)
+                out, lse = self._attention(q, k, v, **options, seed=seed, return_lse=True)
+            return Outputs(out, lse, state=seed)
         result = self._attention(q, k, v, **options, return_lse=call.return_lse)
         return Outputs(*result) if call.return_lse else Outputs(result)
 
@@ -67,6 +68,7 @@ class OwnKernel(Backend):
 
     @torch.no_grad()
     def backward_from(self, call: Call, out: Tensor, lse: Tensor, seed: int | None = None) -> Outputs:
+        assert call.do is not None
         return Outputs(
             out, lse, *self._backward(call.do, call.q, call.k, call.v, out, lse, **_options(call), seed=seed)
         )

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -45,7 +45,7 @@ class _Sdpa(Backend):
     layout = "bhsd"
     precision = "fused"
     limits = _LIMITS
-    lse_limits = _LSE_LIMITS
+    lse_limits: Mapping[str, str] = _LSE_LIMITS
     refusals = (
         "No available kernel",
         "No viable backend",

@@ -113,5 +113,7 @@ class Varlen(_TorchFlash):
             "from torch.nn.attention.varlen import AuxRequest, varlen_attn\n"
             "out, lse = varlen_attn(\n"
             f"    q, k, v, cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}, return_aux=AuxRequest(lse=True),\n"
-            f"    scale=scale, window_size={_window(case.causal, case.window)}{', enable_gqa=True' * (case.group > 1)}\n)"
+            f"    scale=scale, window_size={_window(case.causal, case.window)},\n"
+            + "    enable_gqa=True,\n" * (case.group > 1)
+            + ")"
         )

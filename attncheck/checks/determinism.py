@@ -41,7 +41,7 @@ def _other_gradient_strides(trial: Trial) -> Outcome | None:
     if trial.case.do_layout != "contiguous" or not trial.has_gradients:
         return None
     got = trial.run_variant(trial.problem, {"gradients": True}, do_layout="permuted")
-    outcome = got and trial.agrees(got, trial.trained, "in the next call, with other strides for dO")
+    outcome = None if got is None else trial.agrees(got, trial.trained, "in the next call, with other strides for dO")
     return outcome if outcome and outcome.status != "pass" else None
 
 

@@ -95,7 +95,7 @@ def run_under_mask(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
 
 
 def _single_probe(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
-    """One call that is its own record of the mask. Keys past the first block have V = 0, and matter only to their dV."""
+    """One call that is its own record of the mask. Later keys have V = 0, and matter only to their own dV."""
     problem = probe_problem(trial.problem, 0)
     gradients = gradients and trial.case.do_layout != "broadcast"
     got = trial.run(problem, gradients=gradients)

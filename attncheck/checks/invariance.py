@@ -24,7 +24,7 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
         yield _exactly(trial, got, "when pages are moved together with their table entries")
     if case.storage in ("paged", "gappy") or (case.storage == "packed" and case.lengths == "full"):
         got = trial.run_variant(trial.problem, storage="padded")
-        yield got and trial.agrees(got, trial.plain, f"with padded instead of {case.storage} keys")
+        yield None if got is None else trial.agrees(got, trial.plain, f"with padded instead of {case.storage} keys")
     if case.batch > 1 or case.storage != "dense":
         yield _sequence_alone(trial)
     if case.batch > 1 and case.cache == "none" and case.quantize == "none":
@@ -67,7 +67,7 @@ def _other_neighbours(trial: Trial) -> Outcome | None:
     q, k, v = (torch.where(others, -x.flip(1), x) for x in (problem.q, problem.k, problem.v))
     got = trial.run_variant(problem.replace(q=q, k=k, v=v))
     context = "when the other sequences of the batch change"
-    return got and trial.agrees(_patched(trial, (index,), got.out[index]), trial.plain, context)
+    return None if got is None else trial.agrees(_patched(trial, (index,), got.out[index]), trial.plain, context)
 
 
 def _in_steps(trial: Trial) -> Outcome | None:
@@ -92,4 +92,6 @@ def _equal_keys(trial: Trial) -> Outcome | None:
     flat = problem.replace(k=problem.k[:, :1].expand_as(problem.k), do=None, independent_rows=False)
     got = trial.run_variant(flat, values="equal_keys")
     expected = Expected(flat)
-    return got and Outcome.of(trial.judge(got, expected=expected), got, expected, "with all keys equal")
+    return (
+        None if got is None else Outcome.of(trial.judge(got, expected=expected), got, expected, "with all keys equal")
+    )

@@ -43,6 +43,11 @@ class Clause:
     cost: int
     modulus: int = 0
 
+    @property
+    def is_exception(self) -> bool:
+        """It rules out one ordinary value, as `q_len!=63` does."""
+        return self.op == "!=" and self.cost == _ODD
+
     def text(self, *, negated: bool = False) -> str:
         op = _OPPOSITE[self.op] if negated else self.op
         if op == "!=" and self.right in ("true", "false"):

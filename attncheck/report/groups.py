@@ -23,7 +23,7 @@ class Limit:
     """A condition that a backend relies on for one check, and does not test."""
 
     correct: str  # a selector: every such case passed
-    wrong: str  # the opposite: every such case failed
+    wrong: str  # the opposite: such cases failed, but for a lucky few
     silent: bool  # none of them raised or crashed
 
 
@@ -167,10 +167,10 @@ def _home_for(result: Result, homes: list[_Home]) -> _Home | None:
 
 
 def _limit(faults: list[Result], separator: Separator, passes: int) -> Limit | None:
-    if len(faults) < 2 or not any(result.status == "fail" for result in faults):
+    if len(faults) < 2:
         return None
     found = separator.separate(_failing_ids(faults), passes)
-    if not (found.exact and found.fields & _LIMITS) or found.fields & _NEVER_LIMITS:
+    if not (found.nearly_exact(len(faults)) and found.fields & _LIMITS) or found.fields & _NEVER_LIMITS:
         return None
     if found.opposite.count(";") >= _MAX_LIMIT_ALTERNATIVES:
         return None

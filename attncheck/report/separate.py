@@ -15,6 +15,7 @@ _MAX_CANDIDATES = 32  # clauses whose every triple is tried
 _BEAM = 6  # first clauses from which an alternative is grown
 _MIN_SUPPORT = 2  # failures for each clause of an alternative; with fewer it fits by chance
 _MIN_NARROWING = 0.75  # of an inexact selector, a clause must leave at most this share of the passes
+_LUCKY_PASSES = 0.35  # for each failure: so few are taken for cases whose values hide the fault
 
 _Conjunction = tuple[Clause, ...]
 
@@ -29,6 +30,9 @@ class Separation:
     @property
     def exact(self) -> bool:
         return bool(self.alternatives) and not self.passing
+
+    def nearly_exact(self, failures: int) -> bool:
+        return bool(self.alternatives) and self.passing <= _LUCKY_PASSES * failures
 
     @property
     def fields(self) -> set[str]:
@@ -66,11 +70,17 @@ class Separator:
             return Separation(passing=passes.bit_count())
         failures = table.set_of(failing)
         clauses = sorted(table.general + table.around(failing), key=lambda clause: clause.cost)
+        # Some cases hide a fault by luck. To list those one by one would fit the suite and say nothing of the kernel.
+        clauses = [c for c in clauses if not c.is_exception or 2 * (passes & ~c.cases).bit_count() > passes.bit_count()]
         necessary = _useful([clause for clause in clauses if clause.cases & failures == failures], passes)
         best = [_narrowest(necessary, passes, size) for size in range(MAX_CLAUSES + 1)]
         if exact := [conjunction for conjunction in best if not _within(conjunction, passes)]:
             return Separation((_in_id_order(exact[0]),))
-        if alternatives := _cover(clauses, failures, passes):
+        alternatives = _cover(clauses, failures, passes)
+        simple = Separation((best[1],), _within(best[1], passes).bit_count())
+        if best[1] and simple.nearly_exact(len(failing)) and not 0 < sum(map(len, alternatives)) <= MAX_CLAUSES:
+            return simple
+        if alternatives:
             return Separation(tuple(map(_in_id_order, alternatives)))
         chosen: _Conjunction = ()
         for longer in best[1:]:

@@ -137,14 +137,15 @@ class Station:
             try:
                 self._ask(pending[0].backend, "run", list(pending), patient=patient, on_result=received)
             except Lost as lost:
-                job = pending.pop(0) if pending else None
-                if job:
+                if pending:
+                    job = pending.pop(0)
                     emit(self._blame(job, lost))
                     _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
 
     def _blame(self, job: Job, lost: Lost) -> Result:
         """Runs the check that was under way once more, alone in a fresh worker."""
-        check, again = job.checks[0], []
+        check = job.checks[0]
+        again: list[Result] = []
         if lost.entry and lost.entry.known and not lost.hung:  # it needs no proof, and is no reason to give up
             return job.result(check, "crash", str(lost), traceback=lost.log)
         try:

@@ -90,7 +90,8 @@ def _lengths_near(case: Case) -> Iterator[tuple[int, int]]:
 
 
 def _nearest(case: Case, survey: _Survey, dtypes: list[str], dims: list[int]) -> Case | None:
-    anchor, axes = survey.anchor, {}
+    anchor = survey.anchor
+    axes: Axes = {}
     pick = stable_hash("top up", case.replace(seed=0).id)
     if case.dtype not in dtypes and not case.fp8:
         axes["dtype"] = dtypes[pick % len(dtypes)]
