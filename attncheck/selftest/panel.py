@@ -78,7 +78,7 @@ class RecordedTrial(Trial):
 
 
 def run_under(rules: Sequence[str], trial: Trial, check: str, rulings: Rulings) -> dict[str, Outcome]:
-    """The check's outcome under each rule. It runs again only for rules that disagreed on some tensor, or failed one."""
+    """The check's outcome under each rule. It runs again only if a tensor fails, or the rules disagree."""
     outcomes: dict[str, Outcome] = {}
     while left := [rule for rule in rules if rule not in outcomes]:
         trial.rule = panel = _Panel(left[0], others=tuple(left[1:]), rulings=rulings)

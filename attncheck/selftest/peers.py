@@ -30,7 +30,7 @@ def sample(suite: str, faults: Sequence[Fault], device_type: str, seed: int) -> 
     affordable = Rng(seed, suite).shuffled([case for case in whole if cost(case) <= largest])
 
     def shows(fault: Fault, case: Case) -> bool:
-        return fault.can_show("forward", case, lse=False, backward=whole[case] != ["forward"])
+        return fault.can_show(whole[case][0], case, lse=False, backward=whole[case] != ["forward"])
 
     chosen, untried = affordable[:drawn], []
     for fault in faults:

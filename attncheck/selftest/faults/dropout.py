@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from attncheck.selftest.correct import Flash
-from attncheck.selftest.faults.fault import FaultClass
+from attncheck.selftest.faults.fault import DROPOUT_CLASS, FaultClass
 
-fault = FaultClass("Dropout")
+fault = FaultClass(DROPOUT_CLASS)
 DROPOUT = "dropout>0"
 
 

@@ -12,6 +12,7 @@ from attncheck.selftest.kernel import Kernel
 
 K = TypeVar("K", bound=Kernel)
 Needs = Literal["", "lse", "backward", "merge", "compile", "refusal"]  # a result, or what only that check does
+DROPOUT_CLASS = "Dropout"
 
 
 def name_of(kernel: type[Kernel]) -> str:
@@ -47,6 +48,8 @@ class Fault:
         return Emulated(self.kernel)
 
     def can_show(self, check: str, case: Case, *, lse: bool, backward: bool) -> bool:
+        if check == "dropout" and self.fault_class != DROPOUT_CLASS:
+            return False  # that check makes hundreds of calls, and these faults show as well without dropout
         asked = {"": True, "lse": lse, "backward": backward}.get(self.needs, self.needs == check)
         return asked and self.where.matches(case)
 
