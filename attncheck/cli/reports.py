@@ -29,13 +29,15 @@ def merge(
     shards: Annotated[list[Path], Argument(metavar="DIR...", help="The folder of every shard.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the whole run's reports go.")],
     baseline: Baseline = None,
+    backends: Annotated[bool, Option("--backends", help="Join runs of one suite on different backends.")] = False,
 ) -> None:
     """Join the shards of one run."""
-    from attncheck.report.merge import copy_scripts
+    from attncheck.report.merge import copy_scripts, side_by_side
     from attncheck.report.merge import merge as join
     from attncheck.report.store import load_report, write_report
 
-    whole, earlier = join([load_report(shard) for shard in shards]), load_report(baseline) if baseline else None
+    whole = (side_by_side if backends else join)([load_report(shard) for shard in shards])
+    earlier = load_report(baseline) if baseline else None
     copy_scripts(shards, out)
     write_report(whole, out, baseline=earlier)
     conclude(whole, out, earlier)

@@ -167,7 +167,7 @@ def _home_for(result: Result, homes: list[_Home]) -> _Home | None:
 
 
 def _limit(faults: list[Result], separator: Separator, passes: int) -> Limit | None:
-    if len(faults) < 2:
+    if len(faults) < 2 or all(result.status == "error" for result in faults):
         return None
     found = separator.separate(_failing_ids(faults), passes)
     if not (found.nearly_exact(len(faults)) and found.fields & _LIMITS) or found.fields & _NEVER_LIMITS:

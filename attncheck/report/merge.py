@@ -55,6 +55,30 @@ def merge(reports: Sequence[Report]) -> Report:
     return finish(settle_shards(joined))
 
 
+def side_by_side(reports: Sequence[Report]) -> Report:
+    """One report of runs on different backends, such as libraries that cannot be installed together."""
+    first, backends = reports[0], []
+    for position, report in enumerate(reports, 1):
+        ours, theirs = ((r.run.suite_hash, r.run.rule, r.environment.device) for r in (first, report))
+        if ours != theirs:
+            raise UsageError(f"cannot merge: report {position} has another suite, rule or device than the first")
+        run = report.run
+        parts = {"--select": run.select, "--assume": run.assume, "--shard": run.shard and "/".join(map(str, run.shard))}
+        notes = [f"ran with {option} {value}" for option, value in parts.items() if value]
+        notes += [f"its run stopped early ({run.stopped})"] if run.stopped else []
+        # Each backend keeps the versions that it ran with, where they are not the first report's.
+        versions = dict(report.environment.versions.items() - first.environment.versions.items())
+        available = (info for info in report.backends if not info.unavailable)
+        backends += [replace(i, notes=i.notes + notes, versions=versions | i.versions) for i in available]
+    for name, times in Counter(info.name for info in backends).most_common(1):
+        if times > 1:
+            raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
+    stopped = next((report.run.stopped for report in reports if report.run.stopped), "")
+    run = replace(first.run, select="", assume="", shard=None, stopped=stopped)
+    results = [result for report in reports for result in report.results]
+    return finish(Report(environment=first.environment, run=run, backends=backends, results=results))
+
+
 def _in_order(reports: Sequence[Report]) -> list[Report]:
     if not reports:
         raise UsageError("cannot merge: no report was given")

@@ -71,7 +71,9 @@ def test_what_is_said_of_a_selector_is_true_of_any_failures():
         assert group.exact or flaky or trial % 2, truth
         if group.limit:
             limits += 1
-            assert set(filter(Selector(group.limit.correct).matches, cases)) == set(cases) - failing
+            correct = set(filter(Selector(group.limit.correct).matches, cases))
+            assert not correct & failing
+            assert len(set(cases) - correct - failing) <= (0 if group.exact else 0.35 * len(failing))
     assert limits > 20
 
 

@@ -7,7 +7,7 @@ from report.samples import CASES, report, result, results
 from attncheck.cases import Selector
 from attncheck.errors import UsageError
 from attncheck.report.known import KnownFault, apply_known
-from attncheck.report.merge import copy_scripts, merge, shard_of
+from attncheck.report.merge import copy_scripts, merge, shard_of, side_by_side
 from attncheck.report.model import BackendInfo
 from attncheck.report.summary import exit_status, finish
 
@@ -84,3 +84,18 @@ def test_scripts_are_gathered_and_never_overwrite_each_other(tmp_path):
     assert {path.name: path.read_text() for path in (tmp_path / "a/repro").iterdir()} == {"1.py": "a", "2.py": "b"}
     with pytest.raises(UsageError, match="differs from another shard's"):
         copy_scripts([tmp_path / "a", tmp_path / "c"], tmp_path / "out")
+
+
+def test_runs_on_different_backends_join_side_by_side():
+    mine, other = report(results(cases=SOME)), report(results(cases=SOME[:2], backend="other"), select="dim=64")
+    other.environment.versions["triton"] = "3.9.0"
+    joined = side_by_side([mine, other])
+    assert joined.summary["pass"] == len(SOME) + 2
+    assert [(info.notes, info.versions) for info in joined.backends] == [
+        ([], {}),
+        (["ran with --select dim=64"], {"triton": "3.9.0"}),
+    ]
+    with pytest.raises(UsageError, match="mine is in 2 of the reports"):
+        side_by_side([mine, mine])
+    with pytest.raises(UsageError, match="another suite, rule or device"):
+        side_by_side([mine, report(results(cases=SOME, backend="other"), rule="aiter")])
