@@ -12,6 +12,7 @@ from attncheck.inputs import Call, gather
 from attncheck.inputs.layouts import FILLER
 
 _ALL_ONES = 0xFF  # bytes of this read as NaN in every float format
+_BLOCKS_OF_A_SIZE = 6
 
 
 def bounds(trial: Trial) -> Outcome:
@@ -28,8 +29,11 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
     watched = call.tensors() | {f"the memory around an input ({i})": x for i, x in enumerate(call.buffers)}
     before = {name: x.detach().clone() for name, x in watched.items()}
 
-    with _poisoned_allocator(call):
+    neighbours = _poison_free_blocks(call)
+    with _poisoned_allocations():
         outputs = trial.execute(call)
+    if neighbours and not torch.stack([(block == _ALL_ONES).all() for block in neighbours]).all():
+        return Outcome("fail", "the call wrote outside the memory that it allocated")
     for name, x in watched.items():
         if not same_bits(x, before[name]):
             return Outcome("fail", f"the call overwrote {name.partition(' (')[0]}")
@@ -37,16 +41,21 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
     return trial.agrees(gather(outputs, call, trial.problem), usual, context)
 
 
+def _poison_free_blocks(call: Call) -> list[torch.Tensor]:
+    """Leaves the GPU's caching allocator free blocks of NaN, of each size that a kernel may want.
+
+    Returns the blocks between them, in which a write past the end of the kernel's own allocations lands.
+    """
+    if call.q.device.type != "cuda":
+        return []
+    rows = math.prod(call.q.shape[:-1])
+    counts = {call.q.numel(), call.k.numel(), call.v.numel(), rows * call.v.shape[-1], rows}
+    sizes = [count * width for count in counts for width in (2, 4) for _ in range(_BLOCKS_OF_A_SIZE)]
+    return [torch.full((size,), _ALL_ONES, dtype=torch.uint8, device=call.q.device) for size in sizes][1::2]
+
+
 @contextmanager
-def _poisoned_allocator(call: Call) -> Iterator[None]:
-    """Whatever the kernel allocates without clearing it holds NaN."""
-    if call.q.device.type == "cuda":
-        # The caching allocator hands freed blocks out again: free a few of each size that a kernel may want.
-        rows = math.prod(call.q.shape[:-1])
-        counts = (call.q.numel(), call.k.numel(), call.v.numel(), rows * call.v.shape[-1], rows)
-        sizes = [count * width for count in counts for width in (2, 4)] + [2**20, 2**24]
-        blocks = [torch.full((n,), _ALL_ONES, dtype=torch.uint8, device=call.q.device) for n in sizes * 3]
-        del blocks
+def _poisoned_allocations() -> Iterator[None]:
     # This makes `torch.empty` fill with NaN. Since it only warns, torch chooses the same kernels as without it.
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")

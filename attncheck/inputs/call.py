@@ -76,11 +76,11 @@ class Call:
 
     @property
     def max_q_len(self) -> int:
-        return max((queries for queries, _ in self.lengths), default=0)
+        return max([0, *[queries for queries, _ in self.lengths]])  # torch.compile cannot trace `default=`
 
     @property
     def max_kv_len(self) -> int:
-        return max((keys for _, keys in self.lengths), default=0)
+        return max([0, *[keys for _, keys in self.lengths]])
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}

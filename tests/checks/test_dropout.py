@@ -52,7 +52,7 @@ def redrawn(q, k, v, call):
         (with_mask(skewed), "repeats the one before"),
         (with_mask(lambda s, p: fair(s, 0.125)), "the drop rate is off"),
         (with_mask(lambda s, p: fair(s, p) | (torch.arange(s[3]) == 3)), "the drop rate"),
-        (with_mask(fair, rescale=False), "out is"),
+        (with_mask(fair, rescale=False), "out errs by"),
         (Simple(redrawn), "the backward draws another mask"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -26,6 +26,14 @@ def uncleared(q, k, v, call):
     return torch.empty_like(q).add_(attention(q, k, v, call))
 
 
+def overrunning(q, k, v, call):
+    out = torch.empty_like(q)
+    beyond = torch._C._construct_storage_from_data_pointer(out.data_ptr() + out.nbytes, out.device, 16)
+    if call.q.storage_offset():  # only between guard bands, where the neighbour is the harness's own
+        torch.empty(0, dtype=torch.uint8, device=out.device).set_(beyond).zero_()
+    return out.copy_(attention(q, k, v, call))
+
+
 def on_gpu(function):
     backend = Simple(function)
     backend.device = torch.device("cuda")
@@ -34,7 +42,8 @@ def on_gpu(function):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("check", "faulty"), [("stream", on_default_stream), ("graph", caching_v()), ("bounds", uncleared)]
+    ("check", "faulty"),
+    [("stream", on_default_stream), ("graph", caching_v()), ("bounds", uncleared), ("bounds", overrunning)],
 )
 def test_a_right_kernel_passes_and_a_faulty_one_does_not(check, faulty):
     assert outcome(on_gpu(attention), CASE, check).status == "pass"

@@ -70,9 +70,11 @@ def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
 def test_an_interrupt_leaves_a_partial_report_and_no_process(tmp_path, ending):
     write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
     config(tmp_path, [9, 10, 12])
-    command = [sys.executable, "-m", "attncheck", "run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o"]
+    # A shell that runs the tests in the background has SIGINT ignored, and children inherit that.
+    main = "from signal import *; signal(SIGINT, default_int_handler); import attncheck.__main__"
+    command = [sys.executable, "-c", main, "run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o"]
     journal = tmp_path / "o" / "results.jsonl"
-    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL)) as run:
+    with subprocess.Popen(command, cwd=tmp_path) as run:
         deadline = time.monotonic() + 120
         while not (journal.exists() and journal.read_text().count("\n") == 2) and time.monotonic() < deadline:
             time.sleep(0.05)
