@@ -26,7 +26,8 @@ FAST_TANH = 2.0**-11  # the relative error of PTX's tanh.approx
 INT8 = 1 / 254  # half a step of 127, relative to the largest magnitude
 FP8_P_GAIN = 256  # kernels scale P by this before rounding it to fp8, so that small probabilities survive
 SPLITS = 4  # parts in which `half_splits` is modelled; more parts are smaller and add up to no more
-GRADIENT_TILE = 128  # `half_grads`: rounding the running sum every 32 rows costs one budget for this many rows
+GRADIENT_TILE = 32  # `half_grads`: the running sum is rounded after this many rows
+ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
 
 
 def _unit(dtype: torch.dtype) -> tuple[float, float]:
@@ -311,7 +312,7 @@ class _Model:
             var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
             if self.problem.group > 1:
                 var += units.stored(total.transpose(1, 2).float())
-            return var * self._accumulations(q_len * self.problem.group)
+            return var * self._accumulations(q_len, heads=self.problem.group)
 
         var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
         result.dq = self.var_dq * self._accumulations(kv_len)
@@ -323,8 +324,10 @@ class _Model:
             result.dsinks = self._summed(self.dsinks) + units.stored(truth.dsinks.float())
         return result
 
-    def _accumulations(self, rows: int) -> float:
-        return max(1.0, rows / GRADIENT_TILE) if self.precision.half_grads else 1.0
+    def _accumulations(self, rows: int, heads: int = 1) -> float:
+        """The factor by which `half_grads` multiplies a variance. Every head has at least one tile, however short."""
+        roundings = heads * math.ceil(rows / GRADIENT_TILE) if self.precision.half_grads else 1
+        return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from kit import Simple, outcome, scores_of
+from kit import Simple, named, outcome, scores_of
 
 from attncheck import ref
 from attncheck.cases import Case
@@ -100,6 +100,14 @@ def half_grads(q, k, v, call):
 def test_a_rounding_passes_only_where_it_is_declared(kernel, declared, case, check):
     assert outcome(Simple(kernel, declared), case, check).status == "pass"
     assert outcome(Simple(kernel, "fused"), case, check).status == "fail"
+
+
+def test_half_precision_gradients_are_rounded_once_for_each_head_of_a_group():
+    case = "dtype=bf16,q_len=1,kv_len=40,heads=128,kv_heads=1,dim=64,values=uniform"
+    backend = named("sdpa-flash")
+    assert outcome(backend, case, "backward").status == "pass"
+    backend.precision = "fused"
+    assert outcome(backend, case, "backward").status == "fail"
 
 
 def test_half_precision_splits_need_their_term():

@@ -99,6 +99,10 @@ class Backend:
         tables = [self.limits, self.lse_limits if lse else {}, self.backward_limits if gradients else {}]
         return next((why for table in tables for text, why in table.items() if _selector(text).matches(case)), "")
 
+    def costly(self, case: Case) -> str:
+        """Why the backend would rather leave this case out, or "". It may, outside a suite's `compile_share`."""
+        return "compiles for each shape" if self.compiles_per_shape else ""
+
     def refusal(self, error: Exception, case: Case) -> str:
         """The reason, if the exception is a clean refusal; "" makes it an `error`."""
         if isinstance(error, Unsupported):

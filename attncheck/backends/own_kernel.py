@@ -8,9 +8,11 @@ from torch import Tensor
 
 from attncheck.backends.base import Backend
 from attncheck.backends.interpreted import mark_interpreted
+from attncheck.cases import Case
 from attncheck.cases.features import FEATURES
 from attncheck.inputs import DTYPES, Call, Outputs
 
+_CHEAP_PROGRAMS = 4  # the interpreter runs one program, for one head, at a time
 # Options that the kernel and `Call` have under the same name.
 _SAME_NAME = (
     *("window", "chunk", "mask", "scale", "bias", "softcap", "sinks", "dropout", "cu_seqlens_q", "cu_seqlens_k"),
@@ -49,6 +51,10 @@ class OwnKernel(Backend):
         from attncheck.kernels import attention, attention_backward, merge
 
         self._attention, self._backward, self._merge = attention, attention_backward, merge
+
+    def costly(self, case: Case) -> str:
+        slow = self.device.type == "cpu" and case.batch * case.heads > _CHEAP_PROGRAMS
+        return "Triton's interpreter is slow" if slow else ""
 
     def forward(self, call: Call) -> Outputs:
         q, k, v, options = call.q, call.k, call.v, _options(call)

@@ -162,8 +162,8 @@ class Executor:
         return backend is None or not backend.unsupported(job.case, gradients=True)
 
     def check(self, trial: Trial, job: Job, check: str) -> Result:
-        if job.rationed and trial.backend.compiles_per_shape and not trial.declined(job.case):
-            return job.result(check, "skipped", "compiles for each shape, so it gets a share of this suite")
+        if job.rationed and (why := trial.backend.costly(job.case)) and not trial.declined(job.case):
+            return job.result(check, "skipped", f"{why}, so it gets a smaller share of this suite")
         self._crash_is_known = self._is_known(job.result(check, "crash", ""))
         started = time.perf_counter()
         try:

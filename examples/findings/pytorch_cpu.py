@@ -31,7 +31,7 @@ def short_values():
 
 
 def compiled_flex():
-    """Compiled FlexAttention in fp32 at dim 16."""
+    """Compiled FlexAttention in fp32 at dim 16, with AVX2: on a newer CPU, set ATEN_CPU_CAPABILITY=avx2."""
     for length in (24, 32, 40):
         q, k, v = (x.transpose(1, 2).contiguous() for x in inputs(1, length, length, 2, 16))
         got = torch.compile(flex_attention, dynamic=False)(q, k, v)
