@@ -53,12 +53,27 @@ def mha_do_strides():
         print(f"{name} dO:", grad_errors(mha.flash_attn_func(*x), reference(*x), x, each))
 
 
-def mha_padding_in_dq():
+def mha_backward_dim():
+    """The backward's launch swaps the padded and the real head size, so only powers of two compile."""
+    for dim in (64, 40):
+        x = qkv(1, 48, 48, 2, dim, grad=True)
+        print(f"dim {dim}:", grad_errors(mha.flash_attn_func(*x), reference(*x), x))
+
+
+def mha_padded_gradients():
+    """The head size is padded to a multiple of 8, and the gradients are returned with the padding."""
+    for dim in (64, 63):
+        x = qkv(1, 48, 48, 2, dim, grad=True)
+        print(f"dim {dim}:", grad_errors(mha.flash_attn_func(*x), reference(*x), x))
+
+
+def padding_in_dq():
     """Padding keys get the weight exp(0 - LSE) in the dQ loop, which overflows if every score is low."""
-    for logit in (0, -16):
-        x = qkv(1, 48, 48, 2, 64, grad=True)
-        shifted(*x[:2], logit)
-        print(f"scores near {logit}:", grad_errors(mha.flash_attn_func(*x), reference(*x), x))
+    for name, library in (("mha", mha), ("mha_v3", v3)):
+        for logit in (0, -16):
+            x = qkv(1, 48, 48, 2, 64, grad=True)
+            shifted(*x[:2], logit)
+            print(f"{name}, scores near {logit}:", grad_errors(library.flash_attn_func(*x), reference(*x), x))
 
 
 def mha_dropout():
@@ -79,6 +94,20 @@ def v3_window():
         out = v3.flash_attn_func(*x, causal=True, window_size=(left, min(left, 0)))
         want = reference(*x, causal=True, left=left)
         print(f"left {left}: out", error(out, want), grad_errors(out, want, x))
+
+
+def v3_fp8_underflow():
+    """dS is rounded to e4m3 without a scale, so it underflows where dO is small or the keys are many."""
+    x = qkv(1, 16, 1024, 1, 64, dtype=torch.float8_e4m3fn)
+    wide = [each.float().requires_grad_() for each in x]
+    out = reference(*wide)
+    lse = (wide[0][0, :, 0] @ wide[1][0, :, 0].T / 8).logsumexp(-1).detach()[None, None]
+    do, ones = torch.randn_like(wide[0]), torch.ones(1, 1, device=DEVICE)
+    options = *[None] * 9, 0.125, False, -1, -1, 0.0, False, 0, ones, ones, ones  # the last three are descales
+    for gain in (32, 1, 1 / 32):  # gradients are linear in dO, so the relative error should not move
+        got = v3.flash_attn_3.bwd(gain * do, *x, out.detach().float(), lse, *options)[1]
+        (want,) = torch.autograd.grad(out, wide[1], gain * do.double(), retain_graph=True)
+        print(f"dO times {gain}: relative error of dK {(got - want).norm() / want.norm():.3g}")
 
 
 def decode_reads_past_the_cache():
@@ -166,7 +195,8 @@ def unified_unused_slots():
 
 if __name__ == "__main__":
     main(
-        *(mha_do_strides, mha_padding_in_dq, mha_dropout, v3_window),
+        *(mha_do_strides, mha_backward_dim, mha_padded_gradients, mha_dropout),
+        *(padding_in_dq, v3_window, v3_fp8_underflow),
         *(decode_reads_past_the_cache, decode_open_right_window, decode_page_stride, decode_many_queries),
         *(unified_softcap, unified_rows_without_keys, unified_masked_first_tile, unified_q_stride),
         unified_unused_slots,

@@ -56,7 +56,7 @@ def padding_in_dq():
 
 
 def broadcast_backward():
-    """The backward gives wrong gradients for K and V that are broadcast from one head."""
+    """dK and dV are stored with the head stride of K, which is 0 if K is broadcast from one head."""
     q, k, v = qkv(1, 48, 48, 2, 32, grad=True)
     views = [each.detach()[:, :, :1].expand_as(each) for each in (k, v)]
     for name, pair in (("copied", [each.contiguous() for each in views]), ("broadcast", views)):

@@ -17,7 +17,7 @@ class OneSplit(fmha.triton_splitk.FwOp):
 
 
 def causal_gappy_keys():
-    """The causal diagonal is misplaced for keys that do not start at row 0."""
+    """The causal mask subtracts a sequence's first row from key positions that are already relative to it."""
     q, k, v = qkv(1, 5, 80, 2, 64)
     for start in (0, 3):
         bias = fmha.attn_bias.BlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens([5], [start, 80], [70])
@@ -26,15 +26,16 @@ def causal_gappy_keys():
         print(f"keys start at row {start}:", error(out, want))
 
 
-def local_mask_with_shared_heads():
-    """Heads that share K and V are folded into the query axis, and a local mask takes them for later queries."""
-    q, k, v = qkv(1, 5, 80, 2, 64)
-    bias = fmha.attn_bias.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local([5], 80, [80], 5, 9)
-    for kv_heads in (2, 1):
-        pair = [x[:, :, :kv_heads].expand_as(x) for x in (k, v)]
-        out = fmha.memory_efficient_attention_forward(q, *pair, bias, op=OneSplit)
-        print(f"{kv_heads} KV heads:", error(out, reference(q, *pair, left=5, right=9)))
+def local_mask_positions():
+    """Without a causal mask, a window misplaces the queries of a batch, and those of heads that share K and V."""
+    for batch, kv_heads in ((1, 2), (2, 2), (1, 1)):
+        q, k, v = qkv(batch, 5, 80, 2, 64)
+        k, v = (x[:, :, :kv_heads].expand_as(x) for x in (k, v))
+        mask = fmha.attn_bias.BlockDiagonalLocalAttentionPaddedKeysMask
+        bias = mask.from_seqlens_local([5] * batch, 80, [80] * batch, 5, 9)
+        out = fmha.memory_efficient_attention_forward(*(x.flatten(0, 1)[None] for x in (q, k, v)), bias, op=OneSplit)
+        print(f"batch {batch}, {kv_heads} KV heads:", error(out.view_as(q), reference(q, k, v, left=5, right=9)))
 
 
 if __name__ == "__main__":
-    main(causal_gappy_keys, local_mask_with_shared_heads)
+    main(causal_gappy_keys, local_mask_positions)
