@@ -46,6 +46,7 @@ def _options(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves a report too
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in workers, for the commands that compute in process
     try:
         app(prog_name="attncheck")
     except UsageError as error:

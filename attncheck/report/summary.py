@@ -99,7 +99,8 @@ def _beyond_fused(tally: Tally) -> list[str]:
     sigmas: dict[str, dict[str, float]] = defaultdict(dict)  # by check and case
     for result in tally.results:
         measured = [m.fused_sigmas for m in result.measurements.values() if m.fused_sigmas is not None]
-        if measured and result.status in PASSED:
+        # In float32 the two classes are the same, so such a case says nothing about which one a kernel is in.
+        if measured and result.status in PASSED and not result.case.startswith("dtype=fp32"):
             sigmas[result.check][result.case] = max(measured)
     separator = Separator(case for by_case in sigmas.values() for case in by_case)
     warnings = []

@@ -22,6 +22,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 # Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+# On a busy machine, OpenMP threads that spin while they wait for each other make small operations many times slower.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Stopped(Exception):
@@ -46,7 +48,7 @@ class Health:
 
 def worker_env(gpu: int | None, threads: int) -> dict[str, str]:
     """Gives a worker one of the visible GPUs (None: leaves that as it is) and its share of the cores."""
-    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | _KEEP_FREED_MEMORY
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | _KEEP_FREED_MEMORY | _NO_SPINNING
     env = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
