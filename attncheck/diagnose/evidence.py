@@ -64,6 +64,12 @@ class Evidence:
     def backward(self) -> bool:
         return self.targets[0] not in ("out", "lse")
 
+    @cached_property
+    def flat(self) -> bool:
+        """Whether q · k is the same for all of a row's keys. Many mistakes then come down to one constant factor."""
+        p = self.problem
+        return not p.softmax_scale or not p.q.any() or bool((p.k == p.k[:, :1]).all())
+
     def wrong_rows(self, name: str) -> Tensor:
         """bool (B, S, H)."""
         return (by_row(name, self.excess[name]) > 1).any(-1)

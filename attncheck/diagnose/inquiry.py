@@ -19,6 +19,7 @@ _MASK_CAUSES = (
     *("causal_alignment", "causal_added", "ignored_causal", "diagonal_off_by_one", "window_off_by_one"),
     *("ignored_window", "ignored_chunk", "ignored_mask", "inverted_mask", "mask_as_bias", "lost_keys"),
 )
+_OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
 # These judge one ordinary call, made as the case says. Other checks change the storage or join several calls.
 DIRECT_CHECKS = ("forward", "lse", "backward", "dropout")
 _MORE_ROWS = 5  # queries that a neighbouring case has at least
@@ -39,6 +40,8 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
     if evidence is None:
         return Diagnosis()
     fits = _narrowed(trial, check, fitting_mistakes(evidence, hint))
+    if "out" in evidence.wrong and check in DIRECT_CHECKS:
+        fits = _exactly_one_off(trial, fits)
     diagnosis = conclude(evidence, fits, pictures=pictures)
     finite = "out" in evidence.wrong and bool(evidence.wrong["out"].value.isfinite().all())
     mask_like = finite and check in DIRECT_CHECKS and all(found.cause in _MASK_CAUSES for found in fits)
@@ -73,6 +76,14 @@ def _keys_seen(trial: Trial) -> KeysSeen | None:
     with suppress(BackendError, Unsupported, CannotJudge, Malformed):
         return None if trial.tainted else read_keys(trial)
     return None
+
+
+def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
+    """A mask that is off by two looks off by one where the second key has no weight. The keys read back tell."""
+    if not any(found.cause in _OFF_BY_ONE for found in fits) or (keys := _keys_seen(trial)) is None:
+        return fits
+    shown = {found.cause for found in keys.fitting_mistakes()}
+    return [found for found in fits if found.cause not in _OFF_BY_ONE or found.cause in shown]
 
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:

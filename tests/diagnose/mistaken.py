@@ -284,6 +284,7 @@ LISTED = {
     "tf32": ("precision", "dtype=fp32"),
     "fp8": ("precision", "dtype=fp16"),
     "int8": ("precision", "dtype=fp16"),
+    "epsilon": ("epsilon", ""),
 }
 # Faults that no hypothesis describes.
 UNLISTED = {
@@ -297,7 +298,6 @@ UNLISTED = {
     "clamped": "softcap=2",
     "flipped_bias": "bias=1hqk",
     "key_twice": "",
-    "epsilon": "",
     "lse_rolled": "",
     "zeros": "",
     "all_nan": "",

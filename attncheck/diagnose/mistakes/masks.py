@@ -20,6 +20,7 @@ from attncheck.diagnose.guess import (
     with_filled_slots,
     written_out,
 )
+from attncheck.diagnose.mistakes.breakdowns import row_maxima
 from attncheck.inputs import Problem
 from attncheck.inputs.layouts import FILLER
 from attncheck.inputs.quantize import spread
@@ -147,7 +148,7 @@ def one_padding_key(e: Evidence) -> Iterator[Guess]:
 
 def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
     """Finds what must be added to the worst row's denominator. Where rows are alike, this rivals a constant factor."""
-    if e.backward:
+    if e.backward or e.flat:
         return
     name, (sequence, row, head, _) = e.targets[0], e.worst
     got, truth = (by_row(name, x)[sequence, row, head] for x in (e.wrong[name].value, e.wrong[name].truth))
@@ -157,6 +158,15 @@ def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
     if 0 < number < math.inf:
         text = f"a softmax whose denominator is too large by {number:.3g}, as with that many extra keys of score 0"
         yield Guess("denominator", text, _with_zero_keys(e.problem, number))
+
+    # The same excess, added after the maximum was subtracted. `total` is each row's running sum, (B, H, Sq).
+    total = (e.expected.truth.lse - row_maxima(e.problem)).exp().nan_to_num(math.inf)
+    epsilon = float((growth - 1) * total[sequence, head, row])
+    if 0 < epsilon < 1:
+        factor = 1 + epsilon / total
+        adjusted = {"out": by_row("lse", factor).mul, "lse": (-factor.log()).add}
+        text = f"a softmax with {epsilon:.3g} added to each row's sum of exp(score - max)"
+        yield Guess("epsilon", text, e.problem, adjusted=adjusted, only=("out", "lse"))
 
 
 def unused_slots(e: Evidence) -> Iterator[Guess]:

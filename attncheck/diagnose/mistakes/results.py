@@ -62,6 +62,8 @@ def group_sums(e: Evidence) -> Iterator[Guess]:
 
 
 def fitted_factors(e: Evidence) -> Iterator[Guess]:
+    if e.flat:
+        return
     p, factors = e.problem, {}
     for name in e.targets:
         comparison = e.wrong[name]
@@ -85,7 +87,7 @@ def fitted_factors(e: Evidence) -> Iterator[Guess]:
 
 
 def fitted_lse_offset(e: Evidence) -> Iterator[Guess]:
-    if e.targets == ["lse"]:
+    if e.targets == ["lse"] and not e.flat:
         offset = float((e.wrong["lse"].value - e.wrong["lse"].truth)[e.expected.judged("lse")].median())
         text = f"the true LSE {'plus' if offset > 0 else 'minus'} {abs(offset):.4g} in every row"
         yield Guess("lse_offset", text, e.problem, adjusted={"lse": lambda x: x - offset}, only=("lse",))
