@@ -20,6 +20,7 @@ _MASK_CAUSES = (
     *("ignored_window", "ignored_chunk", "ignored_mask", "inverted_mask", "mask_as_bias", "lost_keys"),
 )
 _OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
+_NEED_SPREAD = ("ignored_softcap", "precision")  # causes that are named only if widely spread scores bear them out
 # These judge one ordinary call, made as the case says. Other checks change the storage or join several calls.
 DIRECT_CHECKS = ("forward", "lse", "backward", "dropout")
 _MORE_ROWS = 5  # queries that a neighbouring case has at least
@@ -42,6 +43,8 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
     fits = _narrowed(trial, check, fitting_mistakes(evidence, hint))
     if "out" in evidence.wrong and check in DIRECT_CHECKS:
         fits = _exactly_one_off(trial, fits)
+    if len(fits) == 1 and fits[0].cause != hint and _refuted(trial, check, fits[0].cause):
+        fits = []
     diagnosis = conclude(evidence, fits, pictures=pictures)
     finite = "out" in evidence.wrong and bool(evidence.wrong["out"].value.isfinite().all())
     mask_like = finite and check in DIRECT_CHECKS and all(found.cause in _MASK_CAUSES for found in fits)
@@ -84,6 +87,15 @@ def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
         return fits
     shown = {found.cause for found in keys.fitting_mistakes()}
     return [found for found in fits if found.cause not in _OFF_BY_ONE or found.cause in shown]
+
+
+def _refuted(trial: Trial, check: str, cause: str) -> bool:
+    """Mild scores can make one mistake look like another: a clamp that they never reach looks like no softcap."""
+    if cause not in _NEED_SPREAD or check not in DIRECT_CHECKS or trial.tainted or trial.case.values == "normal3":
+        return False
+    spread = on_case(trial, trial.case.replace(values="normal3", q_len=max(trial.case.q_len, _MORE_ROWS)))
+    outcome = run_check(spread, check)
+    return outcome.status == "fail" and cause not in causes(spread, check, outcome)
 
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:
