@@ -26,11 +26,28 @@ class Entry:
 # Adapter file to the package that it imports, where the two differ.
 _PACKAGES = {"flash_attn_2": "flash_attn", "flash_attn_4": "flash_attn", "sage": "sageattention"}
 
+_ONE_CASE = "nearly untested: it has run one case against the real library"
+_NO_CASE = "untested: it has never run against the real library"
+_UNTESTED = {
+    "flash-attn-2": "untested but for bf16 at dims 33 to 64",
+    "flash-attn-3": "untested in fp8 and with softcap",
+    "flash-attn-4": "untested but for bf16 at dim 64",
+    "flashinfer-fa2": _ONE_CASE,
+    "flashinfer-decode": _ONE_CASE,
+    "flashinfer-fa3": _NO_CASE,
+    "flashinfer-single": _NO_CASE,
+}
+
 
 def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, Entry]:
     """A library's backends share one worker, and no other library does: imports can clash, and shims are global."""
-    entry = Entry("", install, worker=module, env=env, requires=_PACKAGES.get(module, module))
-    return {name: entry.replace(target=f"external.{module}:{cls}") for name, cls in classes.items()}
+    requires = _PACKAGES.get(module, module)
+    return {
+        name: Entry(
+            f"external.{module}:{cls}", install, module, env, requires=requires, untested=_UNTESTED.get(name, "")
+        )
+        for name, cls in classes.items()
+    }
 
 
 _FLASH_ATTN = "pip install flash-attn --no-build-isolation"
