@@ -20,7 +20,13 @@ _MASK_CAUSES = (
     *("ignored_window", "ignored_chunk", "ignored_mask", "inverted_mask", "mask_as_bias", "lost_keys"),
 )
 _OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
-_NEED_SPREAD = ("ignored_softcap", "precision")  # causes that are named only if widely spread scores bear them out
+# Causes that special inputs can fake, and the axes of a case on which they cannot be faked. A clamp that no score
+# reaches looks like no softcap. Where rows are alike or one key takes the weight, a gross fault looks like rounding.
+_CONFIRMED_ON: dict[str, dict[str, object]] = {
+    "ignored_softcap": {"values": "normal", "scale": None, "softcap": 1.0},
+    "precision": {"values": "normal"},
+}
+_CONFIRMING_LENGTH = 16  # queries and keys that such a case has at least
 # These judge one ordinary call, made as the case says. Other checks change the storage or join several calls.
 DIRECT_CHECKS = ("forward", "lse", "backward", "dropout")
 _MORE_ROWS = 5  # queries that a neighbouring case has at least
@@ -90,12 +96,17 @@ def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
 
 
 def _refuted(trial: Trial, check: str, cause: str) -> bool:
-    """Mild scores can make one mistake look like another: a clamp that they never reach looks like no softcap."""
-    if cause not in _NEED_SPREAD or check not in DIRECT_CHECKS or trial.tainted or trial.case.values == "normal3":
+    """Whether the kernel fails in another way on a case where this cause cannot be faked."""
+    if cause not in _CONFIRMED_ON or check not in DIRECT_CHECKS or trial.tainted:
         return False
-    spread = on_case(trial, trial.case.replace(values="normal3", q_len=max(trial.case.q_len, _MORE_ROWS)))
-    outcome = run_check(spread, check)
-    return outcome.status == "fail" and cause not in causes(spread, check, outcome)
+    lengths = {axis: max(getattr(trial.case, axis), _CONFIRMING_LENGTH) for axis in ("q_len", "kv_len")}
+    with suppress(UsageError):
+        case = trial.case.replace(**_CONFIRMED_ON[cause], **lengths)
+        if case != trial.case:
+            neighbour = on_case(trial, case)
+            outcome = run_check(neighbour, check)
+            return outcome.status == "fail" and cause not in causes(neighbour, check, outcome)
+    return False
 
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:

@@ -6,6 +6,7 @@ from attncheck import ref
 from attncheck.cases import Case
 from attncheck.checks import Outcome, Trial
 from attncheck.diagnose import diagnose, explain
+from attncheck.diagnose.inquiry import causes
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
 from attncheck.precision import EAGER, FUSED
@@ -160,3 +161,22 @@ def test_a_failure_without_tensors_has_an_empty_diagnosis():
 )
 def test_a_key_of_the_wrong_weight_is_not_taken_for_quantisation(axes):
     assert diagnosed("key_twice", f"batch=2,kv_len=130,values=sink,{axes}").cause == ""
+
+
+@pytest.mark.parametrize(
+    ("bug", "check", "case"),
+    [
+        ("clamped", "forward", "dtype=fp16,q_len=7,kv_len=19,dim=16,softcap=2,values=uniform,seed=356"),
+        ("clamped", "lse", "dtype=bf16,q_len=1,kv_len=130,dim=16,causal=top_left,softcap=2,seed=549"),
+        ("lse_rolled", "lse", "dtype=bf16,q_len=64,kv_len=130,heads=4,kv_heads=2,dim=32,values=sink,seed=735"),
+    ],
+)
+def test_a_cause_that_the_inputs_fake_is_withdrawn(bug, check, case):
+    failed = failure(bug, case, check)
+    assert causes(*failed) == ["ignored_softcap" if bug == "clamped" else "precision"]
+    assert diagnose(*failed).cause == ""
+
+
+@pytest.mark.parametrize(("bug", "axes"), [("fp8", "values=sink"), ("backward:no_softcap", "softcap=2,dim=64")])
+def test_a_true_cause_survives_its_confirmation(bug, axes):
+    assert diagnosed(bug, axes).cause == LISTED[bug][0]
