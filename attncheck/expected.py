@@ -1,14 +1,19 @@
 """Everything that an output is compared with. Each part is computed when first needed, once for all backends."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from attncheck import noise, ref
+from attncheck import fused_ref, noise, ref
 from attncheck.inputs import Outputs, Problem
 from attncheck.precision import Precision
+
+if TYPE_CHECKING:
+    from attncheck.fused_ref.reference import Reference
 
 
 @dataclass(eq=False)
@@ -17,14 +22,23 @@ class Expected:
 
     def __post_init__(self) -> None:
         self._budgets: dict[Precision, noise.Budget] = {}
+        self.answers: dict[Hashable, Any] = {}  # kept for `Rule.once`
+
+    @cached_property
+    def _fused(self) -> "Reference | None":
+        if not fused_ref.covers(self.problem):
+            return None
+        from attncheck.fused_ref.reference import Reference
+
+        return Reference(self.problem)
 
     @cached_property
     def truth(self) -> Outputs:
-        return ref.truth(self.problem)
+        return self._fused.truth if self._fused else ref.truth(self.problem)
 
     @cached_property
     def baseline(self) -> Outputs:
-        return ref.baseline(self.problem)
+        return self._fused.baseline() if self._fused else ref.baseline(self.problem)
 
     @cached_property
     def live(self) -> Tensor:
@@ -41,13 +55,16 @@ class Expected:
             half_grads=precision.half_grads and problem.do is not None,
         )
         if precision not in self._budgets:
-            self._budgets[precision] = noise.budget(problem, precision, self.truth)
+            fused = self._fused and self._fused.budget(precision)
+            self._budgets[precision] = fused or noise.budget(problem, precision, self.truth)
         return self._budgets[precision]
 
     def bound(self, name: str, precision: Precision) -> Tensor:
         """σ of one tensor, and infinity wherever a wild row reaches it."""
         budget = self.budget(precision)
         sigma, wild = budget.sigma.tensors()[name], budget.wild
+        if not budget.any_wild:
+            return sigma
         if name in ("out", "dq"):
             reached = wild.transpose(1, 2)[..., None]
         elif name in ("dk", "dv"):
@@ -60,10 +77,14 @@ class Expected:
 
     def judged(self, name: str) -> Tensor:
         """bool: the elements of one tensor that count. Where the truth is not finite there is nothing to be near."""
+        finite, rows = self.truth.tensors()[name].isfinite(), self.judged_rows(name)
+        return finite if rows is None else finite & rows
+
+    def judged_rows(self, name: str) -> Tensor | None:
+        """bool, broadcasts to the tensor: the rows that exist and are not ignored. None if that is all of them."""
         problem = self.problem
-        judged = self.truth.tensors()[name].isfinite()
-        if name in ("out", "lse", "dq") and (problem.q_lens is not None or problem.ignore_rows is not None):
-            rows = problem.used_queries()[..., None]  # (B, Sq, 1 or H)
-            rows = rows if problem.ignore_rows is None else rows & ~problem.ignore_rows
-            judged &= rows.transpose(1, 2) if name == "lse" else rows[..., None]
-        return judged
+        if name not in ("out", "lse", "dq") or (problem.q_lens is None and problem.ignore_rows is None):
+            return None
+        rows = problem.used_queries()[..., None]  # (B, Sq, 1 or H)
+        rows = rows if problem.ignore_rows is None else rows & ~problem.ignore_rows
+        return rows.transpose(1, 2) if name == "lse" else rows[..., None]

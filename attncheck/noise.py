@@ -7,6 +7,7 @@ derives each term. Shapes are those of `ref.py`; `var_x` is a variance and `rel_
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ class Units:
 
     p: float  # P and dS, before they enter a product
     p_tiny: float  # the same, absolute, where they underflow
+    ds_tiny: float  # dS may be rounded after it is scaled, which makes it underflow sooner
     out: float  # the results
     out_tiny: float
     dot: float  # inside a dot product
@@ -49,6 +51,8 @@ class Units:
     operand: float  # Q, K, V and dO, where the kernel rounds them again
     tanh: float
     total: float  # a float32 sum over a sequence; tensor cores truncate, so this grows linearly
+    denominator: float  # each term of the softmax's sum
+    lse: float
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision) -> "Units":
@@ -61,9 +65,11 @@ class Units:
             p = operand = TF32
         dot = DOT8 if fp8 else DOT32
         score = max(dot, out) if precision.eager else dot
+        p_tiny = tiny / FP8_P_GAIN if fp8 else tiny
         return cls(
             p=p,
-            p_tiny=tiny / FP8_P_GAIN if fp8 else tiny,
+            p_tiny=p_tiny,
+            ds_tiny=p_tiny / (min(abs(problem.softmax_scale), 1) or 1),
             out=out,
             out_tiny=out_tiny,
             dot=dot,
@@ -71,6 +77,8 @@ class Units:
             operand=operand,
             tanh=max(score, FAST_TANH) if precision.fast_tanh else score,
             total=U32 * (16 + max(problem.shape[2:]) / 16),
+            denominator=p if precision.eager or precision.half_sum else 0.0,
+            lse=max(score, out) if precision.half_lse else score,
         )
 
     def stored(self, x: Tensor) -> Tensor:
@@ -85,6 +93,10 @@ class Budget:
     # gives only the order of the error, and no bound, for whatever those rows touch.
     wild: Tensor
 
+    @cached_property
+    def any_wild(self) -> bool:
+        return bool(self.wild.any())
+
 
 def _row_sum(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
@@ -93,6 +105,35 @@ def _row_sum(x: Tensor) -> Tensor:
 def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
     """Underflow loses half a subnormal step, and never more than the value."""
     return x.abs().clamp_(max=tiny).square_()
+
+
+def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
+    """The factor by which `half_grads` multiplies a variance. Every head has at least one tile, however short."""
+    roundings = heads * math.ceil(rows / GRADIENT_TILE) if precision.half_grads else 1
+    return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
+
+
+@ref.true_float32()
+def twins_of(
+    problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
+) -> tuple[Twins, Twins]:
+    """Among the keys and among the queries, from the float64 `ref.operands`."""
+    partner = q[..., :0] if do is None else do
+    if problem.independent_rows or not math.prod(problem.shape):
+        return alone(k, v), alone(q, partner)
+    # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
+    # operand errs alike for a whole cluster of rows, hence the wider circles.
+    units = Units.of(problem, precision)
+    tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
+    if precision.eager or units.operand or precision.int8_scores:
+        tolerances += [0.25, 1.0]
+    scale, group = abs(problem.softmax_scale), problem.group
+    typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
+    keys = find_twins(k, v, scale * typical_query, tolerances, q.shape[2])
+    if do is None:
+        return keys, alone(q, partner)
+    key_spread = k.std(-2, correction=0, keepdim=True).repeat_interleave(group, 1)
+    return keys, find_twins(q, do, scale * key_spread, tolerances, k.shape[2])
 
 
 class _ProductNoise:
@@ -134,7 +175,7 @@ class _Model:
         self.q64, self.k64, self.v64, self.do64 = ref.operands(problem, torch.float64)
         self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
-        self.keys, self.queries = self._twins()
+        self.keys, self.queries = twins_of(problem, precision, self.q64, self.k64, self.v64, self.do64)
 
         batch, heads, q_len, kv_len = problem.shape
         zeros = self.q.new_zeros
@@ -150,24 +191,6 @@ class _Model:
             self.dv = _ProductNoise(self.head_dv)
             self.dbias = zeros(problem.bias.shape) if problem.bias is not None and problem.bias_grad else None
             self.dsinks = zeros(heads)
-
-    def _twins(self) -> tuple[Twins, Twins]:
-        q, k, v = self.q64, self.k64, self.v64
-        do = q[..., :0] if self.do64 is None else self.do64
-        if self.problem.independent_rows or not math.prod(self.problem.shape):
-            return alone(k, v), alone(q, do)
-        # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
-        # operand errs alike for a whole cluster of rows, hence the wider circles.
-        tolerances = [min(0.25, 16 * max(self.units.p, 2.0**-11))]
-        if self.precision.eager or self.units.operand or self.precision.int8_scores:
-            tolerances += [0.25, 1.0]
-        scale, group = abs(self.scale), self.problem.group
-        typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
-        keys = find_twins(k, v, scale * typical_query, tolerances, q.shape[2])
-        if self.do64 is None:
-            return keys, alone(q, do)
-        key_spread = k.std(-2, correction=0, keepdim=True).repeat_interleave(group, 1)
-        return keys, find_twins(q, do, scale * key_spread, tolerances, k.shape[2])
 
     def _over_twins(self, block: Block, x: Tensor) -> Tensor:
         """The variance of a row's sum of errors with variances x, in which twin keys err together."""
@@ -235,9 +258,8 @@ class _Model:
         self.var_out[at] = var_out
 
         score_error = _row_sum(p * var_score.sqrt())  # L moves by the mean of its scores' errors
-        lse_unit = max(units.score, units.out) if self.precision.half_lse else units.score
-        var_lse = score_error.square() + units.total**2 + (lse_unit * lse).square()
-        self.var_lse[at] = var_lse[..., 0] + (self.precision.eager or self.precision.half_sum) * units.p**2
+        var_lse = score_error.square() + units.total**2 + (units.lse * lse).square()
+        self.var_lse[at] = var_lse[..., 0] + units.denominator**2
         self.wild[at] = score_error[..., 0] > 1
         return _ForwardNoise(p, pz, lse, slope, var_slope, var_score, rel_row, rel_p, var_pz, var_out)
 
@@ -260,14 +282,12 @@ class _Model:
         do_unit = max(units.operand, units.p * self.problem.fp8, units.out * self.precision.half_splits)
         rel_terms = units.dot**2 + do_unit**2
         var_dp = units.score**2 * dp_squared + rel_terms * dp_terms + self.precision.eager * units.out_tiny**2
-        # dS may be rounded after it is scaled, which makes it underflow sooner.
-        ds_tiny = units.p_tiny / (min(abs(self.scale), 1) or 1)
         var_dbias = dbias.square() * fwd.rel_p + lost_p * gap_squared + p_squared * var_dp
         ds, var_ds, p_slope = dbias, var_dbias, fwd.p
         if fwd.slope is not None and fwd.var_slope is not None:
             ds, p_slope = dbias * fwd.slope, fwd.p * fwd.slope
             var_ds = var_dbias * fwd.slope.square() + dbias.square() * fwd.var_slope
-        var_ds = var_ds + _underflow(ds, ds_tiny)
+        var_ds = var_ds + _underflow(ds, units.ds_tiny)
 
         # One error in Δ shifts a whole row of dS, in proportion to P.
         self.dq.add(rows, ds, var_ds, k, self.keys.first[keys])
@@ -312,10 +332,10 @@ class _Model:
             var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
             if self.problem.group > 1:
                 var += units.stored(total.transpose(1, 2).float())
-            return var * self._accumulations(q_len, heads=self.problem.group)
+            return var * accumulations(self.precision, q_len, self.problem.group)
 
         var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
-        result.dq = self.var_dq * self._accumulations(kv_len)
+        result.dq = self.var_dq * accumulations(self.precision, kv_len)
         result.dk = over_group(var_dk, self.head_dk, truth.dk)
         result.dv = over_group(self.dv.variance(), self.head_dv, truth.dv)
         if self.dbias is not None and truth.dbias is not None:
@@ -323,11 +343,6 @@ class _Model:
         if truth.dsinks is not None:
             result.dsinks = self._summed(self.dsinks) + units.stored(truth.dsinks.float())
         return result
-
-    def _accumulations(self, rows: int, heads: int = 1) -> float:
-        """The factor by which `half_grads` multiplies a variance. Every head has at least one tile, however short."""
-        roundings = heads * math.ceil(rows / GRADIENT_TILE) if self.precision.half_grads else 1
-        return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
 
 
 @torch.no_grad()

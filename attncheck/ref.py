@@ -107,6 +107,13 @@ def _reach(problem: Problem) -> tuple[int, int]:
     return problem.window[0], problem.window[1] if problem.causal == "none" else 0
 
 
+def band(problem: Problem, queries: int, keys: int) -> tuple[int, int]:
+    """In a sequence of these lengths, the least and the greatest key - query that causality and the window allow."""
+    offset, (left, right) = _offset(problem, queries, keys), _reach(problem)
+    lowest = -queries if left == OPEN else max(offset - left, -queries)
+    return lowest, keys if right == OPEN else min(offset + right, keys)
+
+
 def blocks(problem: Problem) -> Iterator[Block]:
     """Blocks that cover every visible pair, and every query at most once."""
     batch, heads, q_len, kv_len = problem.shape
@@ -145,6 +152,12 @@ def visibility(problem: Problem) -> Tensor:
 def live_rows(problem: Problem) -> Tensor:
     """bool (B, H, Sq): the queries that see a key."""
     live = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
+    if problem.mask is None and problem.bias is None and not problem.chunk:  # the live rows are one run
+        lengths = problem.lengths
+        for sequence, (queries, keys) in enumerate(lengths) if len(set(lengths)) != 1 else [(slice(None), lengths[0])]:
+            lowest, highest = band(problem, queries, keys)
+            live[sequence, :, max(-highest, 0) : max(min(keys - lowest, queries), 0) if keys else 0] = True
+        return live
     for block in blocks(problem):
         live[block.at_rows] = block.visible.any(-1)
     return live

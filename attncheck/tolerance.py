@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from attncheck import fused_ref
 from attncheck.errors import UsageError, suggest
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
@@ -17,6 +19,7 @@ from attncheck.precision import EAGER, Precision
 from attncheck.report.model import Measurement
 
 SIGMAS = 6.0  # the default limit for an element, in units of its σ
+Answer = TypeVar("Answer")
 
 
 @dataclass
@@ -54,6 +57,23 @@ class Comparison:
     @cached_property
     def figures(self) -> dict[str, float]:
         """Everything that the default rule and the report need, reduced on the device and read in one go."""
+        return (fused_ref.enabled(self.got.device) and self._fused_figures()) or self._plain_figures()
+
+    def _fused_figures(self) -> dict[str, float] | None:
+        from attncheck.fused_ref.figures import figures
+
+        name, expected, precision = self.name, self.expected, self.precision
+        truth, rows = expected.truth.tensors()[name], expected.judged_rows(name)
+        return figures(
+            self.got,
+            truth if rows is None else truth.masked_fill(~rows, math.nan),
+            expected.baseline.tensors()[name],
+            expected.budget(precision).sigma.tensors()[name],
+            expected.bound(name, precision),
+            expected.bound(name, precision.replace(eager=False)),
+        )
+
+    def _plain_figures(self) -> dict[str, float]:
         baseline_error = (
             (self.expected.baseline.tensors()[self.name] - self.truth).masked_fill_(self._unjudged, 0).abs_()
         )
@@ -66,7 +86,6 @@ class Comparison:
             "baseline_max": baseline_error.max(),
             "baseline_mean": baseline_error.mean(),
             "sigmas": ratios.max(),
-            "worst": ratios.argmax(),
             "fused_sigmas": (self.in_sigmas(fused) if self.precision.eager else ratios).max(),
             "largest_sigma": self.sigma(self.precision).max(),
             "dot": (self.value * self.truth).sum(),
@@ -74,6 +93,11 @@ class Comparison:
             "truth_norm": self.truth.norm(),
         }
         return dict(zip(figures, torch.stack([x.double() for x in figures.values()]).tolist(), strict=True))
+
+    def worst(self) -> tuple[int, ...]:
+        """The position of the element that is furthest beyond its σ."""
+        index = self.in_sigmas(self.precision).argmax()
+        return tuple(map(int, torch.unravel_index(index.cpu(), self.got.shape)))
 
     def share_beyond(self, atol: float, rtol: float, sigmas: float = 0.0) -> float:
         """The share of elements beyond all the tolerances. As in aiter's rule, NaN is not beyond."""
@@ -224,6 +248,13 @@ class Rule:
     def passes(self, name: str, got: Tensor, expected: Expected, precision: Precision = EAGER) -> bool:
         return not got.numel() or not _PRESETS[self.name][0](Comparison(name, got, expected, precision), self.settings)
 
+    def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
+        """`question(self, expected, *args)`, for one that no backend bears on: all that share a reference share it."""
+        key = (question, self, *args)
+        if key not in expected.answers:
+            expected.answers[key] = question(self, expected, *args)
+        return expected.answers[key]
+
 
 def _read_setting(rule: str, pair: str) -> tuple[str, float]:
     key, _, text = (part.strip() for part in pair.partition("="))
@@ -249,10 +280,6 @@ def _ratio(a: float, b: float) -> float | None:
 
 def _measurement(c: Comparison, settings: Settings, *, ok: bool) -> Measurement:
     f = c.figures
-    worst, index = [], int(f["worst"])
-    for size in reversed(c.got.shape):
-        index, position = divmod(index, size)
-        worst.append(position)
     norms = f["value_norm"] * f["truth_norm"]
     return Measurement(
         ok=ok,
@@ -266,5 +293,5 @@ def _measurement(c: Comparison, settings: Settings, *, ok: bool) -> Measurement:
         cosine=round(f["dot"] / norms, 7) if 0 < norms < math.inf else None,
         bias=_ratio(f["dot"] - f["truth_norm"] ** 2, f["truth_norm"] ** 2),
         share=_rounded(c.share_beyond(settings["fp8_atol"], settings["fp8_rtol"])) if c.low_precision else None,
-        worst=None if ok else tuple(reversed(worst)),
+        worst=None if ok else c.worst(),
     )

@@ -38,10 +38,7 @@ def backward(trial: Trial) -> Outcome:
         return outcome
     if change := _output_change(trial, got, "when gradients are asked for"):
         return change
-    truth = trial.expected.truth.tensors()
-    if all(trial.rule.passes(n, torch.zeros_like(truth[n]), trial.expected, trial.precision) for n in names) and any(
-        truth[name].any() for name in names
-    ):
+    if trial.rule.once(_zero_gradients_pass, trial.expected, trial.precision, tuple(names)):
         raise CannotJudge("proves nothing: all-zero gradients would pass too")
     return outcome
 
@@ -70,16 +67,35 @@ def _wrong_dead_lse(trial: Trial, got: Tensor) -> str:
 
 def require_evidence(expected: Expected, rule: Rule, precision: Precision) -> None:
     """Raises `CannotJudge` if an output that took no attention at all would pass without being the true answer."""
+    if decoy := rule.once(_passing_decoy, expected, precision):
+        raise CannotJudge(f"proves nothing: {decoy} would pass too")
+
+
+def _zero_gradients_pass(rule: Rule, expected: Expected, precision: Precision, names: tuple[str, ...]) -> bool:
+    truth = expected.truth.tensors()
+    passes = all(rule.passes(name, torch.zeros_like(truth[name]), expected, precision) for name in names)
+    return passes and any(truth[name].any() for name in names)
+
+
+def _passing_decoy(rule: Rule, expected: Expected, precision: Precision) -> str:
     problem, truth = expected.problem, expected.truth.out
     if not truth.numel() or not problem.k.numel():
-        return
-    used = problem.used_keys()[..., None, None]
-    mean = (problem.v.double() * used).sum(1, keepdim=True) / used.sum(1, keepdim=True).clamp(min=1)
-    mean = mean.repeat_interleave(problem.group, 2) * expected.live.transpose(1, 2)[..., None]
-    # A decoy that is no further from the truth than the output dtype can tell is the true answer.
-    resolution = torch.finfo(problem.out_dtype).eps * problem.v.abs().max()
-    for name, decoy in (("an all-zero output", torch.zeros_like(truth)), ("the mean of V", mean)):
+        return ""
+    for name, decoy in (("an all-zero output", torch.zeros_like(truth)), ("the mean of V", _mean_of_v(expected))):
         if rule.passes("out", decoy, expected, precision):
+            # A decoy that is no further from the truth than the output dtype can tell is the true answer.
             distance = (decoy - truth).masked_fill(~expected.judged("out"), 0).abs().max()
-            if distance > resolution:
-                raise CannotJudge(f"proves nothing: {name} would pass too")
+            if distance > torch.finfo(problem.out_dtype).eps * problem.v.abs().max():
+                return name
+    return ""
+
+
+def _mean_of_v(expected: Expected) -> Tensor:
+    """Shaped like the output, with zeros in rows that see no key."""
+    problem = expected.problem
+    if problem.kv_lens is None:
+        mean = problem.v.mean(1, keepdim=True, dtype=torch.float64)
+    else:
+        used = problem.used_keys()[..., None, None]
+        mean = problem.v.where(used, 0).sum(1, keepdim=True, dtype=torch.float64) / used.sum(1, True).clamp(min=1)
+    return mean.repeat_interleave(problem.group, 2) * expected.live.transpose(1, 2)[..., None]

@@ -1,6 +1,6 @@
 """One check of one kernel, under several rules at about the cost of one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs
 from attncheck.precision import EAGER, Precision
 from attncheck.report.model import Measurement
-from attncheck.tolerance import Rule, Verdict
+from attncheck.tolerance import Answer, Rule, Verdict
 
 _REMEMBERED = 4  # tensors for each name and reference
 
@@ -54,6 +54,10 @@ class _Panel(Rule):
         own, *others = self.rulings.passes((self.name, *self.others), name, got, expected, precision)
         self.dissent.update(rule for rule, verdict in zip(self.others, others, strict=True) if verdict != own)
         return own
+
+    def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
+        """Every panel must ask for itself, to hear the dissent."""
+        return question(self, expected, *args)
 
     def judge(
         self, got: Outputs, expected: Expected, precision: Precision = EAGER, names: Iterable[str] | None = None

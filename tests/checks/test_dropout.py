@@ -111,11 +111,20 @@ def test_a_returned_mask_is_used():
     assert outcome(backend, CASE, "dropout").status == "fail"
 
 
+LARGE = "dtype=bf16,batch=8,q_len=512,kv_len=512,heads=8,dim=64,dropout=0.1"
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "rate"), [("sdpa-flash", 0.8984), ("sdpa-efficient", 0.9), ("sdpa-cudnn", 0.9)])
+@pytest.mark.parametrize(("name", "rate"), [("sdpa-flash", 0.8984), ("sdpa-efficient", 0.9)])
 def test_torchs_kernels(name, rate):
-    result = outcome(
-        named(name, "cuda"), "dtype=bf16,batch=8,q_len=512,kv_len=512,heads=8,dim=64,dropout=0.1", "dropout"
-    )
+    result = outcome(named(name, "cuda"), LARGE, "dropout")
     assert result.status == "pass"
     assert result.figures["keep_rate"] == pytest.approx(rate, abs=2e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the fault is known for torch 2.11")
+def test_cudnn_keeps_the_right_share_and_repeats_its_mask_between_rows():
+    result = outcome(named("sdpa-cudnn", "cuda"), LARGE, "dropout")
+    assert (result.status, "rows 2 apart do not draw independently" in result.reason) == ("fail", True)
+    assert result.figures["keep_rate"] == pytest.approx(0.9, abs=4e-4)

@@ -1,0 +1,76 @@
+"""`Comparison.figures` in one launch and one read."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attncheck.fused_ref import tiles
+
+_TILE = 512
+_MAX_PROGRAMS = 1024  # enough to fill a GPU, and few enough for the host to finish the reduction
+_MAXIMA = ("max_error", "baseline_max", "sigmas", "fused_sigmas", "largest_sigma")
+_SUMS = ("mean_error", "baseline_mean", "dot", "value_norm", "truth_norm", "sigma_sum")
+
+
+@triton.jit
+def _ratio(error: tl.tensor, Bound: tl.tensor, at: tl.tensor, judged: tl.tensor) -> tl.tensor:
+    bound = tl.load(Bound + at, mask=judged, other=1.0)
+    return tl.where(bound > 0, error / bound, 0.0)  # a NaN σ bounds nothing
+
+
+@triton.jit(do_not_specialize=["size"])
+def figures_kernel(
+    Partial: tl.tensor,
+    Got: tl.tensor,
+    Truth: tl.tensor,
+    Baseline: tl.tensor,
+    Sigma: tl.tensor,
+    Bound: tl.tensor,
+    FusedBound: tl.tensor,
+    size: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Partial is (programs, 11): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
+    zeros = tl.zeros([TILE], tl.float64)
+    max_error, max_baseline, max_ratio, max_fused, max_sigma = zeros, zeros, zeros, zeros, zeros
+    errors, baselines, dot, got_squares, truth_squares, sigmas = zeros, zeros, zeros, zeros, zeros, zeros
+    for tile in range(tl.program_id(0), tl.cdiv(size, TILE), tl.num_programs(0)):
+        at = tl.arange(0, TILE).to(tl.int64) + tl.cast(tile, tl.int64) * TILE
+        truth = tl.load(Truth + at, mask=at < size, other=float("inf"))
+        judged = tl.abs(truth) < float("inf")
+        truth, got = tl.where(judged, truth, 0.0), tl.load(Got + at, mask=judged, other=0.0).to(tl.float64)
+        error, baseline = tl.abs(got - truth), tl.abs(tl.load(Baseline + at, mask=judged, other=0.0) - truth)
+        sigma = tl.load(Sigma + at, mask=judged, other=0.0).to(tl.float64)
+        max_error, max_baseline = tl.maximum(max_error, error), tl.maximum(max_baseline, baseline)
+        max_ratio = tl.maximum(max_ratio, _ratio(error, Bound, at, judged))
+        max_fused = tl.maximum(max_fused, _ratio(error, FusedBound, at, judged))
+        max_sigma, sigmas = tl.maximum(max_sigma, sigma), sigmas + sigma
+        errors, baselines, dot = errors + error, baselines + baseline, dot + got * truth
+        got_squares, truth_squares = got_squares + got * got, truth_squares + truth * truth
+    maxima = (max_error, max_baseline, max_ratio, max_fused, max_sigma)
+    sums = (errors, baselines, dot, got_squares, truth_squares, sigmas)
+    row = Partial + tl.program_id(0) * 11
+    for index in tl.static_range(5):
+        tl.store(row + index, tl.max(maxima[index], 0))
+    for index in tl.static_range(6):
+        tl.store(row + 5 + index, tl.sum(sums[index], 0))
+
+
+def figures(got: Tensor, truth: Tensor, baseline: Tensor, *budgets: Tensor) -> dict[str, float] | None:
+    """Over the elements whose truth is finite; `budgets` are σ, its bound, and the bound for `fused`.
+
+    None if anything there is not finite. That is rare, and left to torch.
+    """
+    size = got.numel()
+    partial = truth.new_empty((min(-(-size // _TILE), _MAX_PROGRAMS), len(_MAXIMA) + len(_SUMS)), dtype=torch.float64)
+    tensors = (x.detach().contiguous() for x in (got, truth, baseline, *budgets))
+    tiles.launch(figures_kernel, (len(partial),), partial, *tensors, size, TILE=_TILE)
+    maxima, sums = np.split(partial.cpu().numpy(), [len(_MAXIMA)], 1)
+    if not np.isfinite(sums).all():
+        return None
+    found = dict(zip((*_MAXIMA, *_SUMS), (*maxima.max(0).tolist(), *sums.sum(0).tolist()), strict=True))
+    del found["sigma_sum"]
+    means = {name: found[name] / size for name in ("mean_error", "baseline_mean")}
+    return found | means | {name: found[name] ** 0.5 for name in ("value_norm", "truth_norm")} | {"not_finite": 0}

@@ -1,0 +1,191 @@
+"""What the fused kernels share: where a head's rows lie, which tiles can see each other, and the launch.
+
+Inputs and results are contiguous (B, S, H, D), and values of a whole row (B, H, Sq). A program takes one tile of N
+queries or M keys of one head, and walks the tiles of the other sequence.
+"""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.inputs import Problem
+
+_FIELDS = tl.constexpr(9)  # in a row of the table
+
+
+class Tiling(NamedTuple):
+    queries: int  # N
+    keys: int  # M
+    warps: int
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A problem as the kernels read it."""
+
+    problem: Problem
+    table: Tensor  # float64 (B, 9), read by `head_of`. Sizes in memory, unlike arguments, never cause a compile
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    do: Tensor | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Operands":
+        _, heads, q_size, kv_size = problem.shape
+        rows = [
+            (heads, problem.group, q_size, kv_size, *lens, *ref.band(problem, *lens), problem.softmax_scale)
+            for lens in problem.lengths
+        ]
+        table = torch.tensor(rows, dtype=torch.float64, device=problem.q.device)
+        q, k, v = (x.detach().contiguous() for x in (problem.q, problem.k, problem.v))
+        return cls(problem, table, q, k, v, None if problem.do is None else problem.do.detach().contiguous())
+
+    def rows(self, dtype: torch.dtype) -> Tensor:
+        """Room for one value of each query, (B, H, Sq)."""
+        return self.q.new_empty(self.problem.shape[:3], dtype=dtype)
+
+    def over_queries(self, kernel: Any, tilings: Mapping[int, Tiling], *args: Any) -> None:
+        tiling = tilings[max(self.q.shape[-1], min(tilings))]
+        self._launch(kernel, self.q, tiling.queries, tiling, args)
+
+    def over_keys(self, kernel: Any, tilings: Mapping[int, Tiling], *args: Any) -> None:
+        tiling = tilings[max(self.q.shape[-1], min(tilings))]
+        self._launch(kernel, self.k, tiling.keys, tiling, args)
+
+    def _launch(self, kernel: Any, over: Tensor, tile: int, tiling: Tiling, args: tuple[Any, ...]) -> None:
+        batch, length, heads, dim = over.shape
+        inputs = (self.table, self.q, self.k, self.v)
+        sizes = {"D": dim, "N": tiling.queries, "M": tiling.keys}
+        launch(kernel, (-(-length // tile), heads, batch), *inputs, *args, **sizes, num_warps=tiling.warps)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """On the device of the first argument. One stage: the tiles fill the shared memory without a pipeline."""
+    with torch.cuda.device(args[0].device) if args[0].is_cuda else nullcontext():
+        kernel[grid](*args, **options, num_stages=1)
+
+
+class Head(NamedTuple):
+    """One query head of one sequence."""
+
+    batch: Any
+    head: Any
+    heads: Any
+    group: Any
+    q_size: Any  # of the tensors
+    kv_size: Any
+    q_len: Any  # of this sequence
+    kv_len: Any
+    lowest: Any  # query i sees the keys from i + lowest to i + highest
+    highest: Any
+    scale: Any  # float64
+
+
+@triton.jit
+def _field(row: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    return tl.load(row + index).to(tl.int32)
+
+
+@triton.jit
+def head_of(table: tl.tensor, head: tl.tensor) -> Head:
+    row = table + tl.program_id(2) * _FIELDS
+    heads, group, q_size, kv_size = _field(row, 0), _field(row, 1), _field(row, 2), _field(row, 3)
+    q_len, kv_len, lowest, highest = _field(row, 4), _field(row, 5), _field(row, 6), _field(row, 7)
+    batch = tl.program_id(2).to(tl.int64)
+    return Head(batch, head, heads, group, q_size, kv_size, q_len, kv_len, lowest, highest, tl.load(row + 8))
+
+
+@triton.jit
+def first_of_group(table: tl.tensor) -> Head:
+    """For a program that has a KV head."""
+    return head_of(table, tl.program_id(1) * _field(table, 1))
+
+
+@triton.jit
+def visible(h: Head, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return (query < h.q_len) & (key < h.kv_len) & (key - query >= h.lowest) & (key - query <= h.highest)
+
+
+@triton.jit
+def keys_seen(h: Head, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The range of keys outside which this program's queries see nothing."""
+    first = tl.program_id(0) * N
+    stop = tl.minimum(tl.minimum(first + N, h.q_len) + h.highest, h.kv_len)
+    return tl.maximum(first + h.lowest, 0), tl.where(first < h.q_len, stop, 0)
+
+
+@triton.jit
+def queries_seeing(h: Head, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The range of queries outside which none sees this program's keys."""
+    first = tl.program_id(0) * M
+    stop = tl.minimum(tl.minimum(first + M, h.kv_len) - h.lowest, h.q_len)
+    return tl.maximum(first - h.highest, 0), tl.where(first < h.kv_len, stop, 0)
+
+
+@triton.jit
+def _at_queries(h: Head, query: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return (((h.batch * h.q_size + query) * h.heads + h.head) * D)[:, None] + tl.arange(0, D)[None, :]
+
+
+@triton.jit
+def _at_keys(h: Head, key: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    row = (h.batch * h.kv_size + key) * (h.heads // h.group) + h.head // h.group
+    return (row * D)[:, None] + tl.arange(0, D)[None, :]
+
+
+@triton.jit
+def load_queries(x: tl.tensor, h: Head, query: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """(N, D) of a tensor shaped like Q, with zeros past the sequence's end."""
+    return tl.load(x + _at_queries(h, query, D), mask=(query < h.q_len)[:, None], other=0.0)
+
+
+@triton.jit
+def load_keys(x: tl.tensor, h: Head, key: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return tl.load(x + _at_keys(h, key, D), mask=(key < h.kv_len)[:, None], other=0.0)
+
+
+@triton.jit
+def store_queries(x: tl.tensor, h: Head, query: tl.tensor, tile: tl.tensor) -> None:
+    tl.store(x + _at_queries(h, query, tile.shape[1]), tile, mask=(query < h.q_size)[:, None])
+
+
+@triton.jit
+def store_keys(x: tl.tensor, h: Head, key: tl.tensor, tile: tl.tensor) -> None:
+    tl.store(x + _at_keys(h, key, tile.shape[1]), tile, mask=(key < h.kv_size)[:, None])
+
+
+@triton.jit
+def load_rows(x: tl.tensor, h: Head, query: tl.tensor) -> tl.tensor:
+    return tl.load(x + (h.batch * h.heads + h.head) * h.q_size + query, mask=query < h.q_len, other=0.0)
+
+
+@triton.jit
+def store_rows(x: tl.tensor, h: Head, query: tl.tensor, values: tl.tensor) -> None:
+    tl.store(x + (h.batch * h.heads + h.head) * h.q_size + query, values, mask=query < h.q_size)
+
+
+@triton.jit
+def or_zero(top: tl.tensor) -> tl.tensor:
+    """A row without keys has a maximum and an LSE of -inf, and -inf minus that would be NaN."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def advance(scores: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of an online softmax over scores (N, M): the new maximum, the factor for sums so far, the weights."""
+    higher = tl.maximum(top, tl.max(scores, 1))
+    return higher, tl.exp(top - or_zero(higher)), tl.exp(scores - or_zero(higher)[:, None])
+
+
+@triton.jit
+def reciprocal(total: tl.tensor) -> tl.tensor:
+    """0 for a row without keys. NaN stays NaN."""
+    return tl.where(total == 0, 0.0, 1 / total)
