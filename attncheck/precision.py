@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ class Precision:
         extras = [name for name, declared in vars(self).items() if declared and name != "eager"]
         return "+".join(["eager" if self.eager else "fused", *extras])
 
+    @functools.cache  # noqa: B019 (there are only so many classes, and every verdict asks)
     def replace(self, **changes: bool) -> Precision:
         return dataclasses.replace(self, **changes)
 

@@ -16,7 +16,7 @@ from attncheck.inputs import Outputs
 from attncheck.precision import Precision
 
 _FORWARD = {64: Tiling(64, 32, 4), 128: Tiling(64, 32, 8), 256: Tiling(32, 32, 8)}
-_DQ = {64: Tiling(64, 32, 4), 128: Tiling(32, 32, 8), 256: Tiling(16, 32, 8)}
+_DQ = {64: Tiling(32, 32, 8), 128: Tiling(32, 32, 8), 256: Tiling(16, 32, 8)}
 _DK = {64: Tiling(32, 32, 4), 128: Tiling(32, 32, 8), 256: Tiling(32, 16, 8)}
 _DV = {64: Tiling(32, 64, 4), 128: Tiling(32, 32, 8), 256: Tiling(32, 16, 8)}
 

@@ -7,6 +7,7 @@ turns into a product).
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,10 +20,23 @@ _NORMAL_GRID = 2.0**20  # quantiles are rounded to this grid, so the last bit of
 # SplitMix64's increment, and its rounds as (shift, multiplier).
 _INCREMENT = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_LEVELS_PER_WORD = 4
+_JOINED_WORDS = 2**20  # the most that several tensors are drawn in together; more would only raise the peak of memory
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 def _signed(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
+
+
+def _words(shape: Sequence[int]) -> int:
+    return -(-math.prod(shape) // _LEVELS_PER_WORD)
+
+
+def _parted(joined: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+    parts = joined.split([_LEVELS_PER_WORD * _words(shape) for shape in shapes.values()])
+    return {name: x[: math.prod(shape)].view(shape) for (name, shape), x in zip(shapes.items(), parts, strict=True)}
 
 
 @functools.cache
@@ -38,15 +52,22 @@ class Draw:
     seed: int
     device: torch.device
 
-    def levels(self, name: str, *shape: int) -> Tensor:
-        """int32, uniform in [0, LEVELS)."""
-        count = math.prod(shape)
-        words = torch.arange(-(-count // 4), dtype=torch.int64, device=self.device)
-        words.mul_(_signed(_INCREMENT)).add_(_signed(stable_hash(self.seed, name, *shape)))
+    def _joined_levels(self, shapes: Shapes) -> Tensor:
+        """Flat: the levels of each tensor in turn, padded to whole words."""
+        sizes = [_words(shape) for shape in shapes.values()]
+        words = torch.arange(sum(sizes), dtype=torch.int64, device=self.device).mul_(_signed(_INCREMENT))
+        first = 0
+        for (name, shape), own in zip(shapes.items(), words.split(sizes), strict=True):
+            own.add_(_signed(stable_hash(self.seed, name, *shape) - first * _INCREMENT))  # each counts from 0
+            first += len(own)
         for shift, multiplier in _ROUNDS:
             unsigned_shift = (words >> shift).bitwise_and_((1 << 64 - shift) - 1)
             words.bitwise_xor_(unsigned_shift).mul_(_signed(multiplier))
-        return words.view(torch.int16)[:count].int().bitwise_and_(LEVELS - 1).view(shape)
+        return words.view(torch.int16).int().bitwise_and_(LEVELS - 1)
+
+    def levels(self, name: str, *shape: int) -> Tensor:
+        """int32, uniform in [0, LEVELS)."""
+        return _parted(self._joined_levels({name: shape}), {name: shape})[name]
 
     def integers(self, name: str, bound: int, *shape: int) -> Tensor:
         """int64 in [0, bound)."""
@@ -58,4 +79,10 @@ class Draw:
 
     def normal(self, name: str, *shape: int) -> Tensor:
         """float32, standard normal out to 4.3 standard deviations."""
-        return _normal_quantiles(self.device).index_select(0, self.levels(name, *shape).flatten()).view(shape)
+        return self.normals({name: shape})[name]
+
+    def normals(self, shapes: Shapes) -> dict[str, Tensor]:
+        """`normal` of each. Small ones are drawn together, since on a GPU their cost is that of the launches."""
+        if len(shapes) > 1 and sum(map(_words, shapes.values())) > _JOINED_WORDS:
+            return {name: self.normal(name, *shape) for name, shape in shapes.items()}
+        return _parted(_normal_quantiles(self.device).index_select(0, self._joined_levels(shapes)), shapes)

@@ -148,14 +148,8 @@ FAMILIES: dict[str, Callable[[Values], None]] = {
 
 def draw_values(case: Case, draw: Draw) -> Values:
     queries, keys = (case.batch, case.q_len, case.heads), (case.batch, case.kv_len, case.kv_heads)
-    values = Values(
-        case,
-        draw,
-        q=draw.normal("q", *queries, case.dim),
-        k=draw.normal("k", *keys, case.dim),
-        v=draw.normal("v", *keys, case.v_dim),
-        do=draw.normal("do", *queries, case.v_dim),
-    )
+    shapes = {"q": (*queries, case.dim), "k": (*keys, case.dim), "v": (*keys, case.v_dim), "do": (*queries, case.v_dim)}
+    values = Values(case, draw, **draw.normals(shapes))
     FAMILIES.get(case.values, _from_file)(values)
     return values
 
