@@ -10,8 +10,8 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", README, re.S | re.M)
+def blocks(language, text=README):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
 
 
 def cli(*args):
@@ -19,8 +19,9 @@ def cli(*args):
     return done.stdout
 
 
-def test_the_python_example_runs(tmp_path):
-    (example,) = blocks("python")
+@pytest.mark.parametrize("page", ["README.md", "docs/kernel.md"])
+def test_the_python_example_runs(page, tmp_path):
+    (example,) = blocks("python", (ROOT / page).read_text(encoding="utf-8"))
     done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
