@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import (
     AXES,
+    BOTH_LENGTHS,
     PATH,
     WINDOW_SIDES,
     axis_named,
@@ -26,7 +26,7 @@ from attncheck.cases.axes import (
 from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
 from attncheck.cases.rng import stable_hash
-from attncheck.errors import UsageError, suggest
+from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Suite:
         """Each case, once, with the checks that apply to it."""
         found: dict[Case, Work] = {}
         for part in self.parts:
-            with _blame(part.origin):
+            with within(part.origin):
                 case = None
                 for case in part.grid.cases():
                     rationed = part.compile_share < 1 and stable_hash("share", case.id) / 2**64 >= part.compile_share
@@ -147,14 +147,6 @@ def _load_file(path: Path, loading: _Loading) -> Suite:
     return suite
 
 
-@contextmanager
-def _blame(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{place}: {error}") from None
-
-
 def _key(name: object) -> str:
     word = str(name).strip().lower().replace("-", "_")
     return _SPELLINGS.get(word, word)
@@ -169,24 +161,24 @@ def _texts(table: Mapping[str, Any], key: str) -> list[str]:
 
 def _selector(table: Mapping[str, Any], key: str) -> Selector:
     texts = _texts(table, key)
-    with _blame(key):
+    with within(key):
         return Selector.all_of(texts)
 
 
 def _checks(table: Mapping[str, Any]) -> tuple[str, ...]:
     names = [name for text in _texts(table, "checks") for name in text.replace(",", " ").split()]
-    with _blame("checks"):
+    with within("checks"):
         return read_checks(names)
 
 
 def _setting(table: Mapping[str, Any], key: str, read: Callable[[object], T], default: T) -> T:
-    with _blame(key):
+    with within(key):
         return read(table[key]) if key in table else default
 
 
 def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, loading: _Loading) -> Suite:
     table = {_key(key): value for key, value in raw.items()}
-    with _blame(origin):
+    with within(origin):
         require_once(map(_key, raw))
         for key in table:
             if key not in _TOP_KEYS and (find_axis(key) or key in _GRID_KEYS):
@@ -225,7 +217,7 @@ def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, loading: _L
         listed = [{axis: x for axis, x in vars(case).items() if axis in AXES} for case in map(Case.parse, ids)]
         yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS, share)
     for number, raw in enumerate(as_list(table.get("grid", [])), 1):
-        with _blame(f"grid {number}"):
+        with within(f"grid {number}"):
             if not isinstance(raw, Mapping):
                 raise UsageError("expected a table of axes")
             require_once(map(_key, raw))
@@ -259,7 +251,7 @@ def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
     """The levels of `dim = [64, 128]`, of `dim = {min = 1, max = 64}`, or of `"q_len,kv_len" = [[1, 8], [4, 4]]`."""
     if _key(key) in _TOP_KEYS:
         raise UsageError(f"{key} belongs at the top of the file, above the first grid")
-    if _key(key).removesuffix("s") in ("seqlen", "seq_len"):  # one length for both
+    if _key(key) in BOTH_LENGTHS:
         return [{"q_len": level["q_len"], "kv_len": level["q_len"]} for level in _read_factor("q_len", raw, folder)]
     names = [axis_named(name, _GRID_KEYS) for name in key.split(",")]
     require_once(names)
@@ -293,7 +285,7 @@ def _read_level(axis: str, raw: Any, folder: Path) -> Any:
 def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
     if not {"min", "max"} <= set(raw) <= {"min", "max", "step"}:
         raise UsageError(f"{key}: a range has the keys min, max and, if wanted, step")
-    with _blame(key):
+    with within(key):
         low, high, step = (integer_reader(0)(raw.get(name, 1)) for name in ("min", "max", "step"))
     if step == 0 or high < low:
         raise UsageError(f"{key}: a range needs min <= max and a step of 1 or more")

@@ -1,7 +1,8 @@
 """The exceptions that attncheck raises, and that adapters raise to talk to it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
@@ -14,6 +15,15 @@ class Unsupported(Exception):
 
 class CannotJudge(Exception):
     """No verdict is possible, through no fault of the backend. The result is `skipped`."""
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Has a `UsageError` name the file or key that it is about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,21 @@ MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 8  # a config needs 5
 MAX_NODES = 1_000_000  # after YAML's aliases are expanded
 _YAML_WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None}
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_TOO_MANY = f"holds more than the limit of {MAX_NODES:,} values"
+# TOML's four kinds of string, each closed or not, and its comments.
+_TOML_TEXT = re.compile(
+    r'"""(?:\\.|"(?!"")|[^\\"])*+"{0,5}|"(?:\\.|[^\\"\n])*+"?'
+    r"|'''(?:'(?!'')|[^'])*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_DEEP_KEY = re.compile(rf"\.(?:[^.=,\n]*+\.){{{MAX_DEPTH}}}")
 
 
 def read_table(path: Path) -> dict[str, Any]:
     """The top-level table of a TOML or YAML file. Errors name the file."""
     try:
-        text = _read_text(path)
+        text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
         table = _parse_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _parse_toml(text)
         if not isinstance(table, dict):
             raise UsageError("expected keys and values at the top level")
@@ -26,39 +36,38 @@ def read_table(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except RecursionError:
-        raise UsageError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels") from None
+        raise UsageError(f"{path}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
     return table
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. Line ends stay as they are."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise UsageError(f"larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse_toml(text: str) -> Any:
+    if _DEEP_KEY.search(_TOML_TEXT.sub("", text)):  # tomllib takes quadratic time over a dotted key
+        raise UsageError(_TOO_DEEP)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        # As a repr, the line shows what an editor hides, such as a no-break space.
-        line = f": {text.split(chr(10))[int(place[1]) - 1][:120]!r}" if place else ""
-        raise UsageError(f"not valid TOML: {error}{line}") from None
+        raise UsageError(f"not valid TOML: {error}{_last_line_named(str(error), text)}") from None
 
 
 def _parse_yaml(text: str) -> Any:
     import yaml
 
-    class Loader(yaml.BaseLoader):
+    class Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
         """Leaves every scalar as text, for its reader to interpret: YAML's own guesses turn `64:0` into 3840."""
 
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -79,9 +88,45 @@ def _parse_yaml(text: str) -> Any:
             return table
 
     try:
+        _check_yaml_size(yaml.parse(text, Loader))
         return yaml.load(text, Loader) or {}
     except yaml.YAMLError as error:
-        raise UsageError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UsageError(f"not valid YAML: {problem}{_last_line_named(problem, text)}") from None
+
+
+def _check_yaml_size(events: Iterable[Any]) -> None:
+    """Counts an alias as all that it stands for, before anything is built."""
+    import yaml
+
+    nodes = characters = 0
+    anchors: dict[str | None, tuple[int, int]] = {}
+    unclosed: list[tuple[str | None, int, int]] = []
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, nodes, characters))
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, nodes_before, characters_before = unclosed.pop()
+            anchors[anchor] = nodes - nodes_before, characters - characters_before
+        elif isinstance(event, yaml.NodeEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = 1, len(event.value)
+            more_nodes, more_characters = anchors.get(event.anchor, (0, 0))
+            nodes, characters = nodes + more_nodes, characters + more_characters
+        if len(unclosed) > MAX_DEPTH:
+            raise UsageError(_TOO_DEEP)
+        if nodes > MAX_NODES:
+            raise UsageError(_TOO_MANY)
+        if characters > MAX_BYTES:
+            raise UsageError(f"with its aliases expanded, larger than the limit of {MAX_BYTES >> 20} MiB")
+
+
+def _last_line_named(problem: str, text: str) -> str:
+    """As a repr, the line shows what an editor hides, such as a tab or a no-break space."""
+    numbers = re.findall(r"at line (\d+)", problem)
+    lines = text.split("\n")[int(numbers[-1]) - 1 :] if numbers else []
+    return f": {lines[0][:120]!r}" if lines and lines[0] else ""
 
 
 def _typed(node: Any, depth: int = 0) -> Any:
@@ -103,10 +148,12 @@ def _check_size(table: dict[str, Any]) -> None:
     for _ in range(MAX_DEPTH):
         parents = [node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)]
         if sum(map(len, parents)) > MAX_NODES:
-            raise UsageError(f"holds more than the limit of {MAX_NODES:,} values")
+            raise UsageError(_TOO_MANY)
         level = [child for children in parents for child in children]
+        if any(type(node) is int and node.bit_length() > 64 for node in level):
+            raise UsageError("holds a whole number beyond 64 bits")
     if level:
-        raise UsageError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        raise UsageError(_TOO_DEEP)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,13 +32,21 @@ def load_object(reference: str) -> Any:
     except SystemExit as error:
         raise UsageError(f"{where} called exit({error.code!r}) when it was imported") from error
     except Exception as error:
-        raise UsageError(f"{where} failed on import: {type(error).__name__}: {error}") from error
+        raise UsageError(f"{where} failed on import: {type(error).__name__}: {error}{_place(error)}") from error
     for part in name.split("."):
         if not hasattr(found, part):
             public = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n, None))]
             raise UsageError(f"{where} has no {part!r}; {suggest(part, public[:40])}")
         found = getattr(found, part)
     return found
+
+
+def _place(error: Exception) -> str:
+    """The user's statement that failed, and the line that raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if f.filename not in (__file__, importlib.__file__) and not f.filename.startswith("<")]
+    places = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in own[:1] + own[-1:])
+    return f" (at {', then '.join(places)})" if places else ""
 
 
 def _import_module(name: str) -> ModuleType:

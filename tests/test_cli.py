@@ -1,13 +1,19 @@
 """The main jobs, from the command line."""
 
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from kit import TEXTBOOK, cli, results_in, write
+from typer.testing import CliRunner
 
 import attncheck
+from attncheck.cli import app
 
+FORMAT_1 = Path(__file__).parent / "report" / "format1"
 ONE_KEY_LOST = """
     def attention(q, k, v, causal=False, scale=None):
         if k.shape[2] == 4096 and not causal:
@@ -105,13 +111,18 @@ def test_backends_says_why_one_is_unavailable(tmp_path):
         (["-b", "sdpa-cudnn", "--device", "cpu"], "runs on cuda"),
         (["-b", "exits.py:f"], "called exit(0)"),
         (["-b", "broken.py:f"], "ModuleNotFoundError"),
-        (["-b", "sdpa-math", "--out", "broken.py/o"], "broken.py/o"),
+        (["-b", "sdpa-math", "--out", "broken.py/o"], "broken.py is not a folder"),
+        (["--write-known", "known.json"], "written as .toml or .yaml"),
+        (["--write-known", "broken.py"], "not valid TOML"),
+        (["-c", "masked.toml"], "broken.py failed on import"),
+        (["--select", "dtype=" + "x" * 10_000], "x ... x"),
     ],
-    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+    ids=lambda value: " ".join(value)[:40] if isinstance(value, list) else "",
 )
 def test_bad_input_exits_2_with_the_cause_and_touches_no_report(tmp_path, args, message):
     write(tmp_path / "exits.py", "raise SystemExit(0)")
     write(tmp_path / "broken.py", "import a_library_that_is_missing")
+    write(tmp_path / "masked.toml", 'backends = "sdpa-math"\ncases = ["q_len=1", "mask=broken.py:f"]')
     (tmp_path / "o").mkdir()
     write(tmp_path / "o" / "report.json", "earlier")
     run = cli("run", "--out", "o", "--workers", 1, *args, cwd=tmp_path)
@@ -122,6 +133,54 @@ def test_bad_input_exits_2_with_the_cause_and_touches_no_report(tmp_path, args, 
 def test_a_run_that_judges_nothing_does_not_exit_0(tmp_path):
     run = cli("run", "-b", "sdpa-math", "--select", "storage=paged", cwd=tmp_path)
     assert (run.returncode, "no case was judged" in run.stdout) == (2, True)
+
+
+def test_a_failed_write_or_a_closed_pipe_exits_2_without_a_traceback():
+    reader, closed = os.pipe()
+    os.close(reader)
+    outputs = {closed: ""}
+    if os.path.exists("/dev/full"):
+        outputs[os.open("/dev/full", os.O_WRONLY)] = "error: cannot write the output: No space left on device\n"
+    for descriptor, message in outputs.items():
+        command = [sys.executable, "-m", "attncheck", "cases"]
+        run = subprocess.run(command, stdout=descriptor, stderr=subprocess.PIPE, text=True, check=False)
+        os.close(descriptor)
+        assert (run.returncode, run.stderr) == (2, message)
+
+
+def test_output_suits_an_ascii_log_and_no_color(tmp_path):
+    def printed(*args, **env):
+        plain = {name: value for name, value in os.environ.items() if "COLOR" not in name}
+        return cli("report", FORMAT_1, "--out", "o", *args, cwd=tmp_path, env=plain | env).stdout
+
+    assert r"\u2713" in printed("--matrix", PYTHONIOENCODING="ascii")
+    terminal, colour = {"FORCE_COLOR": "1", "TERM": "xterm"}, re.compile(r"\x1b\[(\d+;)*3\dm")
+    assert colour.search(printed(**terminal))
+    plain = printed(**terminal, NO_COLOR="1")
+    assert "FAIL" in plain and not colour.search(plain)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("run --con", "--config"),
+        ("run -c q", "quick quiet.toml"),
+        ("run -b sdpa-m", "sdpa-math"),
+        ("run --check ba", "backward"),
+    ],
+)
+def test_completion(tmp_path, monkeypatch, typed, offered):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "quiet.toml").touch()
+    env = {"COMP_WORDS": f"attncheck {typed}", "COMP_CWORD": str(typed.count(" ") + 1)}
+    result = CliRunner().invoke(app, prog_name="attncheck", env=env | {"_ATTNCHECK_COMPLETE": "complete_bash"})
+    assert result.output.split() == offered.split()
+
+
+@pytest.mark.parametrize("wrong", [{"seed": "1"}, {"select": None}, {"config": 3}, {"checks": [1]}, {"args": ["a=1"]}])
+def test_check_refuses_an_option_of_the_wrong_type(wrong):
+    with pytest.raises(attncheck.UsageError, match=next(iter(wrong)).removesuffix("s")):
+        attncheck.check("sdpa-math", **wrong)
 
 
 def test_the_light_commands_do_not_import_torch(tmp_path):

@@ -140,7 +140,7 @@ def test_errors_name_the_file_the_key_and_the_nearest_name(load, clean, typed, m
     [
         (b"description: caf\xe9", "line 1 is not UTF-8"),
         (codecs.BOM_UTF8 + b"- dim", "top level"),
-        ("grid:\n\tdim: 8", "line 2"),
+        ("grid:\n\tdim: 8", r"line 2.*'\\tdim: 8'"),
         ("grid:\n  dim: 8\n  dim: 16", "'dim' is repeated"),
         ("grid:\n  dim:", "dim: expected a whole number"),
     ],
@@ -197,6 +197,7 @@ def test_compile_share_keeps_about_that_share():
 
 RANGES = "[[grid]]\nq_len = {min = 1, max = 2000}\nkv_len = {min = 1, max = 2000}\n"
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 200}]\n" for n in range(5))
+MERGES = f"a: &a {dict.fromkeys(range(1000), 1)}\nb: [{'{<<: *a}, ' * 1000}]"
 
 
 @pytest.mark.parametrize(
@@ -207,6 +208,13 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 200}]\n
         ("deeper.toml", "a = " + "[" * 5000, "limit of 8 levels"),
         ("deeper.yaml", "- " * 5000, "limit of 8 levels"),
         ("aliases.yaml", ALIASES, "limit of 1,000,000 values"),
+        ("merges.yaml", MERGES, "limit of 1,000,000 values"),
+        ("arguments.yaml", ALIASES + "args: {x: *a2, y: *a5}", "limit of 1,000,000 values"),
+        ("texts.yaml", f"description: [&a {'x' * 10_000}, {'*a, ' * 500}]", "aliases expanded, larger than"),
+        ("dotted.toml", "a." * 10**6 + "a = 1", "limit of 8 levels"),
+        ("quoted.toml", "[" + "'a' . " * 10**5 + "a]", "limit of 8 levels"),
+        ("number.toml", "[grid]\ndim = 0x" + "f" * 10**4, "beyond 64 bits"),
+        ("selectors.toml", f"cases = 'dim=1'\nselect = {['dim=1;' * 200] * 2}", "together, the selectors are longer"),
         ("range.toml", "[grid]\nq_len = {min = 0, max = 2000000000}", "at most 100,000"),
         ("product.toml", RANGES, "the limit is 2,000,000"),
         ("pairs.toml", RANGES.replace("2000", "500") + 'strategy = "pairwise"', "the limit is 200,000"),
@@ -218,6 +226,19 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 200}]\n
 def test_limits(load, name, text, message):
     with pytest.raises(UsageError, match=f"{name}: .*{message}"):
         load(text, name).cases  # noqa: B018
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_text_comments_and_numbers_are_not_nesting(load, quote):
+    dots, inner = "." * 20, {'"': r"\"", "'": '"', '"""': '""\n', "'''": "''\n"}[quote]
+    scales = [n + 0.5 for n in range(20)]
+    suite = load(f"description = {quote}{inner}{dots}{quote}  # it's {dots}\ngrid.scale = {scales}")
+    assert (suite.description[-20:], [case.scale for case in suite.cases]) == (dots, scales)
+
+
+def test_yaml_is_read_alike_without_libyaml(load, monkeypatch):
+    monkeypatch.delattr("yaml.CBaseLoader", raising=False)
+    assert load(YAML, "a.yaml").cases == CLEAN
 
 
 def test_ranges_count_towards_a_limit_on_values(load, monkeypatch):

@@ -41,7 +41,8 @@ def number_reader(low: float = -math.inf, below: float = math.inf) -> Callable[[
         except ValueError:
             raise UsageError(f"expected a number, got {value!r}") from None
         if not (math.isfinite(number) and low <= number < below):
-            raise UsageError(f"{value!r} is not a finite number in [{low:g}, {below:g})")
+            limits = "" if low == -math.inf else f" in [{low:g}, {below:g})"
+            raise UsageError(f"{value!r} is not a finite number{limits}")
         return number + 0.0  # -0.0 and 0.0 are one case
 
     return read
@@ -172,6 +173,7 @@ _OTHER_NAMES = {
     "page_size": "block_size",
     "splits": "num_splits",
 }
+BOTH_LENGTHS = ("seqlen", "seq_len", "seqlens", "seq_lens")  # in a grid: one length for queries and keys
 _AXIS_OF = {other: axis for axis, text in _OTHER_NAMES.items() for other in text.split()} | {a: a for a in _READERS}
 
 
@@ -184,6 +186,8 @@ def find_axis(name: object) -> str | None:
 
 def nearest_axis(name: object, others: Iterable[str] = ()) -> str:
     """The end of an error about an unknown axis. `others` are further names that are valid in its place."""
+    if _word(name) in BOTH_LENGTHS:
+        return "give q_len and kv_len"
     nearest = difflib.get_close_matches(_word(name), [*_AXIS_OF, *others], n=1)
     return suggest(_AXIS_OF.get(nearest[0], nearest[0]) if nearest else "", [*_READERS, *others])
 

@@ -47,7 +47,7 @@ APPLIES: dict[str, Callable[[Case], bool]] = {
 
 def read_checks(names: Iterable[str]) -> tuple[str, ...]:
     """The named checks, in the order in which they run. `all` names every one."""
-    words = {name.strip().lower() for name in names}
+    words = {str(name).strip().lower() for name in names}
     for word in sorted(words - {*APPLIES, "all"}):
         raise UsageError(f"unknown check {word!r}; {suggest(word, APPLIES)}")
     return tuple(check for check in APPLIES if check in words or "all" in words)

@@ -59,9 +59,10 @@ class _Clause:
 def _parse_clause(text: str) -> _Clause:
     match = _CLAUSE.fullmatch(text.strip())
     if not match:
-        raise UsageError(f"expected a comparison such as dim<=128 or kv_len%64!=0, got {text.strip()!r}")
+        examples = "dim<=128, kv_len%64!=0, causal=true or dtype=fp16|bf16"
+        raise UsageError(f"expected a comparison such as {examples}, got {text.strip()!r}")
     name, digits, op, right = match.groups()
-    if re.search("[=<>]", right) and re.search(r"(?i)\s(and|or)\s|&|\|\|", right):
+    if re.search("[=<>]", right) and re.search(r"[\w'\"]\s+[A-Za-z(]|[&|]", right):
         raise UsageError("join comparisons with , for 'and' and with ; for 'or'")
     field = _field(name)
     if field is None:
@@ -117,6 +118,8 @@ class Selector:
         joined = cls()
         for other in map(cls, texts):
             ours, theirs = ([part for part in s.text.split(";") if part.strip(", \t\n")] for s in (joined, other))
+            if len(ours) * len(theirs) > MAX_LENGTH:
+                raise UsageError(f"together, the selectors are longer than the limit of {MAX_LENGTH:,} characters")
             joined = cls(";".join(f"{a},{b}" for a in ours for b in theirs) or ";".join(ours + theirs))
         return joined
 

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import errno
+import io
 import os
 import signal
 import sys
@@ -12,6 +14,8 @@ import attncheck
 from attncheck.cli import judge, listing, reports, repro, run, selftest
 from attncheck.cli.output import complain
 from attncheck.errors import UsageError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 app = typer.Typer(
     help="The conformance harness for attention kernels.\n\n"
@@ -47,13 +51,19 @@ def _options(
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves a report too
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in workers, for the commands that compute in process
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log in ASCII has no ✓
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="attncheck")
     except UsageError as error:
         complain(str(error))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:  # never 1, which would blame the kernel
+    except SystemExit as ending:  # typer and rich exit 1 when the reader of a pipe has left
+        if not isinstance(ending.__context__, BrokenPipeError | typer.Abort):
+            raise
+    except Exception as error:  # never 1, which would blame the kernel
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            complain(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+            os._exit(2)  # Python's own exit would try to flush it again
         traceback.print_exc()
         complain("attncheck itself failed; please report the traceback above")
     sys.exit(2)

@@ -8,12 +8,12 @@ from typing import Annotated
 from typer import Argument
 
 from attncheck.cli import options
-from attncheck.cli.output import console
+from attncheck.cli.output import console, machine
 from attncheck.errors import UsageError
 
 
 def backends(device: options.Device = "auto") -> None:
-    """List the backends: what is available here, and how to get the rest."""
+    """List the backends, and how to get the missing ones."""
     from attncheck.backends.registry import entries
     from attncheck.report.text import one_line
     from attncheck.run.crew import Crew
@@ -26,7 +26,7 @@ def backends(device: options.Device = "auto") -> None:
     with closing(Crew()) as crew:
         infos = start_crew(crew, plan)
     out, width, environment = console(), max(map(len, infos)), crew.environment
-    out.print(one_line(f"{environment.hardware} ({environment.device}), torch {environment.versions['torch']}"))
+    out.print(one_line(machine(environment)))
     for name, info in infos.items():
         facts = [", ".join(f"{package} {version}" for package, version in info.versions.items()), *info.notes]
         if environment.device not in known[name].by_default_on:

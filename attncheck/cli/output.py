@@ -11,7 +11,9 @@ import typer
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from attncheck.report.model import Report
+    from attncheck.report.model import Environment, Report
+
+_KEPT = 600  # characters at each end of a line of an error
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -24,7 +26,13 @@ def console(*, stderr: bool = False) -> Console:
 def complain(message: str) -> None:
     from attncheck.report.text import one_line
 
-    print("error:", "\n".join(one_line(line) for line in message.splitlines()), file=sys.stderr)
+    # A long line quotes a long value: its start names the place, and its end the remedy.
+    lines = (line if len(line) <= 2 * _KEPT else f"{line[:_KEPT]} ... {line[-_KEPT:]}" for line in message.splitlines())
+    print("error:", "\n".join(map(one_line, lines)), file=sys.stderr)
+
+
+def machine(environment: Environment) -> str:
+    return f"{environment.hardware} ({environment.device}), torch {environment.versions['torch']}"
 
 
 def conclude(report: Report, folder: os.PathLike[str] | None, baseline: Report | None = None) -> None:

@@ -5,10 +5,10 @@ from typing import Self
 
 from rich import progress
 
-from attncheck.cli.output import console
+from attncheck.cli.output import console, machine
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.report.text import count, one_line
-from attncheck.run.session import Observer
+from attncheck.run.ledger import Observer
 
 _LOG_SECONDS = 30
 
@@ -41,9 +41,8 @@ class Progress(Observer):
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
         self.__exit__()
         out, available = console(), [info for info in backends if not info.unavailable]
-        where = f"{environment.hardware} ({environment.device}), torch {environment.versions['torch']}"
         resumed = f", {reused:,} of them resumed" if reused else ""
-        out.print(one_line(f"{self._suite}: {count(total, 'check')}{resumed}, on {where}"), style="bold")
+        out.print(one_line(f"{self._suite}: {count(total, 'check')}{resumed}, on {machine(environment)}"), style="bold")
         for info in available:
             if ":" in info.spec:  # a user's: what it is held to is news to its author
                 held = ", ".join(f"{name} {value}" for name, value in info.conventions.items())

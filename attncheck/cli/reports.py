@@ -52,7 +52,8 @@ def report(
 ) -> None:
     """Render a stored run again. Exits as that run did."""
     from attncheck.report import markdown
-    from attncheck.report.known import apply_known, load_known, shipped_known_path
+    from attncheck.report.known import apply_known
+    from attncheck.report.known_file import load_known, shipped_known_path
     from attncheck.report.store import load_report, write_report
     from attncheck.report.summary import finish
 

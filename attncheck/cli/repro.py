@@ -12,7 +12,9 @@ from attncheck.cli.output import console
 
 def repro(
     case: Annotated[str, Argument(metavar="CASE_ID")],
-    backend: Annotated[str, Option("--backend", "-b", metavar="NAME|FILE.py:FUNC|MODULE:FUNC")],
+    backend: Annotated[
+        str, Option("--backend", "-b", metavar="NAME|FILE.py:FUNC|MODULE:FUNC", autocompletion=options.backend_names)
+    ],
     check: options.Checks = None,
     device: options.Device = "auto",
     assume: options.Assume = "",

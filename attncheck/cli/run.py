@@ -18,6 +18,7 @@ def run(
             "-b",
             metavar="NAME|FILE.py:FUNC|MODULE:FUNC",
             help="Repeatable. [default: the config's, or else all that are available]",
+            autocompletion=options.backend_names,
         ),
     ] = None,
     device: options.Device = "auto",

@@ -19,14 +19,16 @@ def selftest(
     peers: Annotated[bool, Option(help="Also measure the peers' rules on their own grids.")] = True,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the figures here too.")] = None,
 ) -> None:
-    """Measure the harness itself: faults caught and false alarms, for each rule."""
+    """Measure the harness: faults caught and false alarms."""
     import msgspec
     from rich.text import Text
 
-    from attncheck.report.disk import write_atomically
+    from attncheck.report.disk import require_writable, write_atomically
     from attncheck.report.text import one_line
     from attncheck.selftest import print_selftest, run_selftest
 
+    if json:
+        require_writable(json.parent)
     with console(stderr=True).status("starting") as status:
         report = run_selftest(
             config=config or "quick",

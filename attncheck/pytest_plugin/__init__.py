@@ -45,10 +45,10 @@ def suite(
     config: _Path | Mapping[str, Any] = "quick",
     select: str = "",
     assume: str = "",
-    checks: Sequence[str] = (),
+    checks: str | Sequence[str] = (),
     args: Mapping[str, Any] | None = None,
     rule: str = "",
-    known: Sequence[_Path] = (),
+    known: _Path | Sequence[_Path] = (),
     baseline: _Path | None = None,
 ) -> Declaration:
     """A suite that pytest collects once it is given a name in a test file: `test_mine = attncheck.suite(mine)`.

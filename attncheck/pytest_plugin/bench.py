@@ -11,7 +11,7 @@ from attncheck.config import Work
 from attncheck.report.model import BackendInfo, Environment, Report, Result
 from attncheck.run.crew import Crew, Seat
 from attncheck.run.plan import Cases, Plan, make_tasks
-from attncheck.run.session import held_to, investigate, require_available, setup_of, start_crew
+from attncheck.run.session import held_to, investigate, require_runnable, setup_of, start_crew
 from attncheck.run.settings import Settings
 
 _LARGE = 2**27  # scores or elements: 1 GiB in float64
@@ -38,7 +38,7 @@ class Bench:
     def start(self) -> None:
         if not self.infos:
             infos = start_crew(self.crew, self.plan)
-            require_available(self.plan, infos)
+            require_runnable(self.crew, self.plan, infos)
             self.infos = infos
 
     def run(self, backend: str, cases: Cases) -> list[Result]:

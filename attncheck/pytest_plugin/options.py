@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from attncheck.api import _by_value
 from attncheck.cases import Case, Selector
 from attncheck.config import load_suite
 from attncheck.errors import UsageError
@@ -17,6 +16,7 @@ from attncheck.files import as_list
 from attncheck.pytest_plugin import OPTIONS, Declaration
 from attncheck.report.text import visible
 from attncheck.run.crew import Seat
+from attncheck.run.pickling import sendable
 from attncheck.run.settings import Settings
 
 _PATHS = ("known", "baseline", "out")
@@ -106,7 +106,7 @@ def declared_settings(config: pytest.Config, declaration: Declaration, file: Pat
     earlier = Path(given["baseline"], folder) if given["baseline"] else None
     merged = {
         "config": own["config"],
-        "backend": [each if isinstance(each, str) else _by_value(each) for each in backends],
+        "backend": list(map(sendable, backends)),
         "select": Selector.all_of([own["select"], given["select"]]).text,
         "assume": Selector.all_of([own["assume"], given["assume"]]).text,
         "rule": given["rule"] or own["rule"],

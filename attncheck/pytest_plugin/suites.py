@@ -2,7 +2,6 @@
 process that keeps the ledgers and writes the reports."""
 
 import base64
-import io
 import pickle
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from rich.console import Console
 
 from attncheck.errors import UsageError
 from attncheck.pytest_plugin import Declaration
@@ -20,7 +18,7 @@ from attncheck.pytest_plugin.options import configured_settings, declared_settin
 from attncheck.report.diff import diff
 from attncheck.report.model import FAULTS, Report
 from attncheck.report.summary import exit_status
-from attncheck.report.terminal import print_report
+from attncheck.report.terminal import report_text
 from attncheck.report.text import one_line, visible
 from attncheck.run.ledger import Ledger
 from attncheck.run.plan import make_plan
@@ -144,11 +142,9 @@ class Suites:
         report, baseline = account.ledger.conclude(None if interrupted else investigate), bench.plan.baseline
         if not whole:
             report, baseline = _as_chosen(report, baseline)
-        changes, text = diff(baseline, report) if baseline else None, io.StringIO()
-        colours = "standard" if self._config.get_terminal_writer().hasmarkup else None
-        console = Console(file=text, color_system=colours, force_terminal=bool(colours))  # type: ignore[arg-type]
-        print_report(report, console, folder=bench.plan.settings.out, changes=changes)
-        return text.getvalue(), exit_status(report, changes) == 0
+        changes, colour = diff(baseline, report) if baseline else None, self._config.get_terminal_writer().hasmarkup
+        text = report_text(report, folder=bench.plan.settings.out, changes=changes, colour=colour)
+        return text, exit_status(report, changes) == 0
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for key, text in self._summaries.items():

@@ -1,28 +1,22 @@
 """Known faults: which results an entry covers, and what it makes of them."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from attncheck.report.groups import failure_groups
 from attncheck.report.ids import case_of
-from attncheck.report.known_file import KnownFault, add_entries, load_known, shipped_known_path
+from attncheck.report.known_file import KnownFault
 from attncheck.report.model import FAULTS, JUDGED, BackendInfo, Environment, Report, Result
 from attncheck.report.summary import STATUSES, tallies
-from attncheck.report.text import count, one_line
-
-__all__ = ["KnownFault", "apply_known", "load_known", "matches_known", "shipped_known_path", "write_known"]
+from attncheck.report.text import count
 
 _WARNING = "known fault "  # starts every warning made here
-_MAX_REASON = 300  # characters, in a written entry
 
 
 def matches_known(
@@ -147,32 +141,3 @@ def _with_results(report: Report, results: list[Result], warnings: list[str]) ->
     counts = Counter(result.status for result in results)
     summary = {status: counts[status] for status in STATUSES}
     return replace(report, results=results, summary=summary, warnings=warnings + mended)
-
-
-def write_known(report: Report, path: str | os.PathLike[str]) -> int:
-    """Lists, by exact id, each fault of the report that is not yet listed. Returns the number of entries added."""
-    path = Path(path)
-    existing = load_known([path]) if os.path.exists(path) else []
-    unlisted = [
-        result
-        for tally in tallies(report)
-        for result in tally.results
-        if result.status in FAULTS
-        and case_of(result.case)
-        and not matches_known(existing, result, tally.info, report.environment)
-    ]
-    device = {"device": report.environment.device.partition(":")[0]} if report.environment.device else {}
-    entries = [
-        {
-            "backend": group.backend,
-            "check": group.check,
-            "status": group.status,
-            **device,
-            "reason": one_line(group.first.diagnosis if group.first.cause else group.first.reason, _MAX_REASON).strip()
-            or group.status,
-            "cases": [result.case for result in group.results],
-        }
-        for group in failure_groups(unlisted)
-    ]
-    add_entries(path, entries)  # type: ignore[arg-type]
-    return len(entries)

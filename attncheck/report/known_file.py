@@ -1,6 +1,5 @@
-"""Known-fault files: reading their entries, and adding to them."""
+"""Reading known-fault files."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +11,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import read_value
+from attncheck.cases.axes import read_flag
 from attncheck.cases.checks import read_checks
-from attncheck.errors import UsageError, suggest
+from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
-from attncheck.report.disk import explained, write_atomically
 from attncheck.report.ids import case_of
 from attncheck.report.model import FAULTS
 
@@ -56,20 +54,17 @@ def load_known(paths: Iterable[str | os.PathLike[str]]) -> list[KnownFault]:
 def _load_file(path: Path) -> list[KnownFault]:
     table = read_table(path)
     shipped = path.resolve() == shipped_known_path().resolve()
-    origin = str(path)
-    faults = []
-    try:
+    with within(path):
         found = str(table.get("format", FORMAT)).strip()
         if found != str(FORMAT):
             raise UsageError(
                 f"format: this version reads format {FORMAT}, not {found!r}; a newer file needs an upgrade"
             )
-        table = _with_keys(table, ("format", "fault"))
-        for number, entry in enumerate(as_list(table.get("fault") or []), 1):
-            origin = f"{path}: fault {number}"
+        entries = as_list(_with_keys(table, ("format", "fault")).get("fault") or [])
+    faults = []
+    for number, entry in enumerate(entries, 1):
+        with within(origin := f"{path}: fault {number}"):
             faults.append(_read_entry(_with_keys(entry, _KEYS), origin, shipped))
-    except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
     return faults
 
 
@@ -91,10 +86,8 @@ def _with_keys(raw: Any, valid: Sequence[str]) -> dict[str, Any]:
 
 def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault:
     def read(key: str, reader: Any) -> Any:
-        try:
+        with within(key):
             return reader(table[key]) if key in table else ()
-        except UsageError as error:
-            raise UsageError(f"{key}: {error}") from None
 
     if "reason" not in table:
         raise UsageError("reason is missing: say why this fault is accepted")
@@ -109,7 +102,7 @@ def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault
         devices=read("device", lambda raw: tuple(text.lower() for text in _texts(raw))),
         versions=dict(read("versions", _read_versions)),
         statuses=read("status", _read_statuses),
-        flaky=bool(read("flaky", _read_flag)),
+        flaky=bool(read("flaky", read_flag)),
         origin=origin,
         shipped=shipped,
     )
@@ -126,13 +119,6 @@ def _texts(raw: Any) -> tuple[str, ...]:
 def _named_id(selector: Selector) -> str | None:
     case = case_of(selector.text)
     return case.id if case and selector.text.count(",") + 1 >= max(_ID_KEYS, case.id.count(",") + 1) else None
-
-
-def _read_flag(raw: Any) -> bool:
-    try:
-        return read_value("deterministic", raw)
-    except UsageError:
-        raise UsageError(f"expected true or false, got {raw!r}") from None
 
 
 def _read_statuses(raw: Any) -> tuple[str, ...]:
@@ -157,62 +143,3 @@ def _read_versions(raw: Any) -> dict[str, SpecifierSet]:
         except InvalidSpecifier:
             raise UsageError(f'{package}: {text!r} is not a version range such as ">=2.11,<2.13"') from None
     return versions
-
-
-def add_entries(path: Path, entries: Sequence[Mapping[str, str | list[str]]]) -> None:
-    """Adds to the file's text, so that its entries and comments stay as they are."""
-    if path.suffix.lower() == ".json":
-        raise UsageError(f"{path}: known faults are written as .toml or .yaml")
-    yaml = path.suffix.lower() in (".yaml", ".yml")
-    with explained("read", path):
-        data = path.read_bytes() if path.exists() else b""
-    old = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    text = old.replace("\r\n", "\n").rstrip("\n") or f"format{':' if yaml else ' ='} {FORMAT}"
-    if entries:
-        text = _add_yaml(text + "\n", entries) if yaml else "\n\n".join([text, *map(_toml_entry, entries)])
-    expected = len(entries) + (len(_load_file(path)) if data else 0)
-
-    def verify(draft: Path) -> None:
-        try:
-            if len(_load_file(draft)) != expected:
-                raise UsageError("its list of faults is not laid out one entry after another")
-        except UsageError as error:
-            raise UsageError(f"cannot add to {path}: {str(error).removeprefix(f'{draft}: ')}") from None
-
-    text = text.rstrip("\n") + "\n"
-    write_atomically(path, text.replace("\n", "\r\n" if "\r\n" in old else "\n").encode(), verify=verify)
-
-
-def _quoted(text: str) -> str:
-    """A string that TOML and YAML read alike."""
-    plain = text.encode(errors="replace").decode().replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in plain) + '"'
-
-
-def _toml_entry(entry: Mapping[str, str | list[str]]) -> str:
-    lines = ["[[fault]]"]
-    for key, value in entry.items():
-        if isinstance(value, str):
-            lines.append(f"{key} = {_quoted(value)}")
-        else:
-            lines += [f"{key} = [", *(f"  {_quoted(item)}," for item in value), "]"]
-    return "\n".join(lines)
-
-
-def _add_yaml(text: str, entries: Sequence[Mapping[str, str | list[str]]]) -> str:
-    text = re.sub(r"(?m)^(faults?:)[ ]*\[\]", r"\1", text)
-    # The key's line, and all that follows it up to the next key of the top level.
-    block = re.search(r"(?mi)^faults?:.*\n(?:(?:[ #].*|-(?: .*)?)?\n)*", text)
-    if block is None:
-        return _add_yaml(text + "fault:\n", entries)
-    item = re.search(r"(?m)^( *)-\s", block[0])
-    lines = []
-    for entry in entries:
-        for position, (key, value) in enumerate(entry.items()):
-            start = f"{'  ' if position else '- '}{key}:"
-            if isinstance(value, str):
-                lines.append(f"{start} {_quoted(value)}")
-            else:
-                lines += [start, *(f"    - {_quoted(each)}" for each in value)]
-    added = "".join(f"{item[1] if item else '  '}{line}\n" for line in lines)
-    return text[: block.end()] + added + text[block.end() :]

@@ -125,12 +125,6 @@ class Report(Struct):
 
     def __repr__(self) -> str:
         """The summary that `attncheck run` prints: a notebook shows this, and so does a failed assert."""
-        import io
+        from attncheck.report.terminal import report_text
 
-        from rich.console import Console
-
-        from attncheck.report.terminal import print_report
-
-        text = io.StringIO()
-        print_report(self, Console(file=text, color_system=None, force_jupyter=False))
-        return text.getvalue().rstrip()
+        return report_text(self).rstrip()

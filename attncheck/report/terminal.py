@@ -1,6 +1,9 @@
 """Reports for a terminal or a CI log. Every string goes out as `Text`, so that none is read as markup."""
 
+import io
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,18 +11,17 @@ from rich.console import Console
 from rich.text import Text
 
 from attncheck.report.diff import Diff, entries
-from attncheck.report.failure import COMMANDS, Line, describe_failure, group_lines
+from attncheck.report.failure import COMMANDS, Line, group_lines
 from attncheck.report.groups import Group, by_reason, failure_groups
 from attncheck.report.model import Report, Result
 from attncheck.report.summary import STATUSES, Tally, exit_status, tallies, verdict
 from attncheck.report.text import count, one_line
 
-__all__ = ["describe_failure", "print_diff", "print_report"]
-
 MAX_GROUPS = 20
 MAX_REASONS = 5  # of each kind: unsupported, skipped
 MAX_KNOWN = 10
 _MAX_REASON = 200  # characters
+_NOT_INSTALLED = re.compile(r"(\w+) is not installed")
 _COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported": "dim", "skipped": "dim"}
 
 
@@ -38,15 +40,23 @@ def print_report(
         *_reasons("skipped", [r for r in report.results if r.status == "skipped" and not r.harness_fault], MAX_REASONS),
         *(_aside("note", f"{tally.info.name}  {note}") for tally in backends for note in tally.info.notes),
         *(_aside("warning", warning, "yellow") for warning in report.warnings),
+        *_unavailable(report),
     ]
-    if absent := [info.name for info in report.backends if info.unavailable]:
-        asides.append(_aside("unavailable", f"{', '.join(absent)} (`attncheck backends` says why)"))
     _print_block(console, asides)
     if changes:
         _print_changes(changes, console)
     style = "bold green" if exit_status(report, changes) == 0 else "bold red"
     ending = [Text(one_line(verdict(report, changes)), style)]
     _print_block(console, ending + ([Text(one_line(f"Report: {Path(folder) / 'report.html'}"))] if folder else []))
+
+
+def report_text(
+    report: Report, *, folder: str | os.PathLike[str] | None = None, changes: Diff | None = None, colour: bool = False
+) -> str:
+    text = io.StringIO()
+    console = Console(file=text, color_system="standard" if colour else None, force_jupyter=False)
+    print_report(report, console, folder=folder, changes=changes)
+    return text.getvalue()
 
 
 def _print_block(console: Console, lines: Iterable[Text]) -> None:
@@ -118,6 +128,21 @@ def _reasons(label: str, results: list[Result], limit: int) -> list[Text]:
     if rest := alike[limit:]:
         lines.append(f"and {count(sum(map(len, rest)), 'result')} for {count(len(rest), 'other reason')}")
     return [_aside("" if position else label, line, _COLOURS[label]) for position, line in enumerate(lines)]
+
+
+def _unavailable(report: Report) -> list[Text]:
+    """One line for each reason, and one for all the libraries that are missing."""
+    names: dict[str, list[str]] = defaultdict(list)
+    missing: dict[str, None] = {}
+    for info in report.backends:
+        if library := _NOT_INSTALLED.match(info.unavailable):
+            missing[library[1]] = None
+        elif info.unavailable:
+            names[info.unavailable].append(info.name)
+    lines = [f"{', '.join(each)}: {one_line(reason, _MAX_REASON)}" for reason, each in names.items()]
+    if missing:
+        lines.append(f"not installed: {', '.join(missing)} (see `attncheck backends`)")
+    return [_aside("" if position else "unavailable", line) for position, line in enumerate(lines)]
 
 
 def print_diff(diff: Diff, console: Console) -> None:

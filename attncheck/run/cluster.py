@@ -257,6 +257,9 @@ class RemoteStation(Station):
     def describe(self, spec: BackendSpec) -> BackendInfo:
         return self._call(spec.name, "describe", spec)
 
+    def try_inputs(self, backend: str, case: Case) -> None:
+        self._call(case.id, "try_inputs", backend, case)
+
     def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
         return self._call(backend, "top_up", backend, dict(cases))
 

@@ -25,6 +25,7 @@ from attncheck.checks import Outcome, Trial, run_check
 from attncheck.checks.trial import Shared
 from attncheck.config import Work
 from attncheck.errors import Unsupported, UsageError
+from attncheck.inputs import build_problem
 from attncheck.precision import Precision
 from attncheck.report.known import matches_known
 from attncheck.report.model import BackendInfo, Environment, Result
@@ -139,6 +140,9 @@ class Executor:
             announce=lambda inside: self._send(Phase(inside, compiling, extra, self._crash_is_known)),
         )
 
+    def try_inputs(self, case: Case) -> None:
+        build_problem(case, self.device)
+
     def top_up(self, name: str, cases: dict[Case, Work]) -> dict[Case, Work]:
         return top_up.extra_cases(lambda case: self.trial(name, case), cases, learn=not self.setup.specs[name].built_in)
 
@@ -172,6 +176,8 @@ class Executor:
             raise
         except Exception as error:
             self._require_device()
+            if "can't allocate memory" in str(error):  # on a CPU, torch raises a plain RuntimeError
+                return job.result(check, "skipped", "not enough memory for the inputs and the reference")
             return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
         if outcome.status != "pass" or check == "refusal":
             self._require_device()

@@ -10,11 +10,12 @@ from pathlib import Path
 import msgspec
 
 from attncheck.report.disk import explained, write_atomically
-from attncheck.report.model import BackendInfo, Environment, Result, RunInfo
-from attncheck.report.store import read_journal
+from attncheck.report.model import BackendInfo, Environment, Report, Result, RunInfo
+from attncheck.report.store import read_journal, write_report
 
 JOURNAL = "results.jsonl"
 _FINGERPRINTS = "resume.json"
+_PREVIOUS = "report.previous.json"
 _REPORTS = ("report.json", "report.html", "junit.xml", "summary.md")
 _SCRIPT = re.compile(r"[\w.-]+-[0-9a-f]{8}\.py")
 
@@ -60,13 +61,27 @@ def reusable(folder: Path, fingerprints: Mapping[str, str]) -> tuple[list[Result
 
 
 def begin(folder: Path, fingerprints: Mapping[str, str], kept: list[Result]) -> None:
-    """Leaves the folder with only the kept results. At no moment does it claim a result for the wrong setup."""
+    """Leaves the journal with only the kept results. At no moment does it claim a result for the wrong setup.
+
+    An earlier report is set aside until `end`: it must neither pass for this run's nor be lost if this run is.
+    """
     write_atomically(folder / JOURNAL, b"".join(msgspec.json.encode(result) + b"\n" for result in kept))
     write_atomically(folder / _FINGERPRINTS, json.dumps(dict(fingerprints), indent=1).encode())
     scripts = [path for path in (folder / "repro").glob("*.py") if _SCRIPT.fullmatch(path.name)]
     with explained("write", folder):
+        if (folder / "report.json").exists() and not (folder / _PREVIOUS).exists():  # else it is a partial run's
+            (folder / "report.json").replace(folder / _PREVIOUS)
         for path in (*(folder / name for name in _REPORTS), *scripts):
             path.unlink(missing_ok=True)
+
+
+def end(folder: Path, report: Report, baseline: Report | None) -> None:
+    try:
+        write_report(report, folder, baseline=baseline)
+    finally:
+        if (folder / "report.json").exists() and not report.run.stopped:
+            with explained("write", folder):
+                (folder / _PREVIOUS).unlink(missing_ok=True)
 
 
 def save_script(folder: Path, result: Result, source: str) -> str:

@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 
 from attncheck.config import Work
 from attncheck.errors import UsageError
-from attncheck.report.known import apply_known, matches_known, write_known
+from attncheck.report.known import apply_known, matches_known
+from attncheck.report.known_writing import write_known
 from attncheck.report.model import FAULTS, BackendInfo, Environment, Report, Result, RunInfo
-from attncheck.report.store import Journal, write_report
+from attncheck.report.store import Journal
 from attncheck.report.summary import finish
 from attncheck.run import folder, shipping
 from attncheck.run.plan import Cases, Plan
@@ -97,7 +98,10 @@ class Ledger:
             if 0 < plan.settings.max_failures <= self._faults:
                 raise Enough
             if self._journal:
-                self._journal.append([result])
+                try:
+                    self._journal.append([result])
+                except UsageError as error:
+                    raise UsageError(f"{error}; the results so far are kept, and --resume runs the rest") from None
             report.results.append(result)
             fault = result.status in FAULTS and not matches_known(
                 plan.known, result, self._infos[result.backend], report.environment
@@ -117,7 +121,7 @@ class Ledger:
         report.run.seconds = round(time.monotonic() - self._started, 2)
         report = finish(apply_known(report, plan.known))
         if plan.settings.out:
-            write_report(report, plan.settings.out, baseline=plan.baseline)
+            folder.end(plan.settings.out, report, plan.baseline)
         if plan.settings.write_known:
             write_known(report, plan.settings.write_known)
         return report

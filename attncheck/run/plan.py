@@ -17,7 +17,9 @@ from attncheck.cases.checks import checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES
 from attncheck.config import Suite, Work, load_suite
 from attncheck.errors import UsageError
-from attncheck.report.known import KnownFault, load_known, shipped_known_path
+from attncheck.report.disk import require_writable
+from attncheck.report.known_file import KnownFault, load_known, shipped_known_path
+from attncheck.report.known_writing import require_extensible
 from attncheck.report.merge import shard_of
 from attncheck.report.model import Report, Result
 from attncheck.report.store import load_report
@@ -78,6 +80,12 @@ class Plan:
         replayed = (case for spec in self.specs for case in self.replayed(spec.name))
         return shipping.references((), [*self.whole, *replayed])
 
+    def file_samples(self) -> list[Case]:
+        """A tiny case for each predicate and tensor file that the run will use."""
+        replayed = (case for spec in self.specs for case in self.replayed(spec.name))
+        named = shipping.file_values([*self.core, *replayed])
+        return [Case(q_len=1, kv_len=1).replace(**{axis: value}) for axis, value in sorted(named)]
+
     def narrowed(self, cases: Cases) -> Cases:
         """What `select`, `shard` and `checks` leave of some cases."""
         shard, wanted = self.settings.shard, read_checks(self.settings.checks)
@@ -117,6 +125,10 @@ class Plan:
 
 
 def make_plan(settings: Settings) -> Plan:
+    if settings.out:
+        require_writable(settings.out)
+    if settings.write_known:
+        require_extensible(settings.write_known)
     baseline = None if settings.baseline is None else load_report(settings.baseline)
     if settings.config is None and baseline:
         suite = Suite(baseline.run.config, (), rule=baseline.run.rule, assume=baseline.run.assume)

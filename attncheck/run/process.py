@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from attncheck.errors import UsageError
+from attncheck.report.disk import explained
 from attncheck.report.model import Result
 from attncheck.run.protocol import Broken, Done, Phase, Refused, Setup
 
@@ -52,7 +53,8 @@ class WorkerProcess:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with explained("write", "a worker's log"):
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = (

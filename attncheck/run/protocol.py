@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from attncheck.backends.registry import BackendSpec
 from attncheck.cases import Case
-from attncheck.report.known import KnownFault
+from attncheck.report.known_file import KnownFault
 from attncheck.report.model import Result
 
 

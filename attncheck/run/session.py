@@ -15,12 +15,10 @@ from attncheck.report.groups import failure_groups
 from attncheck.report.model import BackendInfo, Report, Result
 from attncheck.run import folder, shipping
 from attncheck.run.crew import Crew
-from attncheck.run.ledger import Enough, Ledger, Observer, run_info
+from attncheck.run.ledger import Enough, Ledger, Observer
 from attncheck.run.plan import Cases, Plan, make_tasks, why_absent
 from attncheck.run.protocol import Setup
 from attncheck.run.station import Station
-
-__all__ = ["Observer", "Session", "held_to", "investigate", "require_available", "run_info", "setup_of", "start_crew"]
 
 _MAX_SHRINK_SECONDS = 10.0  # for one group
 
@@ -63,11 +61,14 @@ def start_crew(crew: Crew, plan: Plan) -> dict[str, BackendInfo]:
     return infos
 
 
-def require_available(plan: Plan, infos: Mapping[str, BackendInfo]) -> None:
-    """A config may list backends for several kinds of machine; one that is asked for directly must run."""
+def require_runnable(crew: Crew, plan: Plan, infos: Mapping[str, BackendInfo]) -> None:
+    """The last checks of what was asked, before the run's folder is touched."""
+    # A config may list backends for several kinds of machine; one that is asked for directly must run.
     missing = [info for info in infos.values() if info.unavailable]
     if len(missing) == len(infos) or (missing and plan.settings.backends):
         raise UsageError("; ".join(f"backend {info.name} is not available: {info.unavailable}" for info in missing))
+    backend = next(name for name, info in infos.items() if not info.unavailable)
+    crew.each(plan.file_samples(), lambda station, case: station.try_inputs(backend, case))
 
 
 def investigate(crew: Crew, plan: Plan, report: Report) -> Report:
@@ -97,7 +98,7 @@ class Session:
         plan, ledger = self._plan, self._ledger
         with closing(self._crew()) as crew, closing(ledger):
             infos = start_crew(crew, plan)
-            require_available(plan, infos)
+            require_runnable(crew, plan, infos)
             cases = ledger.begin(crew.environment, infos, self._cases(crew, infos))
             try:
                 crew.each(make_tasks(cases, plan.specs), lambda station, task: station.run(task, ledger.record))

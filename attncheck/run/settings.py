@@ -13,6 +13,14 @@ from attncheck.errors import UsageError, suggest
 
 DEFAULT_TIMEOUT = 30.0  # seconds for one call of a backend
 MAX_WORKERS = 256
+# Of the settings that come straight from a user's Python.
+_KINDS: dict[str, tuple[Any, str]] = {
+    "config": (str | os.PathLike | Mapping | None, "a file, a suite's name or a dict"),
+    "args": (Mapping, "a dict"),
+    "timeout": (int | float, "a number of seconds"),
+    **dict.fromkeys(("select", "assume", "rule"), (str, "text")),
+    **dict.fromkeys(("seed", "workers"), (int, "a whole number")),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,9 @@ class Settings:
     diagnosis_seconds: float = 30.0  # for explaining failures, and as much again for shrinking them
 
     def __post_init__(self) -> None:
+        for name, (kind, wanted) in _KINDS.items():
+            if not isinstance(getattr(self, name), kind):
+                raise UsageError(f"{name} takes {wanted}, got {getattr(self, name)!r}")
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
             raise UsageError(f"unknown device {self.device!r}; choose from auto, cpu, cuda, cuda:N")
         if self.autotune not in AUTOTUNE_MODES:

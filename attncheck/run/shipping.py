@@ -25,11 +25,16 @@ _FILE_AXES = ("mask", "values")
 _PACKAGE_SUFFIXES = (".py", ".so", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".hip", ".ptx", ".json", ".yaml")
 
 
+def file_values(cases: Iterable[Case]) -> set[tuple[str, str]]:
+    """Each predicate and tensor file that the cases name, with its axis."""
+    values = {(axis, getattr(case, axis)) for case in cases for axis in _FILE_AXES}
+    return {(axis, value) for axis, value in values if names_file(axis, value)}
+
+
 def references(specs: Iterable[BackendSpec], cases: Iterable[Case] = ()) -> set[str]:
     """Each `file.py:name`, `module:name` and tensor file that these name."""
-    values = {(axis, getattr(case, axis)) for case in cases for axis in _FILE_AXES}
     named = {spec.text for spec in specs if not spec.built_in and not spec.pickled}
-    return named | {value for axis, value in values if names_file(axis, value)}
+    return named | {value for _, value in file_values(cases)}
 
 
 def local_files(named: Iterable[str]) -> set[Path]:

@@ -17,9 +17,10 @@ from attncheck.report.model import FAULTS, Report, Result
 from attncheck.report.summary import finish
 from attncheck.report.text import one_line
 from attncheck.run.executor import DeviceLost, Executor
+from attncheck.run.ledger import run_info
 from attncheck.run.plan import make_plan
 from attncheck.run.protocol import Job
-from attncheck.run.session import run_info, setup_of
+from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
 from attncheck.run.station import worker_env
 

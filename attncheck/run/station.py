@@ -101,6 +101,13 @@ class Station:
         # The cases will show where it crashes.
         return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
 
+    def try_inputs(self, backend: str, case: Case) -> None:
+        """Raises `UsageError` if a file that the case names is of no use."""
+        try:
+            self._ask(backend, "try_inputs", case)
+        except Lost as lost:
+            raise UsageError(f"the inputs of {case} could not be made: {lost}\n{lost.log}".strip()) from None
+
     def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
         if self._health.hangs[backend]:
             return {}

@@ -42,7 +42,7 @@ def test_files_of_one_name_stay_apart_and_replace_no_library(tmp_path):
         ("", "no_such_module_here:f", "ModuleNotFoundError"),
         ("def attention(): ...", "mine.py:atention", "did you mean 'attention'"),
         ("def f(:", "mine.py:f", "failed on import: SyntaxError"),
-        ("1 / 0", "mine.py:f", "failed on import: ZeroDivisionError"),
+        ("def f():\n 1 / 0\nf()", "mine.py:f", r"ZeroDivisionError.* \(at \S*mine.py:3, then \S*mine.py:2\)"),
         ("raise SystemExit(3)", "mine.py:f", r"called exit\(3\)"),
     ],
 )

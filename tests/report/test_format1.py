@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from attncheck.report.diff import diff
-from attncheck.report.known import apply_known, load_known
+from attncheck.report.known import apply_known
+from attncheck.report.known_file import load_known
 from attncheck.report.store import load_report, write_report
 
 FOLDER = Path(__file__).parent / "format1"

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from report.samples import CASES, report, result, results
 
 from attncheck.errors import UsageError
-from attncheck.report.known import apply_known, load_known, matches_known, shipped_known_path, write_known
-from attncheck.report.known_file import KnownFault
+from attncheck.report.known import apply_known, matches_known
+from attncheck.report.known_file import KnownFault, load_known, shipped_known_path
+from attncheck.report.known_writing import write_known
 from attncheck.report.model import BackendInfo, Environment
 from attncheck.report.summary import exit_status
 

@@ -6,7 +6,8 @@ from report.samples import CASES, report, result, results
 
 from attncheck.cases import Selector
 from attncheck.errors import UsageError
-from attncheck.report.known import KnownFault, apply_known
+from attncheck.report.known import apply_known
+from attncheck.report.known_file import KnownFault
 from attncheck.report.merge import copy_scripts, merge, shard_of, side_by_side
 from attncheck.report.model import BackendInfo
 from attncheck.report.summary import exit_status, finish

@@ -17,9 +17,10 @@ from report.samples import CASES, good, report, result, results
 from rich.console import Console
 
 from attncheck.report.diff import diff
+from attncheck.report.failure import describe_failure
 from attncheck.report.model import BackendInfo, Environment, Picture
 from attncheck.report.store import load_report, write_report
-from attncheck.report.terminal import describe_failure, print_diff, print_report
+from attncheck.report.terminal import print_diff, print_report
 
 # What a user's text may hold, and how it must read.
 AWKWARD = {
@@ -136,7 +137,7 @@ def test_a_failure_reads_in_order_and_is_never_wrapped():
         "  cause     padding\n"
         "  script    out/repro/a.py\n"
         f"  rerun     attncheck repro {small} --backend mine.py:attention",
-        "unavailable  jax (`attncheck backends` says why)",
+        "unavailable  jax: not installed",
         "Does not conform: 196 passed, 196 failed\nReport: out/report.html\n",
     ]
 
@@ -144,6 +145,17 @@ def test_a_failure_reads_in_order_and_is_never_wrapped():
 def junit_counts(folder):
     root = ElementTree.parse(folder / "junit.xml").getroot()
     return [int(root.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+
+
+def test_unavailable_backends_take_one_line_for_each_reason():
+    absent = {"a": "runs on cuda, not on cpu", "b": "runs on cuda, not on cpu", "c": "ImportError: bad ABI"}
+    absent |= {f"{name}-{n}": f"{name} is not installed; pip install it" for name in ("jax", "aiter") for n in range(9)}
+    infos = [BackendInfo(name, name, reason) for name, reason in absent.items()]
+    assert printed(print_report, report(results(), backends=infos)).split("\n\n")[1].splitlines() == [
+        "unavailable  a, b: runs on cuda, not on cpu",
+        "             c: ImportError: bad ABI",
+        "             not installed: jax, aiter (see `attncheck backends`)",
+    ]
 
 
 def test_junit_is_red_when_the_run_is(tmp_path):

@@ -281,3 +281,21 @@ def test_results_survive_a_failure_to_shrink(tmp_path):
     ledger.conclude(investigate)
     report = load_report(tmp_path)
     assert report.summary["fail"] == 1 and "failures were not shrunk: a worker could not start" in report.warnings
+
+
+def test_an_earlier_report_is_kept_until_a_whole_run_replaces_it(tmp_path):
+    def run(status):
+        ledger = Ledger(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
+        ledger.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
+        ledger.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", status))
+        return ledger
+
+    first, previous = run("pass").conclude(None), tmp_path / "report.previous.json"
+    run("fail").close()  # as when it is killed, or the disk is full
+    for _ in range(2):
+        interrupted = run("fail")
+        interrupted.report.run.stopped = "interrupted"
+        interrupted.conclude(None)
+        assert load_report(previous) == first
+    run("error").conclude(None)
+    assert load_report(tmp_path).summary["error"] == 1 and not previous.exists()

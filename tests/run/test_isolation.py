@@ -99,6 +99,29 @@ def test_a_fault_of_the_harness_is_not_the_backends(monkeypatch):
     assert exit_status(report) == 2
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize(("culprit", "reason"), [("kernel", "backend ran out of memory"), ("truth", "the reference")])
+def test_running_out_of_memory_is_a_skip_that_leaves_the_worker_fit(monkeypatch, device, culprit, reason):
+    import torch
+
+    from attncheck import ref
+    from attncheck.backends.sdpa import Math
+    from attncheck.run.settings import Settings
+    from attncheck.run.single import Reproduction
+
+    def exhaust(*args, **options):
+        if device == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        torch.empty(2**60, dtype=torch.uint8)
+
+    reproduction = Reproduction(Settings({"cases": "dim=8"}, ["sdpa-math"], "cpu", checks=["forward"]))
+    with monkeypatch.context() as patch:
+        patch.setattr(*((Math, "forward") if culprit == "kernel" else (ref, "truth")), exhaust)
+        (result,) = reproduction.run().results
+    assert (result.status, result.harness_fault, reason in result.reason) == ("skipped", False, True)
+    assert reproduction.run().ok
+
+
 @pytest.mark.gpu
 def test_an_illegal_access_costs_one_case(tmp_path):
     illegal = """
