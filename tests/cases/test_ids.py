@@ -137,6 +137,30 @@ def test_selectors_mean_what_they_say(text, holds):
     assert chosen == list(filter(holds, cases))
 
 
+def test_random_selectors_agree_with_python():
+    rng, cases = random.Random(0), random_cases(100)
+    sizes = ["batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "group", "window_left"]
+
+    def clause():
+        if rng.random() < 0.4:
+            axis, op = rng.choice(["dtype", "storage", "layout", "values"]), rng.choice(["=", "!="])
+            words = rng.sample(VALUES[axis], rng.randint(1, 3))
+            return f"{axis}{op}{'|'.join(words)}", f"c.{axis} {'in' if op == '=' else 'not in'} {words}"
+        left, op = rng.choice(sizes) + rng.choice(["", "%2", "%64"]), rng.choice(["==", "!=", "<", "<=", ">", ">="])
+        right = rng.choice([*sizes, "1", "2", "63", "128"])
+        return f"{left}{op}{right}", f"c.{left} {op} {'c.' * (right in sizes)}{right}"
+
+    dividing = 0
+    for _ in range(300):
+        tree = [[clause() for _ in range(rng.randint(1, 3))] for _ in range(rng.randint(1, 3))]
+        text = ";".join(",".join(ours for ours, _ in clauses) for clauses in tree)
+        holds = eval("lambda c: " + " or ".join(" and ".join(python for _, python in clauses) for clauses in tree))
+        chosen = list(filter(Selector(text).matches, cases))
+        assert chosen == list(filter(holds, cases)), text
+        dividing += 0 < len(chosen) < len(cases)
+    assert dividing > 200
+
+
 def test_all_of_is_the_intersection():
     texts = ["dim=1;dim=64", "", "dtype=fp32;batch=2;", "q_len>1"]
     cases = random_cases(300)
