@@ -2,6 +2,6 @@
 
 from attncheck.judge.assertion import assert_attention_close
 from attncheck.judge.capturing import capture
-from attncheck.judge.saved import save_call
+from attncheck.judge.storing import save_call
 
 __all__ = ["assert_attention_close", "capture", "save_call"]

@@ -1,7 +1,10 @@
 """The arguments of one attention call as a user has them: their names, and how each value is read."""
 
+import difflib
+import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attncheck.backends.function.roles import ROLE_OF_NAME
 from attncheck.cases.axes import read_value
 from attncheck.errors import UsageError
+from attncheck.inputs import DTYPES
 from attncheck.inputs.tensor_files import from_array
 from attncheck.judge.axes import read_layout
 
@@ -21,48 +26,44 @@ DESCALES = ("q_descale", "k_descale", "v_descale")
 _FLOATS = ("q", "k", "v", "do", *RESULTS)
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "page_table")
 _OTHER_TENSORS = ("mask", "bias", "keep", "ignore_rows", "alibi_slopes", "sinks", *DESCALES)
+_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
+_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 
+# An argument goes by the names of a function's parameter in the same role, and by these.
 _OTHER_NAMES = {
-    "q": "query queries query_states xq",
-    "k": "key keys key_states xk k_cache key_cache",
-    "v": "value values value_states xv v_cache value_cache",
-    "out": "o output attn_output attn_out result",
-    "lse": "softmax_lse logsumexp",
-    "do": "dout d_out grad_out grad_output grad_o out_grad",
-    "dq": "grad_q q_grad grad_query",
-    "dk": "grad_k k_grad grad_key",
-    "dv": "grad_v v_grad grad_value",
-    "mask": "attn_mask attention_mask",
-    "bias": "attn_bias",
+    "out": "attn_out result",
+    "do": "out_grad",
+    "dq": "q_grad grad_query",
+    "dk": "k_grad grad_key",
+    "dv": "v_grad grad_value",
     "alibi_slopes": "alibi",
-    "sinks": "sink s_aux",
-    "cu_seqlens_q": "cu_seq_q qo_indptr query_start_loc",
-    "cu_seqlens_k": "cu_seqlens_kv cu_seq_k",
+    "cu_seqlens_q": "qo_indptr",
     "max_seqlen_k": "max_seqlen_kv",
     "q_lens": "seqused_q",
-    "kv_lens": "seqused_k cache_seqlens seq_lens context_lens",
-    "page_table": "block_table block_tables",
-    "causal": "is_causal",
-    "scale": "softmax_scale sm_scale scaling",
-    "window": "window_size",
-    "chunk": "attention_chunk",
-    "softcap": "logit_cap logits_soft_cap",
-    "dropout": "dropout_p",
 }
+_VAGUE_NAMES = ("l", "grad", "causal_mask")  # a signature tells what these are, and a file does not
+# Roles that change the answer, in a form that no argument has.
+_NEAREST = dict.fromkeys(("sliding_window", "window_left", "window_right"), "window") | {"padding_mask": "mask"}
+_MISSPELT = 0.8  # the similarity of "casual" to "causal" is 0.83, and of "shape" to "scale" 0.6
 _SHARED_NAMES = {"cu_seqlens": ("cu_seqlens_q", "cu_seqlens_k"), "max_seqlen": ("max_seqlen_q", "max_seqlen_k")}
 
 
 def _tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        if value.is_nested or value.layout != torch.strided or value.is_meta:
-            raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
-        # The baseline's gradients come from autograd, which refuses tensors made in inference mode.
-        return value.clone() if value.is_inference() and not torch.is_inference_mode_enabled() else value.detach()
+    if not isinstance(value, Tensor):
+        value = _converted(name, value)
+    if value.is_nested or value.layout != torch.strided or value.is_meta:
+        raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
+    if value.dtype not in _DTYPES and not (name in ("q", "k", "v", "out") and value.dtype in DTYPES.values()):
+        fp8 = "; only q, k and v may be e4m3 or e5m2" * (value.is_floating_point() and value.dtype.itemsize == 1)
+        raise UsageError(f"{name} has dtype {value.dtype}, which cannot be judged{fp8}")
+    # The baseline's gradients come from autograd, which refuses tensors made in inference mode.
+    return value.clone() if value.is_inference() and not torch.is_inference_mode_enabled() else value.detach()
+
+
+def _converted(name: str, value: Any) -> Tensor:
     if not isinstance(value, str | Mapping):
-        try:
+        with suppress(ValueError, TypeError, RuntimeError):
             return from_array(np.asarray(value))
-        except (ValueError, TypeError, RuntimeError):
-            pass
     raise UsageError(f"{name} must be a tensor or an array of numbers, got a {type(value).__name__}")
 
 
@@ -82,18 +83,22 @@ def _indices(name: str, value: Any) -> Tensor:
             raise UsageError(f"{name}: expected whole numbers, as in 0,16,48; got {value!r}")
         value = [int(word) for word in words]
     x = _tensor(name, value)
-    if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+    if x.is_floating_point() or x.dtype == torch.bool:
         raise UsageError(f"{name} has dtype {x.dtype}; expected integers")
     return x.long()
 
 
-def _plain(value: Any) -> Any:
+def _plain(name: str, value: Any) -> Any:
     """Files hold options as tensors of one or two elements."""
-    return value.squeeze().tolist() if isinstance(value, Tensor | np.ndarray) else value
+    if not isinstance(value, Tensor | np.ndarray):
+        return value
+    if math.prod(value.shape) > 2:
+        raise UsageError(f"{name}: expected one value, got a tensor of shape {tuple(value.shape)}")
+    return (_tensor(name, value) if isinstance(value, Tensor) else value).squeeze().tolist()
 
 
 def _axis(axis: str, name: str, value: Any) -> Any:
-    value = _plain(value)
+    value = _plain(name, value)
     if axis == "causal" and value in (0, 1, "0", "1"):
         value = bool(int(value))
     if axis == "window" and isinstance(value, str):
@@ -113,7 +118,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("precision", "rule"), lambda name, value: str(value)),
     **{a: partial(_axis, a) for a in ("causal", "window", "chunk", "scale", "softcap", "dropout", "dtype", "quantize")},
 }
-_NAME_OF = {other: name for name, text in _OTHER_NAMES.items() for other in text.split()} | {n: n for n in _READERS}
+_NAME_OF = {name: role for name, role in ROLE_OF_NAME.items() if role in _READERS and name not in _VAGUE_NAMES}
+_NAME_OF |= {other: name for name, text in _OTHER_NAMES.items() for other in text.split()} | {n: n for n in _READERS}
 
 
 def read_arguments(given: Mapping[str, Any]) -> Arguments:
@@ -124,6 +130,15 @@ def read_arguments(given: Mapping[str, Any]) -> Arguments:
 def name_of(key: str) -> str | None:
     """The argument that a key in a file, or a function's parameter, stands for."""
     return _NAME_OF.get(key.lower())
+
+
+def resembled(key: str) -> str | None:
+    """The argument that a key of no known name was probably meant to be."""
+    word = re.split(r"[./]", key.lower())[-1]
+    if name_of(word):  # it is spelt rightly, and was left out for where it lies
+        return None
+    nearest = difflib.get_close_matches(word, _NAME_OF, n=1, cutoff=_MISSPELT)
+    return _NEAREST.get(ROLE_OF_NAME.get(word, "")) or (_NAME_OF[nearest[0]] if nearest else None)
 
 
 def recognise(entries: Mapping[str, Any]) -> tuple[Arguments, dict[str, Any]]:

@@ -19,7 +19,7 @@ from attncheck.inputs.tensor_files import SUFFIXES
 from attncheck.judge import intercept
 from attncheck.judge.arguments import Arguments, read_arguments, recognise
 from attncheck.judge.axes import Layouts
-from attncheck.judge.saved import FORMAT, MANIFEST, Header, Manifest, snapshot, write
+from attncheck.judge.storing import FORMAT, MANIFEST, Header, Manifest, snapshot, write
 
 MAX_BYTES = 2 * 2**30
 _LONGEST_NAME = 120  # characters of a layer's name in a file name

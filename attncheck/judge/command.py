@@ -1,8 +1,8 @@
-"""`attncheck judge`: one call with one or more outputs, or a folder of calls."""
+"""`attncheck judge`: one call with one or more outputs, or the calls of a folder or file."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,22 @@ from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 from attncheck.inputs.tensor_files import SUFFIXES
-from attncheck.judge.arguments import RESULTS, Arguments, name_of, read_arguments
+from attncheck.judge.arguments import DESCALES, RESULTS, Arguments, name_of, read_arguments, resembled
 from attncheck.judge.comparing import conclusion
 from attncheck.judge.finding import Finding, Judge, describe, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.reading import Reading
 from attncheck.judge.replay import replay
-from attncheck.judge.saved import MANIFEST, Manifest, Saved, decode, load_call, load_one
+from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located
+from attncheck.judge.storing import MANIFEST, Manifest, decode
 from attncheck.report.text import count, figure, one_line
 from attncheck.tolerance import Verdict
 
 Show = Callable[[str], None]
+
+# Options without which the problem is another one. A key that is nearly one of them is not passed over.
+_DECISIVE = {"causal", "window", "chunk", "scale", "softcap", "mask", "bias", "alibi_slopes", "sinks", "page_table"}
+_DECISIVE |= {"layout", "cu_seqlens_q", "cu_seqlens_k", *DESCALES}
 
 
 @dataclass
@@ -43,16 +48,18 @@ def judge_files(request: Request, show: Show) -> bool:
     """Shows each verdict as it is reached, and returns whether all conform. Raises `UsageError` if none was reached."""
     session = _Session(request, show)
     path = request.path
-    if path is None or not path.is_dir():
-        return session.one(load_call(path) if path else Saved())
+    if path is None:
+        return session.one(Saved())
+    if not path.is_dir():
+        calls = load_calls(path)
+        return session.one(calls[0]) if len(calls) == 1 else session.several(((path, call) for call in calls), [])
     files = sorted((p for p in path.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != "."), key=_in_order)
     if not files:
         raise UsageError(f"{path}: holds no file ending in {', '.join(SUFFIXES)}")
     if set("qkv") <= {name_of(file.stem) for file in files}:
         return session.one(load_call(*files))
-    if request.files or request.outputs:
-        raise UsageError("each call in a folder has its own tensors; options that name a tensor go with one file")
-    return session.folder(path, files)
+    notes = list(_manifest_notes(path, len(files)))
+    return session.several(((file, call) for file in files for call in load_calls(file)), notes)
 
 
 def _in_order(path: Path) -> list[str]:
@@ -87,7 +94,8 @@ class _Session:
                 raise UsageError(f"backend {spec.name} is not available: {error}") from None
 
     def one(self, saved: Saved) -> bool:
-        reading, findings = self._judge(saved, explain=True)
+        with located(self.request.path):
+            reading, findings = self._judge(saved, explain=True)
         self.show(one_line(" ".join(filter(None, (saved.header.layer, describe(reading.problem))))))
         for note in _notes(saved):
             self.show(note)
@@ -97,19 +105,22 @@ class _Session:
             self.show(f"\n{one_line(conclusion(judged))}")
         return _all_conform(findings)
 
-    def folder(self, path: Path, files: list[Path]) -> bool:
-        notes = dict.fromkeys(_manifest_notes(path, len(files)))
+    def several(self, calls: Iterable[tuple[Path, Saved]], remarks: list[str]) -> bool:
+        if self.request.files or self.request.outputs:
+            raise UsageError(
+                f"{self.request.path}: holds several calls, each with its own tensors; options that name a tensor go"
+                " with one call"
+            )
+        notes = dict.fromkeys(remarks)
         everything: list[Finding] = []
-        first_bad, bad = "", 0
-        for file in files:
-            saved = load_call(file)
-            try:
+        first_bad, bad, total = "", 0, 0
+        for file, saved in calls:
+            total, part = total + 1, f":{saved.part}" if saved.part else ""
+            with located(f"{file}{part}"):
                 _, findings = self._judge(saved, explain=not bad)
-            except UsageError as error:
-                raise UsageError(f"{file}: {error}") from None
-            layer = saved.header.layer or file.stem
+            layer = saved.header.layer or saved.part or file.stem
             for finding in findings:
-                self.show(_summary(finding, file.stem + (f"  {finding.name}" if len(findings) > 1 else "")))
+                self.show(_summary(finding, file.stem + part + (f"  {finding.name}" if len(findings) > 1 else "")))
                 finding.got = finding.expected = None  # a folder can be larger than memory
             if wrong := [finding for finding in findings if not finding.ok]:
                 heading = one_line(f"The first bad layer is {layer}, in {file}")
@@ -117,7 +128,7 @@ class _Session:
             notes |= dict.fromkeys(_notes(saved))
             everything += findings
         skipped = sum(finding.empty for finding in everything)
-        tally = f"{bad:,} of {count(len(files), 'call')} failed" + (f"; {skipped:,} not judged" if skipped else "")
+        tally = f"{bad:,} of {count(total, 'call')} failed" + (f"; {skipped:,} not judged" if skipped else "")
         self.show("\n".join(["", *notes, f"{tally}.", *(["", first_bad] if first_bad else [])]))
         return _all_conform(everything)
 
@@ -147,11 +158,22 @@ class _Session:
             outputs[text] = read_arguments({"out": load_one(text, "out") if out is None else out})["out"]
         missing = [name for name in "qkv" if name not in given] + ["out"] * (not outputs and not self.backends)
         if missing:
-            held = ", ".join([*saved.arguments, *saved.outputs, *saved.unread][:20]) or "nothing"
-            flags = ", ".join("--output (or --backend)" if name == "out" else f"--{name}" for name in missing)
-            found = f"found no {', '.join(missing)} among {held}; use those keys" if request.path else "give a file"
-            raise UsageError(f"{found}, or pass {flags} as FILE or FILE:KEY")
+            raise UsageError(_missing(missing, saved, in_file=request.path is not None))
+        for key, x in saved.unread.items():
+            is_off = x is None or (type(x) is int and x == -1)
+            if (name := resembled(key)) in _DECISIVE and name not in given and not is_off:
+                raise UsageError(f"unknown key {key!r}; did you mean {name!r}? Save it as that, or remove it")
         return on_device(given, self.device), on_device(outputs, self.device)
+
+
+def _missing(names: list[str], saved: Saved, *, in_file: bool) -> str:
+    flags = ", ".join("--output (or --backend)" if name == "out" else f"--{name}" for name in names)
+    if not in_file:
+        return f"give a file, or pass {flags} as FILE or FILE:KEY"
+    near = {resembled(key): key for key in saved.unread}
+    asked = "".join(f" Is {near[name]!r} meant to be {name!r}?" for name in names if name in near)
+    held = listed([*saved.arguments, *saved.outputs, *saved.unread])
+    return f"found no {', '.join(names)} among {held}.{asked} Use those keys, or pass {flags} as FILE:KEY"
 
 
 def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, explain: bool) -> Finding:
@@ -181,7 +203,7 @@ def _summary(finding: Finding, label: str) -> str:
 
 
 def _notes(saved: Saved) -> Iterator[str]:
-    unread = [f"keys that were not read: {', '.join(saved.unread)}"] if saved.unread else []
+    unread = [f"keys that were not read: {listed(list(saved.unread))}"] if saved.unread else []
     return (one_line(f"note: {note}", 500) for note in (*saved.header.notes, *unread))
 
 

@@ -10,6 +10,7 @@ from attncheck.diagnose import explain
 from attncheck.errors import CannotJudge, UsageError
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
+from attncheck.inputs.tensor_files import is_out_of_memory
 from attncheck.judge.arguments import Arguments
 from attncheck.judge.fitting import Fitted, doubts, dtype_name
 from attncheck.judge.mistakes import rereadings, try_reading
@@ -23,6 +24,7 @@ from attncheck.tolerance import Rule, Verdict
 _CONVENTIONS = {"causal_alignment", "window_off_by_one", "scale", "ignored_scale", "bias_before_scale", "inverted_mask"}
 _CONVENTIONS |= {"axes_swapped", "v_transposed", "k_transposed", "round_robin_heads", "lse_base_2", "empty_rows"}
 _NEAR = 0.3  # an output whose relative distance from a truth is greater is not worth computing that truth's budget
+_MAX_CPU_SCORES = 2**36  # 64 heads of 32,768 tokens
 
 
 @dataclass
@@ -58,6 +60,12 @@ class Judge:
 
     def __init__(self, reading: Reading, *, precision: str = "", explain: bool = True) -> None:
         self.problem, self.explains = reading.problem, explain
+        scores = self.problem.shape[1] * sum(queries * keys for queries, keys in self.problem.lengths)
+        if scores > _MAX_CPU_SCORES and self.problem.q.device.type == "cpu":
+            raise UsageError(
+                f"this call has {scores:,} scores, and the limit on a CPU is {_MAX_CPU_SCORES:,}; judge fewer heads"
+                " or queries at a time, or use a GPU"
+            )
         self.rule = Rule.parse(reading.given.get("rule", "default"))
         self.precision = Precision.parse(reading.given.get("precision", precision))
         self._fitted: dict[tuple[torch.dtype, bool], Fitted] = {}
@@ -67,7 +75,7 @@ class Judge:
         try:
             return self._finding(name, got, given)
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise UsageError("out of memory for the reference; judge fewer sequences or heads at a time") from None
 

@@ -15,8 +15,6 @@ from attncheck.judge import metadata
 from attncheck.judge.arguments import DESCALES, Arguments
 from attncheck.judge.axes import Layouts, spelled
 
-_DTYPES = (*DTYPES.values(), torch.float64)
-
 
 @dataclass
 class Rows:
@@ -74,9 +72,6 @@ class Reading:
         self.problem = self._with_options(self._operands(q, self.keys.gather(k), self.keys.gather(v)))
 
     def _operands(self, *qkv: Tensor) -> Problem:
-        for name, x in zip("qkv", qkv, strict=True):
-            if x.dtype not in _DTYPES:
-                raise UsageError(f"{name} has dtype {x.dtype}; expected one of {', '.join(DTYPES)} or float64")
         # An fp8 cache is dequantised before use, so it is the other inputs that set the precision.
         wide = [x.dtype for x in qkv if x.dtype.itemsize > 1]
         dtype = max(wide, key=lambda dtype: torch.finfo(dtype).eps) if qkv[0].dtype.itemsize > 1 else qkv[0].dtype

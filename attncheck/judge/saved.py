@@ -1,104 +1,23 @@
-"""Calls on disk: the files that attncheck writes, and the ones that users bring.
+"""Finding the calls in users' files, whatever their keys and nesting."""
 
-Format 1 is a safetensors file whose tensors have the names of `assert_attention_close`'s arguments, in (batch,
-sequence, head, dim). Its metadata entry "attncheck" is JSON: the `Header` below. A capture is a folder of such files,
-numbered in the order of the calls, with a `Manifest` in capture.json.
-"""
-
-import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-import torch
-from safetensors.torch import save
 from torch import Tensor
 
-from attncheck.errors import UsageError
-from attncheck.inputs import DTYPES, Outputs, Problem
-from attncheck.inputs.quantize import to_codes
-from attncheck.inputs.tensor_files import load_entries, load_tensors
-from attncheck.judge.arguments import DESCALES, Arguments, name_of, read_arguments, recognise
+from attncheck.errors import UsageError, suggest
+from attncheck.inputs.tensor_files import Key, load_entries
+from attncheck.judge.arguments import Arguments, name_of, read_arguments, recognise
+from attncheck.judge.storing import FORMAT, HEADER, Header, decode
 
-FORMAT = 1
-MANIFEST = "capture.json"
-_HEADER = "attncheck"
 _ANOTHER_OUTPUT = re.compile(r"(?:out|o|output|attn_output)(?:\d+|_\w+)|\w+_(?:out|o|output)|ref|expected|actual", re.I)
 _NEVER_OPTIONS = ("format", "layer", "name")  # safetensors' own metadata, and labels
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class Header(_Versioned, omit_defaults=True):
-    layer: str = ""
-    function: str = ""
-    options: dict[str, Any] = {}
-    strides: dict[str, list[int]] = {}  # in elements, as the tensors had them when they were passed
-    notes: list[str] = []
-
-
-class Manifest(_Versioned):
-    complete: bool = False  # False until the capture has ended
-    calls: int = 0
-    skipped: dict[str, int] = {}  # why, to how many calls
-
-
-Versioned = TypeVar("Versioned", bound=_Versioned)
-
-
-def decode(text: str | bytes, kind: type[Versioned], path: Path) -> Versioned:
-    try:
-        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise UsageError(f"{path}: has format {found}, and this attncheck reads up to {FORMAT}; upgrade attncheck")
-        return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path}: its description is damaged: {error}") from None
-
-
-def snapshot(x: Tensor) -> Tensor:
-    """A contiguous copy on the CPU."""
-    return x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def write(path: Path, arguments: Arguments, header: Header) -> None:
-    """Writes the whole file or nothing. The tensors are snapshots."""
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    header.options = {name: x for name, x in arguments.items() if name not in tensors and x is not None}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(save(tensors, {_HEADER: msgspec.json.encode(header).decode()}))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-
-def save_call(
-    path: Path | str, problem: Problem, got: Outputs | None, *, precision: str = "", rule: str = "default"
-) -> None:
-    """Writes a problem and a backend's outputs for it as a file that `attncheck judge` opens with no further flags."""
-    if Path(path).suffix != ".safetensors":
-        raise UsageError(f"{path}: a call is saved as safetensors, so its name must end in .safetensors")
-    same = ("q", "k", "v", "do", "mask", "bias", "sinks", "keep", "causal", "window", "chunk", "scale", "softcap")
-    arguments = {name: getattr(problem, name) for name in (*same, "dropout")} | (got.tensors() if got else {})
-    arguments |= {"alibi_slopes": problem.alibi, "precision": precision or None, "rule": rule}
-    arguments["quantize"] = next((name for name, dtype in DTYPES.items() if dtype == problem.quantize), None)
-    for name in ("q_lens", "kv_lens"):
-        arguments[name] = torch.tensor(lens) if (lens := getattr(problem, name)) else None
-    if problem.ignore_rows is not None:
-        arguments["ignore_rows"] = problem.ignore_rows.expand(problem.q.shape[:3])
-    if problem.fp8:
-        for name, key, descale in zip("qkv", DESCALES, problem.descales or (None,) * 3, strict=True):
-            arguments |= {name: to_codes(arguments[name], descale, problem.dtype), key: descale}
-    copies = {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    write(Path(path), copies, Header(FORMAT))
+_SEPARATOR = re.compile(r"[./_]")
+_SHOWN_KEYS = 20
 
 
 @dataclass
@@ -109,33 +28,134 @@ class Saved:
     outputs: dict[str, Tensor] = field(default_factory=dict)  # by the name that the user knows
     header: Header = field(default_factory=lambda: Header(FORMAT))
     unread: dict[str, Any] = field(default_factory=dict)  # under keys that mean nothing to attncheck
+    part: str = ""  # where it lies in a file that holds several calls
+
+
+@contextmanager
+def located(source: object) -> Iterator[None]:
+    """Errors inside name the file that they are about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(str(error) if not source or f"{source}:" in str(error) else f"{source}: {error}") from None
+
+
+def listed(keys: list[str]) -> str:
+    return ", ".join(keys[:_SHOWN_KEYS]) + ", ..." * (len(keys) > _SHOWN_KEYS) or "nothing"
 
 
 def load_call(path: Path, *more: Path) -> Saved:
-    entries, saved = load_entries(path), Saved()
-    for other in more:
-        entries |= load_entries(other)
-    if _HEADER in entries:
-        saved.header = decode(entries.pop(_HEADER), Header, path)
-        entries |= saved.header.options
-    try:
-        for key in sorted(entries, key=lambda key: (name_of(key) != "out", key)):
-            named_so = name_of(key) == "out" or (name_of(key) is None and _ANOTHER_OUTPUT.fullmatch(key))
-            if named_so and isinstance(entries[key], Tensor):
-                saved.outputs[key] = read_arguments({"out": entries.pop(key)})["out"]
-        saved.arguments, rest = recognise(entries)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    saved.unread = {key: x for key, x in rest.items() if key not in _NEVER_OPTIONS}
-    return saved
+    """The one call in these files."""
+    entries = {key: x for file in (path, *more) for key, x in load_entries(file).items()}
+    with located(path.parent if more else path):
+        return _call(entries, path)
+
+
+def load_calls(path: Path) -> list[Saved]:
+    """Each part of the file that has its own q, k, v and output is a call, and they share what is outside them all."""
+    entries = _without_prefixes(load_entries(path))
+    roots = _roots(entries)
+    parts = {root: {key: x for key, x in entries.items() if key[: len(root)] == root} for root in roots}
+    with located(path):
+        if len(parts) < 2 or not all(any(map(_is_output, part.items())) for part in parts.values()):
+            return [_call(entries, path)]
+    inside = {key for part in parts.values() for key in part}
+    shared = {key: x for key, x in entries.items() if key not in inside and not _is_output((key, x))}
+    calls = []
+    for root, part in parts.items():
+        own = {name_of(key[-1]) for key in part}
+        with located(f"{path}:{'.'.join(root)}"):
+            calls.append(_call({key: x for key, x in shared.items() if name_of(key[-1]) not in own} | part, path))
+        calls[-1].part = ".".join(root)
+    return calls
 
 
 def load_one(text: str, name: str) -> Tensor:
     """The tensor that `FILE` or `FILE:KEY` gives for an argument: the file's only one, or the one of that name."""
-    file, _, key = (text, "", "") if Path(text).exists() or ":" not in text else text.rpartition(":")
-    tensors = load_tensors(Path(file))
-    chosen = [each for each in tensors if (each == key if key else len(tensors) == 1 or name_of(each) == name)]
+    file, _, wanted = (text, "", "") if Path(text).exists() or ":" not in text else text.rpartition(":")
+    tensors = {key: x for key, x in load_entries(Path(file)).items() if isinstance(x, Tensor)}
+    if wanted:
+        chosen = [key for key in tensors if ".".join(key) == wanted] or [key for key in tensors if key[-1] == wanted]
+    else:
+        chosen = [key for key in tensors if len(tensors) == 1 or name_of(key[-1]) == name]
+    held = [".".join(key) for key in chosen or tensors]
+    if wanted and not chosen:
+        raise UsageError(f"{file}: has no tensor {wanted!r}; {suggest(wanted, held[:1000])}")
     if len(chosen) != 1:
-        held = ", ".join(list(tensors)[:20]) or "no tensors"
-        raise UsageError(f"{file}: cannot tell which tensor is {key or name}; it holds {held}. Name one as FILE:KEY")
+        raise UsageError(
+            f"{file}: cannot tell which tensor is {wanted or name}; it holds {listed(held)}. Name one as FILE:KEY"
+        )
     return tensors[chosen[0]]
+
+
+def _without_prefixes(entries: dict[Key, Any]) -> dict[Key, Any]:
+    """Flat formats nest by a prefix, as in "layers.0.attn.q". It counts if a q, a k and a v share it."""
+    if _queries(entries):
+        return entries
+    found: dict[str, set[str | None]] = {}
+    for *_, last in entries:
+        for separator in _SEPARATOR.finditer(last):
+            if name := name_of(last[separator.end() :]):
+                found.setdefault(last[: separator.end()], set()).add(name)
+                break
+    prefixes = sorted((prefix for prefix, names in found.items() if names >= set("qkv")), key=len, reverse=True)
+
+    def split(key: Key) -> Key:
+        prefix = next((prefix for prefix in prefixes if key[-1].startswith(prefix)), None)
+        return key if prefix is None else (*key[:-1], prefix[:-1], key[-1][len(prefix) :])
+
+    return {split(key): x for key, x in entries.items()}
+
+
+def _queries(entries: Mapping[Key, Any]) -> list[Key]:
+    return [key for key, x in entries.items() if name_of(key[-1]) == "q" and isinstance(x, Tensor)]
+
+
+def _roots(entries: Mapping[Key, Any]) -> list[Key]:
+    """For each of the outermost q's, the largest part of the file that holds no other."""
+    depth = min(map(len, _queries(entries)), default=0)
+    queries = [key for key in _queries(entries) if len(key) == depth]
+    for length in range(1, depth):
+        if len(roots := list(dict.fromkeys(key[:length] for key in queries))) == len(queries):
+            return roots
+    return []
+
+
+def _is_output(entry: tuple[Key, Any]) -> bool:
+    (*_, last), x = entry
+    if name_of(last) is None:
+        return isinstance(x, Tensor) and bool(_ANOTHER_OUTPUT.fullmatch(last))
+    return name_of(last) == "out" and isinstance(x, Tensor | list)
+
+
+def _call(entries: dict[Key, Any], path: Path) -> Saved:
+    """An inner key counts as if it were at the top, unless the same key is further out."""
+    depth = min(map(len, _queries(entries)), default=0)
+    aside = {key[:-1] for key in _queries(entries) if len(key) > depth}  # as "grads" is, with a q of its own
+    saved = Saved(unread={".".join(key): x for key, x in entries.items() if key[:-1] in aside})
+    entries = {key: x for key, x in entries.items() if x is not None and key[:-1] not in aside}
+    if (HEADER,) in entries:
+        saved.header = decode(entries.pop((HEADER,)), Header, path)
+        entries |= {(name,): x for name, x in saved.header.options.items()}
+    outputs = sorted(filter(_is_output, entries.items()), key=lambda out: (name_of(out[0][-1]) != "out", out[0]))
+    for key, x in outputs:
+        alone = sum(key[-1] == other[-1] for other, _ in outputs) == 1
+        saved.outputs[key[-1] if alone else ".".join(key)] = read_arguments({"out": entries.pop(key, x)})["out"]
+
+    keys: dict[str, Key] = {}
+    for key in sorted(entries, key=len):
+        first = keys.setdefault(key[-1], key)
+        if first != key and len(first) == len(key) and name_of(key[-1]) and not _same(entries[first], entries[key]):
+            raise UsageError(
+                f"both {'.'.join(first)!r} and {'.'.join(key)!r} stand for {name_of(key[-1])}; rename one, or give"
+                " each tensor as in --q FILE:KEY"
+            )
+    saved.arguments, rest = recognise({last: entries[key] for last, key in keys.items()})
+    read = {key for last, key in keys.items() if last not in rest}
+    unread = [key for key in entries if key not in read and key[-1] not in _NEVER_OPTIONS]
+    saved.unread |= {".".join(key): entries[key] for key in unread}
+    return saved
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, str | int | float) and type(a) is type(b) and a == b)

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pickle
@@ -217,7 +218,17 @@ def test_damaged_and_huge_files(call, tmp_path, monkeypatch, suffix):
     [
         (lambda c: {"a": c["q"], "k": c["k"], "v": c["v"]}, "found no q, out among k, v, a"),
         (lambda c: c | {"query": c["q"]}, "both 'q' and 'query'"),
-        (lambda c: list(c.values()), "holds a list"),
+        (lambda c: [1, 2], "holds a list"),
+        (lambda c: {"qeury" if n == "q" else n: x for n, x in c.items()}, "Is 'qeury' meant to be 'q'"),
+        (lambda c: c | {"casual": True}, "call.pt: unknown key 'casual'; did you mean 'causal'"),
+        (lambda c: c | {"sliding_window": 4}, "did you mean 'window'"),
+        (lambda c: {"a": c, "b": {"q": -c["q"]}}, r"both 'a\.q' and 'b\.q'"),
+        (lambda c: c | {"scale": np.float64(0.5)}, r"pickled objects \(numpy"),
+        (lambda c: c | {"mask": c["q"].to(torch.float8_e4m3fn)}, "call.pt: mask has dtype torch.float8_e4m3fn"),
+        (lambda c: c | {"mask": torch.ones(1, dtype=torch.cfloat)}, "mask has dtype torch.complex64"),
+        (lambda c: c | {"mask": functools.reduce(lambda x, _: [x, x], range(40), 1)}, "nested over 16 deep"),
+        (lambda c: c | {"mask": [[[0] * 999] * 999] * 999}, "hold over 1,048,576 entries"),
+        (lambda c: dict.fromkeys(c, torch.ones(1).expand(1, 2**19, 1, 1)), "the limit on a CPU"),
         (lambda c: c | {"q": torch.ones(1).expand(2**20, 2**20)}, "the limit is 16 GiB"),
         (lambda c: c | {"kwargs": {"mask": torch.ones(1).expand(2**20, 2**20)}}, "the limit is 16 GiB"),
         (lambda c: c | {"q": c["q"].to("meta")}, "meta tensor"),
@@ -227,10 +238,63 @@ def test_damaged_and_huge_files(call, tmp_path, monkeypatch, suffix):
 )
 def test_wrong_contents(call, tmp_path, change, message):
     with pytest.raises(UsageError, match=message):
-        cli(saved(tmp_path, change(call)))
+        cli(saved(tmp_path, change(call)), "--device", "cpu")
 
 
 def test_nothing_to_open(tmp_path):
     for words, message in (([], "give a file"), ([tmp_path], "holds no file"), ([tmp_path / "a.pt"], "No such file")):
         with pytest.raises(UsageError, match=message):
             cli(*words)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda c: {"layers": {"0": {"inputs": {n: c[n] for n in "qkv"}, "out": c["out"]}}},
+        lambda c: {f"model.layers.0.attn.{n}": x for n, x in c.items()} | {"model.layers.0.attn.o_proj.bias": c["k"]},
+        lambda c: {f"layer0_{n}": x for n, x in c.items()},
+        lambda c: c | {"grads": {n: -x for n, x in c.items()} | {"softcap": 2.0}},
+        lambda c: c | {"q_len": 3, "shape": c["q"].shape, "sliding_window": None, "window_left": -1},
+    ],
+)
+def test_one_call_is_found_wherever_it_lies(call, tmp_path, arrange):
+    for out, status in ((call["out"], 0), (spoiled(call["out"]), 1)):
+        assert cli(saved(tmp_path, arrange(call | {"out": out}) | {"causal": True, "scale": 0.5}))[0] == status
+
+
+def test_each_of_several_calls_in_a_file_is_judged_under_its_own_options(call, tmp_path):
+    plain = call | {"out": attend(*(call[n] for n in "qkv"), scale=0.5)}
+    layers = [plain, call | {"causal": True}, plain | {"out": spoiled(plain["out"])}]
+    status, text = cli(saved(tmp_path, {"layers": layers, "config": {"scale": 0.5}}))
+    assert status == 1 and "1 of 3 calls failed" in text and "first bad layer is layers.2," in text
+
+
+def test_unnamed_tensors_are_listed_under_keys_that_the_flags_take(call, tmp_path):
+    path = saved(tmp_path, {"args": tuple(call[n] for n in "qkv"), "result": call["out"]})
+    with pytest.raises(UsageError, match=r"call\.pt: found no q, k, v among result, args\.0, args\.1, args\.2"):
+        cli(path)
+    flags = [word for index, name in enumerate("qkv") for word in (f"--{name}", f"{path}:args.{index}")]
+    assert cli(path, *flags, "--causal", "--scale", 0.5)[0] == 0
+    with pytest.raises(UsageError, match=r"has no tensor 'reslt'; did you mean 'result'"):
+        cli(path, *flags, "--output", f"{path}:reslt")
+
+
+def test_the_content_decides_the_format(call, tmp_path):
+    save_file(call, tmp_path / "a.pt")
+    torch.save(call, tmp_path / "b.safetensors")
+    torch.save(call, tmp_path / "c.bin", _use_new_zipfile_serialization=False)
+    assert [cli(path, "--causal", "--scale", 0.5)[0] for path in tmp_path.iterdir()] == [0] * 3
+
+
+@pytest.mark.parametrize("value", [None, np.ones(2, complex), np.zeros(2, "V2")])
+def test_an_array_that_cannot_be_read_is_named(tmp_path, value):
+    np.savez(tmp_path / "a.npz", mask=value)
+    with pytest.raises(UsageError, match=r"a\.npz: 'mask' "):
+        cli(tmp_path / "a.npz")
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**56,)})
+    with pytest.raises(UsageError, match="not enough memory"):
+        cli(tmp_path / "a.npy")

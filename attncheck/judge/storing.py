@@ -1,0 +1,96 @@
+"""The files in which attncheck stores calls.
+
+Format 1 is a safetensors file whose tensors have the names of `assert_attention_close`'s arguments, in (batch,
+sequence, head, dim). Its metadata entry "attncheck" is JSON: the `Header` below. A capture is a folder of such files,
+numbered in the order of the calls, with a `Manifest` in capture.json.
+"""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from attncheck.errors import UsageError
+from attncheck.inputs import DTYPES, Outputs, Problem
+from attncheck.inputs.quantize import to_codes
+from attncheck.judge.arguments import DESCALES, Arguments
+
+FORMAT = 1
+MANIFEST = "capture.json"
+HEADER = "attncheck"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Header(_Versioned, omit_defaults=True):
+    layer: str = ""
+    function: str = ""
+    options: dict[str, Any] = {}
+    strides: dict[str, list[int]] = {}  # in elements, as the tensors had them when they were passed
+    notes: list[str] = []
+
+
+class Manifest(_Versioned):
+    complete: bool = False  # False until the capture has ended
+    calls: int = 0
+    skipped: dict[str, int] = {}  # why, to how many calls
+
+
+Versioned = TypeVar("Versioned", bound=_Versioned)
+
+
+def decode(text: str | bytes, kind: type[Versioned], path: Path) -> Versioned:
+    try:
+        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise UsageError(f"{path}: has format {found}, and this attncheck reads up to {FORMAT}; upgrade attncheck")
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path}: its description is damaged: {error}") from None
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """A contiguous copy on the CPU."""
+    return x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def write(path: Path, arguments: Arguments, header: Header) -> None:
+    """Writes the whole file or nothing. The tensors are snapshots."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    header.options = {name: x for name, x in arguments.items() if name not in tensors and x is not None}
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(save(tensors, {HEADER: msgspec.json.encode(header).decode()}))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save_call(
+    path: Path | str, problem: Problem, got: Outputs | None, *, precision: str = "", rule: str = "default"
+) -> None:
+    """Writes a problem and a backend's outputs for it as a file that `attncheck judge` opens with no further flags."""
+    if Path(path).suffix != ".safetensors":
+        raise UsageError(f"{path}: a call is saved as safetensors, so its name must end in .safetensors")
+    same = ("q", "k", "v", "do", "mask", "bias", "sinks", "keep", "causal", "window", "chunk", "scale", "softcap")
+    arguments = {name: getattr(problem, name) for name in (*same, "dropout")} | (got.tensors() if got else {})
+    arguments |= {"alibi_slopes": problem.alibi, "precision": precision or None, "rule": rule}
+    arguments["quantize"] = next((name for name, dtype in DTYPES.items() if dtype == problem.quantize), None)
+    for name in ("q_lens", "kv_lens"):
+        arguments[name] = torch.tensor(lens) if (lens := getattr(problem, name)) else None
+    if problem.ignore_rows is not None:
+        arguments["ignore_rows"] = problem.ignore_rows.expand(problem.q.shape[:3])
+    if problem.fp8:
+        for name, key, descale in zip("qkv", DESCALES, problem.descales or (None,) * 3, strict=True):
+            arguments |= {name: to_codes(arguments[name], descale, problem.dtype), key: descale}
+    copies = {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    write(Path(path), copies, Header(FORMAT))
