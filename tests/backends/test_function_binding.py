@@ -3,9 +3,11 @@
 import pickle
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 from backends import function_kernels as kernels
@@ -200,6 +202,31 @@ def test_lambda_has_no_script():
 
 def test_guide_lists_every_name():
     assert set(ROLE_OF_NAME) <= set(re.findall(r"`(\w+)`", GUIDE.read_text()))
+
+
+def on_arrays(q, k, v):
+    scores = np.matmul(q, np.swapaxes(k, -1, -2)) / np.sqrt(q.shape[-1])
+    weights = np.exp(scores - np.max(scores, -1, keepdims=True))
+    return np.matmul(weights / np.sum(weights, -1, keepdims=True), v)
+
+
+def test_numpy_function_is_given_a_wrapper_that_works():
+    with pytest.raises(UsageError, match="numpy's arrays") as caught:
+        load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(on_arrays))
+    names = {"torch": torch, "on_arrays": on_arrays}
+    exec(textwrap.dedent(re.search(r"  def .*\n.*", str(caught.value))[0]), names)
+    assert_statuses(load(names["on_tensors"]), passes=";dtype=bf16", unsupported="backward ;heads=4,kv_heads=2")
+
+
+def test_decoder_without_a_causal_flag_takes_causal_decoding():
+    def decode(out, q, k, v):
+        out.copy_(torch.einsum("bhk,bkhd->bhd", (torch.einsum("bhd,bkhd->bhk", q, k) / 4).softmax(-1), v))
+
+    backend = load(attncheck.backend(dims=16)(decode))
+    assert_statuses(
+        backend, passes="q_len=1,causal=bottom_right", unsupported="q_len=1,causal=top_left;causal=bottom_right"
+    )
+    assert "--config decode" in " ".join(backend.notes())
 
 
 def test_guide_examples_pass(tmp_path, monkeypatch):

@@ -95,6 +95,9 @@ class Function(Backend):
     def unsupported(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self._assumed.matches(case):
             return f"outside the declared limits: {self._assumed}"
+        decodes = support.only_decodes(self._binding, self._found, case.storage)
+        if decodes and case.causal == "bottom_right" and "causal" not in self.features:
+            case = case.replace(causal="none")  # the last query sees every key
         reason = super().unsupported(case, lse=lse, gradients=gradients)
         return reason or support.misfit(self._binding, self._found, case)
 
@@ -175,8 +178,9 @@ class Function(Backend):
             return "" if self._refuses_plain(case, declared) else describe(error)
         if case.empty or case.lengths == "empty":
             return describe(error)
-        # A loop over the query heads that knows nothing of groups runs out of KV heads.
-        lacks_groups = isinstance(error, IndexError) and case.group > 1 and "enable_gqa" not in self._binding
+        # Code that knows nothing of groups runs out of KV heads in a loop, or cannot broadcast them in numpy.
+        mismatch = isinstance(error, IndexError | ValueError)
+        lacks_groups = mismatch and case.group > 1 and "enable_gqa" not in self._binding
         return describe(error) if lacks_groups and self._refuses_plain(case, ["heads", "kv_heads"]) else ""
 
     def _refuses_plain(self, case: Case, axes: list[str]) -> bool:

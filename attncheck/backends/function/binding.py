@@ -87,10 +87,11 @@ def bind(
         roles |= {i: "page_size" for i, s in enumerate(slots) if s.name == "block_size" and s.name not in args}
     binding = Binding(target, [Slot(s.parameter, roles.get(i), s.constructor) for i, s in enumerate(slots)], args)
     if missing := [slot.name for slot in binding.slots if slot.required and slot.name in binding.untested]:
+        table = ", ".join(f'"{name}": "ROLE"' for name in missing)
         raise UsageError(
             f"{label} needs {', '.join(missing)}, which attncheck does not know. Give a value with "
             f"{' '.join(f'--arg {name}=VALUE' for name in missing)}, or a role with "
-            f'@attncheck.backend(names={{"{missing[0]}": "ROLE"}}); {suggest(missing[0], ROLES)}'
+            f"@attncheck.backend(names={{{table}}}); {suggest(missing[0], ROLES)}"
         )
     return binding
 

@@ -20,6 +20,8 @@ def describe(binding: Binding, conventions: Conventions, declared: Conventions) 
     """Warnings first, then the conventions in one line."""
     notes = _warnings(binding, conventions, declared)
     notes.append(f"Called with {'; '.join(_facts(binding, conventions))}.")
+    if all(support.only_decodes(binding, conventions, storage) for storage in support.storages(binding)):
+        notes.append("It takes one query for each sequence. Most such cases are in --config decode.")
     idle = [role for role in (*MATRIX_ROLES, "dropout") if role in binding and conventions[role] == "none"]
     if conventions["window"] == "none":
         idle.append(binding.first(*support.WINDOW_ROLES))

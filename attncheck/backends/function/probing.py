@@ -5,13 +5,14 @@ shows the fault.
 """
 
 import math
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attncheck import ref
-from attncheck.backends.function import layouts, support
+from attncheck.backends.function import layouts, support, unchecked
 from attncheck.backends.function.bench import FITS, Bench, Failed, distance, tensors_in
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key
@@ -24,6 +25,10 @@ from attncheck.errors import UsageError
 
 _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
 _LSE_FITS = 0.02  # relative; a bf16 LSE is within 0.004, and the other base is 0.3 away
+_NUMPY = re.compile(r"\b(ndarray|numpy|np\.\w+)")
+_NUMPY_WRAPPER = """If it works on numpy's arrays, name this wrapper, with any options that it should pass on:
+  def on_tensors(q, k, v):
+      return torch.as_tensor({name}(*(x.detach().cpu().float().numpy() for x in (q, k, v)))).to(q)"""
 
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
@@ -86,6 +91,8 @@ def probe(bench: Bench, declaration: Declaration, label: str) -> tuple[Conventio
     conventions |= _dead_rows(bench, conventions, cases[0], options.remarks)
     if "backward" not in conventions.known:
         conventions |= {"backward": _backward(bench, conventions, cases[0])}
+    if bench.launcher.interpreted:  # on a GPU, one stray access would cost the context, and all that was found
+        options.remarks += unchecked.remarks(bench, conventions, declaration, cases[0])
     refusals = [f"Not tested with {each.storage} tensors: {describe(each.errors[0][2])}" for each in failed]
     return conventions, refusals + options.remarks
 
@@ -99,6 +106,8 @@ def _cannot_call(label: str, search: Search) -> str:
         'Declare what it takes, as in @attncheck.backend(layout="bshd", dtypes=["bf16"], dims=[96], '
         'assume="q_len==kv_len"), or wrap it in a function of q, k and v.'
     ]
+    if any(_NUMPY.search(text) for text in distinct) or _NUMPY.search(search.binding.target.source):
+        hints.insert(0, _NUMPY_WRAPPER.format(name=getattr(search.binding.target.function, "__name__", "function")))
     if names := search.binding.untested:
         hints.append(f"These keep their defaults unless given: {' '.join(f'--arg {name}=VALUE' for name in names)}")
     if "module" in search.binding:

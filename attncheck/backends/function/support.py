@@ -175,6 +175,12 @@ def _matrix_limits(binding: Binding, conventions: Conventions) -> dict[str, str]
     return found
 
 
+def only_decodes(binding: Binding, conventions: Conventions, storage: str) -> bool:
+    """Whether q has one row for each sequence."""
+    q, kv = (layouts.groups(conventions.layout(tensor, storage)) for tensor in ("q", "kv"))
+    return "bs" in q and "bs" not in kv and "packed_q" not in stored_options(binding, storage)
+
+
 def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
     """Why the layouts have no room for the case, or "". Joined axes need offsets to be told apart again."""
     q, kv = (layouts.groups(conventions.layout(tensor, case.storage)) for tensor in ("q", "kv"))
@@ -187,7 +193,7 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
         return "the 3-D form has no grouped heads"
     if "bs" in kv and "packed_k" not in options and case.batch != 1:
         return "takes one sequence"
-    if "bs" in q and "bs" not in kv and "packed_q" not in options and case.q_len != 1:
+    if case.q_len != 1 and only_decodes(binding, conventions, case.storage):
         return "takes one query for each sequence"
     if case.empty and "packed_q" in options:
         return "packed tensors are not empty"
