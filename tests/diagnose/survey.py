@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 
+import torch
 from diagnose.mistaken import LISTED, UNLISTED, Mistaken, with_axes
 
 from attncheck.cases import Case
@@ -50,4 +51,5 @@ def survey(count, seed):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     survey(int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0)

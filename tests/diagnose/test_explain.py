@@ -177,6 +177,6 @@ def test_a_cause_that_the_inputs_fake_is_withdrawn(bug, check, case):
     assert diagnose(*failed).cause == ""
 
 
-@pytest.mark.parametrize(("bug", "axes"), [("fp8", "values=sink"), ("backward:no_softcap", "softcap=2,dim=64")])
+@pytest.mark.parametrize(("bug", "axes"), [("fp8", "q_len=7,dim=64"), ("backward:no_softcap", "softcap=2,dim=64")])
 def test_a_true_cause_survives_its_confirmation(bug, axes):
     assert diagnosed(bug, axes).cause == LISTED[bug][0]
