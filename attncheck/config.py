@@ -154,7 +154,7 @@ def _key(name: object) -> str:
 
 def _texts(table: Mapping[str, Any], key: str) -> list[str]:
     values = as_list(table.get(key, []))
-    if not all(isinstance(value, str) for value in values):
+    if not all(isinstance(value, str) and "\0" not in value for value in values):
         raise UsageError(f"{key}: expected text or a list of texts")
     return [value.strip() for value in values if value.strip()]
 

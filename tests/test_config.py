@@ -126,6 +126,7 @@ def test_the_order_of_keys_does_not_change_the_cases(strategy):
         ("checks", 'select = "dimm=1"\nchecks', "select: .*did you mean 'dim'"),
         ("checks", 'include = "quik"\nchecks', "did you mean 'quick'"),
         ("checks", 'include = "suite.toml"\nchecks', "includes itself"),
+        ("checks", 'known = "\\u0000"\nchecks', "known: expected text"),
         (TOML, "", "holds no case"),
     ],
     ids=lambda text: text[:24],

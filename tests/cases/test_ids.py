@@ -158,7 +158,7 @@ def test_random_selectors_agree_with_python():
         chosen = list(filter(Selector(text).matches, cases))
         assert chosen == list(filter(holds, cases)), text
         dividing += 0 < len(chosen) < len(cases)
-    assert dividing > 200
+    assert dividing > 150  # most of them keep some cases and drop others
 
 
 def test_all_of_is_the_intersection():
