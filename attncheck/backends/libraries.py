@@ -1,8 +1,5 @@
 """The table of external libraries."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -18,9 +15,6 @@ class Entry:
     by_default_on: tuple[str, ...] = ("cpu", "cuda")  # where it runs when no backend is named
     requires: str = ""  # a top-level module: without it, the backend is unavailable and no worker is started
     untested: str = ""  # what of it has never run against the real library
-
-    def replace(self, *, target: str) -> Entry:
-        return dataclasses.replace(self, target=target)
 
 
 # Adapter file to the package that it imports, where the two differ.

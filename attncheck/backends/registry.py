@@ -9,7 +9,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +42,7 @@ _OWN = {
 def entries() -> dict[str, Entry]:
     """Built-in backends, then those that other packages register."""
     built_in = {
-        name: entry.replace(target=f"attncheck.backends.{entry.target}") for name, entry in (_OWN | LIBRARIES).items()
+        name: replace(entry, target=f"attncheck.backends.{entry.target}") for name, entry in (_OWN | LIBRARIES).items()
     }
     plugins = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     return built_in | {point.name: Entry(point.value) for point in plugins if point.name not in built_in}

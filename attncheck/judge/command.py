@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from attncheck.backends.base import Backend
+from attncheck.backends.devices import read_device
 from attncheck.backends.refusal import describe as describe_error
 from attncheck.backends.registry import BackendSpec, load_backend
 from attncheck.checks.trial import BackendError
@@ -67,23 +68,12 @@ def _in_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def _device(text: str) -> torch.device:
-    if text == "auto":
-        text = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", text):
-        raise UsageError(f"unknown device {text!r}; choose auto, cpu, cuda or cuda:N")
-    device = torch.device(text)
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise UsageError(f"there is no device {text}; torch sees {count(torch.cuda.device_count(), 'GPU')}")
-        torch.cuda.set_device(device.index or 0)
-    return device
-
-
 class _Session:
     def __init__(self, request: Request, show: Show) -> None:
         self.request, self.show = request, show
-        self.options, self.device = read_arguments(request.options), _device(request.device)
+        self.options, self.device = read_arguments(request.options), read_device(request.device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device.index or 0)
         self.backends: dict[str, Backend] = {}
         if request.backends and self.device.type == "cpu":  # a GPU's driver can be there and torch not use it
             os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attncheck.backends.devices import read_device
 from attncheck.cases import Case
 from attncheck.config import load_suite
 from attncheck.errors import UsageError, suggest
@@ -68,7 +69,7 @@ def run_selftest(
     """
     if seed < 0 or repeat < 1:
         raise UsageError(f"the seed must be at least 0 and repeat at least 1, got {seed} and {repeat}")
-    started, target, suite = time.monotonic(), _device(device), load_suite(config)
+    started, target, suite = time.monotonic(), read_device(device), load_suite(config)
     faults, correct = _chosen([only] if isinstance(only, str) else only or ())
     needs_gpu = [fault.name for fault in faults if fault.gpu and target.type != "cuda"]
     faults = [fault for fault in faults if fault.name not in needs_gpu]
@@ -92,15 +93,6 @@ def run_selftest(
         own_grids=own_grids,
         seconds=round(time.monotonic() - started, 1),
     )
-
-
-def _device(text: str) -> torch.device:
-    kind, _, index = text.partition(":")
-    if kind not in ("cpu", "cuda") or (":" in text and not index.isdecimal()):
-        raise UsageError(f"unknown device {text!r}; choose from cpu, cuda, cuda:N")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"there is no device {text}: torch sees {torch.cuda.device_count()} GPUs")
-    return torch.device(text)
 
 
 def _chosen(only: Sequence[str]) -> tuple[list[Fault], list[str]]:

@@ -218,6 +218,13 @@ def test_numpy_function_is_given_a_wrapper_that_works():
     assert_statuses(load(names["on_tensors"]), passes=";dtype=bf16", unsupported="backward ;heads=4,kv_heads=2")
 
 
+def test_compiled_function_is_warned_of_the_fallback_to_eager():
+    def noted(function):
+        return "recompile_limit" in " ".join(load(function, conventions={"layout": "bhsd"}).notes())
+
+    assert noted(torch.compile(on_arrays, backend="eager")) and not noted(on_arrays)
+
+
 def test_decoder_without_a_causal_flag_takes_causal_decoding():
     def decode(out, q, k, v):
         out.copy_(torch.einsum("bhk,bkhd->bhd", (torch.einsum("bhd,bkhd->bhk", q, k) / 4).softmax(-1), v))

@@ -42,6 +42,11 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
             "Its output fits no known convention; the closest is used. If the layout below is wrong, declare it with "
             '@attncheck.backend(layout="...").'
         )
+    if binding.target.compiled:
+        notes.append(
+            "torch.compile RUNS IT EAGERLY once it has compiled torch._dynamo.config.recompile_limit variants, so most "
+            "cases do not test compiled code. Raise that limit in your file, and narrow the run with --select."
+        )
     if conventions["lse_base"] == "2" and "lse_base" not in declared.known:
         notes.append(
             "ITS LSE IS IN BASE 2, and is judged as such. Code that merges partial results usually expects the natural "

@@ -28,6 +28,7 @@ class Target:
     module: torch.nn.Module | None = None
     declaration: Declaration | None = None
     source: str = ""  # the function's own, where Python can find it
+    compiled: bool = False  # by `torch.compile`
 
 
 def resolve(named: Any, label: str) -> Target:
@@ -50,7 +51,8 @@ def resolve(named: Any, label: str) -> Target:
     if parameters and parameters[0].name == "ctx":
         raise UsageError(f"{label} takes a ctx; name the class of the autograd function, or its apply")
     module = core if isinstance(core, torch.nn.Module) else None
-    return Target(function, parameters, constructor, suffix, module, declaration, _source(core))
+    compiled = any(hasattr(layer, mark) for layer in layers for mark in ("_torchdynamo_orig_callable", "_orig_mod"))
+    return Target(function, parameters, constructor, suffix, module, declaration, _source(core), compiled)
 
 
 def _layers(function: Any) -> Iterator[Any]:
