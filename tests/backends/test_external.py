@@ -1,7 +1,9 @@
 """What happens when a library is missing, broken or another one. No real library is needed."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from attncheck.inputs import DTYPES, build_problem, store
 from attncheck.loading import load_object
 from attncheck.precision import Precision
 
+DOCS = Path(__file__).parents[2] / "docs"
 # Setting up touches no GPU before the import has succeeded, so this works on any machine.
 CUDA = torch.device("cuda")
 
@@ -104,6 +107,20 @@ def test_declarations_use_known_words(name):
     Precision.parse(backend.precision)
     for text in (*backend.limits, *backend.lse_limits, *backend.backward_limits):
         Selector(text)
+
+
+def test_the_manual_names_every_backend_and_agrees_with_the_findings_on_what_is_untested():
+    page, findings = ((DOCS / name).read_text(encoding="utf-8") for name in ("backends.md", "findings.md"))
+    built_in = [name for name, entry in entries().items() if entry.target.startswith("attncheck.")]
+    assert [name for name in built_in if f"`{name}`" not in page] == []
+    labels = dict(re.findall(r"^\| `([\w-]+)` \| (.*untested.*) \|$", page, re.MULTILINE))
+    assert labels == {name: entry.untested for name, entry in LIBRARIES.items() if entry.untested}
+    rows = re.findall(r"^\| (`.*`) \| [^|]* \| ([\d,]+) \| [\d,]+ \|", findings, re.MULTILINE)
+    cases = {name: count for names, count in rows for name in re.findall(r"`(.*?)`", names)}
+    for name in LIBRARIES:
+        assert (cases[name] == "0") == ("never run" in labels.get(name, "")), name
+    for names in re.findall(r"--backend (\S+)", page):
+        assert BackendSpec.parse(names).built_in
 
 
 def test_rows_are_merged_by_a_view_or_not_at_all():

@@ -1,31 +1,44 @@
+import re
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import torch
+import pytest
 
-from attncheck.backends.registry import BackendSpec, load_backend
-from attncheck.cases import Case
-from attncheck.checks import Trial, run_check
-from attncheck.diagnose import diagnose
+pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
-CASE = Case.parse("dtype=fp16,q_len=1,kv_len=32,heads=2,dim=64")
+PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
 
 
-def trial_of(name):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return Trial(load_backend(BackendSpec.parse(f"{ROOT}/examples/{name}_kernel.py:attention"), device), CASE)
+def words(line):
+    """Measured errors depend on the machine's arithmetic, so a line is compared without them."""
+    return re.sub(r"\d[\d,.e-]*", "0", line).split() if re.match(r"\s*(out|where)\b", line) else line.split()
 
 
-def test_the_bug_is_told_as_the_tutorial_shows_and_the_fix_mends_it():
-    buggy = trial_of("buggy")
-    found = diagnose(buggy, "forward", run_check(buggy, "forward"))
-    assert found.cause == "padding_keys"
-    assert found.text in (ROOT / "docs/tutorial.md").read_text()
-    assert run_check(trial_of("fixed"), "forward").status == "pass"
+def test_each_command_prints_what_the_page_shows(tmp_path):
+    shutil.copytree(ROOT / "examples", examples := tmp_path / "examples")
+    (tmp_path / "lengths.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+    statuses = []
+    for language, block in re.findall(r"```(console|diff)\n(.*?)```", PAGE, re.DOTALL):
+        if language == "diff":
+            shutil.copy(examples / "fixed_kernel.py", examples / "buggy_kernel.py")
+            continue
+        typed, *shown = block.splitlines()
+        _, program, *arguments = shlex.split(typed)
+        if program == "attncheck":
+            arguments = ["-m", "attncheck", *arguments, *["--workers=1", "--device=cpu"] * (arguments[0] == "run")]
+        ran = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)
+        printed = [words(line) for line in ran.stdout.splitlines()]
+        assert [line for line in shown if line not in ("", "...") and words(line) not in printed] == [], ran
+        statuses.append(ran.returncode)
+    assert statuses == [1, 1, 1, 0, 0]
 
 
 def test_the_fix_is_the_one_line_in_the_tutorial():
     buggy, fixed = ((ROOT / f"examples/{name}_kernel.py").read_text().splitlines()[1:] for name in ("buggy", "fixed"))
     (added,) = (line for line in fixed if line not in buggy)
-    assert f"+{added}" in (ROOT / "docs/tutorial.md").read_text()
+    assert f"+{added}" in PAGE
     assert [line for line in fixed if line != added] == buggy
