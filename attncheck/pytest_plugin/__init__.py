@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,29 +80,30 @@ class _Lookout:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
-    @functools.cached_property
     def _suites(self) -> Suites:
+        """Not a property: pytest 8 reads every attribute of a plugin."""
         from attncheck.pytest_plugin.suites import Suites
 
-        suites = Suites(self._config)
-        self._config.pluginmanager.register(suites, "attncheck-suites")
+        manager = self._config.pluginmanager
+        if (suites := manager.get_plugin("attncheck-suites")) is None:
+            manager.register(suites := Suites(self._config), "attncheck-suites")
         return suites
 
     def pytest_sessionstart(self) -> None:
         config = self._config
         starters = (f"attncheck_{name}" for name in ("config", "backend", "baseline"))
         if any(config.getoption(name) or config.getini(name) for name in starters):
-            self._suites.configure()
+            self._suites().configure()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
-        return self._suites.declared(collector, name, obj) if type(obj) is Declaration else None
+        return self._suites().declared(collector, name, obj) if type(obj) is Declaration else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
         # xdist's controller collects nothing, so a report may be its first news of a suite.
         if hasattr(report, "attncheck") and not hasattr(self._config, "workerinput"):
-            self._suites.receive(report)
+            self._suites().receive(report)
         return (yield)
 
 

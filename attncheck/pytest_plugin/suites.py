@@ -146,7 +146,7 @@ class Suites:
         text = report_text(report, folder=bench.plan.settings.out, changes=changes, colour=colour)
         return text, exit_status(report, changes) == 0
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:  # public from pytest 8.4
         for key, text in self._summaries.items():
             terminalreporter.write_sep("=", one_line(key if key == _CONFIGURED else f"attncheck: {key}"))
             terminalreporter.write(text)
