@@ -1,6 +1,7 @@
 """Reading the TOML and YAML files that people type."""
 
 import codecs
+import json
 import re
 import tomllib
 from collections.abc import Iterable
@@ -23,12 +24,15 @@ _TOML_TEXT = re.compile(
     re.DOTALL,
 )
 _DEEP_KEY = re.compile(rf"\.(?:[^.=,\n]*+\.){{{MAX_DEPTH}}}")
+_JSON_SURROGATES = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 def read_table(path: Path) -> dict[str, Any]:
     """The top-level table of a TOML or YAML file. Errors name the file."""
     try:
         text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+        if path.suffix.lower() == ".json":  # it is YAML too, but for characters that are escaped in two halves
+            text = _JSON_SURROGATES.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
         table = _parse_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _parse_toml(text)
         if not isinstance(table, dict):
             raise UsageError("expected keys and values at the top level")

@@ -1,6 +1,7 @@
 """Config files as people type them, their limits, and the page that documents them."""
 
 import codecs
+import json
 import random
 import re
 from pathlib import Path
@@ -274,3 +275,10 @@ def test_the_page_s_examples_load(load):
     selectors = re.findall(r"(?m)^\| `([^`]*[=<>][^`]*)` \|", PAGE)
     assert selectors
     assert all(any(map(Selector(text.replace("\\|", "|")).matches, load_suite("quick").cases)) for text in selectors)
+
+
+def test_json_as_python_writes_it(tmp_path):
+    description = "\N{ROCKET} and the text \\ud83d\\ude00"
+    path = tmp_path / "suite.json"
+    path.write_text(json.dumps({"description": description, "grid": [{"q_len": 3}]}, indent="\t"))
+    assert files.read_table(path)["description"] == description
