@@ -1,5 +1,6 @@
 """Parameters, declarations, refusals and reproducers of bare functions."""
 
+import functools
 import pickle
 import re
 import sys
@@ -216,6 +217,32 @@ def test_numpy_function_is_given_a_wrapper_that_works():
     names = {"torch": torch, "on_arrays": on_arrays}
     exec(textwrap.dedent(re.search(r"  def .*\n.*", str(caught.value))[0]), names)
     assert_statuses(load(names["on_tensors"]), passes=";dtype=bf16", unsupported="backward ;heads=4,kv_heads=2")
+
+
+class Dropping(torch.nn.Module):
+    def forward(self, q, k, v):
+        return torch.nn.functional.dropout(core(q, k, v)[0], 0.5, self.training)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [attncheck.backend(), functools.partial, lambda m: m.forward, lambda m: attncheck.backend()(functools.partial(m))],
+)
+def test_wrapped_module_leaves_training_mode(wrap):
+    assert_statuses(load(wrap(Dropping())), passes="backward ")
+
+
+def test_function_that_reads_more_of_its_module_is_given_a_wrapper_that_works():
+    def sinking(module, query, key, value, attention_mask, scaling):
+        scores = query @ key.mT * scaling + (0 if attention_mask is None else attention_mask)
+        sinks = module.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+        return torch.cat((scores, sinks), -1).softmax(-1)[..., :-1].to(value) @ value
+
+    with pytest.raises(UsageError, match=r"reads module\.sinks") as caught:
+        load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(sinking))
+    names = {"sinking": sinking}
+    exec(textwrap.dedent(re.search(r"  def .*\n.*\n.*", str(caught.value))[0]), names)
+    assert_statuses(load(names["with_sinks"]), passes="backward sinks=true", unsupported="")
 
 
 def test_compiled_function_is_warned_of_the_fallback_to_eager():

@@ -67,6 +67,7 @@ def _wrapper(target: Callable[..., Any]) -> Callable[..., Any]:
     def declared(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
+    declared.__name__ = getattr(target, "__name__", type(target).__name__)
     return declared
 
 

@@ -5,7 +5,6 @@ shows the fault.
 """
 
 import math
-import re
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from attncheck import ref
 from attncheck.backends.function import layouts, support, unchecked
+from attncheck.backends.function.advice import cannot_call
 from attncheck.backends.function.bench import FITS, Bench, Failed, distance, tensors_in
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key
@@ -25,10 +25,10 @@ from attncheck.errors import UsageError
 
 _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
 _LSE_FITS = 0.02  # relative; a bf16 LSE is within 0.004, and the other base is 0.3 away
-_NUMPY = re.compile(r"\b(ndarray|numpy|np\.\w+)")
-_NUMPY_WRAPPER = """If it works on numpy's arrays, name this wrapper, with any options that it should pass on:
-  def on_tensors(q, k, v):
-      return torch.as_tensor({name}(*(x.detach().cpu().float().numpy() for x in (q, k, v)))).to(q)"""
+_NAN_SPREADS = (
+    " A backward spreads their NaN to dK and dV, which fails all the same; --assume 'mask!=rows' leaves out the masks"
+    " that make such rows."
+)
 
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
@@ -79,7 +79,7 @@ def probe(bench: Bench, declaration: Declaration, label: str) -> tuple[Conventio
         else:
             failed.append(search)
     if not cases:
-        raise UsageError(_cannot_call(label, failed[0])) from failed[0].errors[0][2]
+        raise UsageError(cannot_call(label, failed[0])) from failed[0].errors[0][2]
     conventions |= {"probe": cases[0].id}
     if failed:
         conventions |= {"refused": " ".join(search.storage for search in failed)}
@@ -95,26 +95,6 @@ def probe(bench: Bench, declaration: Declaration, label: str) -> tuple[Conventio
         options.remarks += unchecked.remarks(bench, conventions, declaration, cases[0])
     refusals = [f"Not tested with {each.storage} tensors: {describe(each.errors[0][2])}" for each in failed]
     return conventions, refusals + options.remarks
-
-
-def _cannot_call(label: str, search: Search) -> str:
-    distinct: dict[str, str] = {}
-    for case, layout, error in search.errors:
-        distinct.setdefault(describe(error), f"{layout}, {case}")
-    shown = [f"  {error} (layout {where})" for error, where in list(distinct.items())[:3]]
-    hints = [
-        'Declare what it takes, as in @attncheck.backend(layout="bshd", dtypes=["bf16"], dims=[96], '
-        'assume="q_len==kv_len"), or wrap it in a function of q, k and v.'
-    ]
-    if any(_NUMPY.search(text) for text in distinct) or _NUMPY.search(search.binding.target.source):
-        hints.insert(0, _NUMPY_WRAPPER.format(name=getattr(search.binding.target.function, "__name__", "function")))
-    if names := search.binding.untested:
-        hints.append(f"These keep their defaults unless given: {' '.join(f'--arg {name}=VALUE' for name in names)}")
-    if "module" in search.binding:
-        hints.append('If it reads more of its module, give one: @attncheck.backend(args={"module": layer}).')
-    if search.bench.device.type == "cpu":
-        hints.append("It was called with CPU tensors; if it needs a GPU, run with --device cuda.")
-    return "\n".join([f"{label} could not be called in {len(search.errors)} tries:", *shown, *hints])
 
 
 def _require_attention(binding: Binding, found: Found, label: str) -> None:
@@ -180,7 +160,7 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
     if "mask" in features and case.storage == "dense":
         variants.append(case.replace(mask="rows"))
     limits = support.limits(bench.binding, conventions, Declaration())
-    values, zero = set[float](), True
+    values, zero, finite = set[float](), True, True
     for variant in variants:
         if support.declined(bench.binding, conventions, limits, variant):
             continue
@@ -190,7 +170,8 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
         except Failed:
             continue
         dead = ~ref.live_rows(problem).expand(problem.shape[:3])
-        zero &= bool((out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float() == 0).all())
+        rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float()
+        zero, finite = zero and not rows.any(), finite and bool(rows.isfinite().all())
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())
@@ -200,7 +181,7 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
     elif not zero and conventions["dead_output"] == "zero":
         remarks.append(
             "A row without keys does not come out as zero, which fails. If such rows are never used, declare "
-            '@attncheck.backend(dead_output="any").'
+            '@attncheck.backend(dead_output="any").' + ("" if finite else _NAN_SPREADS)
         )
     if not has_lse or "dead_lse" in conventions.known:
         return found

@@ -145,8 +145,8 @@ class Writer:
             function = f"{function}({', '.join(self._arguments(binding, constructor=True))})"
             if hasattr(target.function, "train"):
                 function += f".to(q.device).train({training})"
-        elif target.module is target.function:
-            function += f".train({training})"
+        elif target.module is not None:
+            lines.append(f"{target.to_module.replace('function', function)}.train({training})")
         lines.append(f"{result} = {function}(")
         return [*lines, *(f"    {argument}," for argument in self._arguments(binding)), ")"]
 

@@ -25,7 +25,8 @@ class Target:
     parameters: list[Parameter]
     constructor: list[Parameter] | None = None  # of an `nn.Module` class, which is built for each call
     suffix: str = ""  # leads from the object that the user named to `function`
-    module: torch.nn.Module | None = None
+    module: torch.nn.Module | None = None  # the instance that it is, wraps or is a method of
+    to_module: str = "function"  # source for `module`, given `function`
     declaration: Declaration | None = None
     source: str = ""  # the function's own, where Python can find it
     compiled: bool = False  # by `torch.compile`
@@ -50,9 +51,9 @@ def resolve(named: Any, label: str) -> Target:
     parameters = _parameters(function)
     if parameters and parameters[0].name == "ctx":
         raise UsageError(f"{label} takes a ctx; name the class of the autograd function, or its apply")
-    module = core if isinstance(core, torch.nn.Module) else None
+    module, to_module = _module(layers)
     compiled = any(hasattr(layer, mark) for layer in layers for mark in ("_torchdynamo_orig_callable", "_orig_mod"))
-    return Target(function, parameters, constructor, suffix, module, declaration, _source(core), compiled)
+    return Target(function, parameters, constructor, suffix, module, to_module, declaration, _source(core), compiled)
 
 
 def _layers(function: Any) -> Iterator[Any]:
@@ -63,6 +64,16 @@ def _layers(function: Any) -> Iterator[Any]:
             function = function.func
         else:
             function = None if inspect.ismethod(function) else inspect.getattr_static(function, "__wrapped__", None)
+
+
+def _module(layers: list[Any]) -> tuple[torch.nn.Module | None, str]:
+    *wrappers, core = layers
+    path = "function"
+    for layer in wrappers:  # a reproducer runs without the declaration, and so with one wrapper fewer
+        path = f"{path}.func" if isinstance(layer, functools.partial) else f"getattr({path}, '__wrapped__', {path})"
+    if inspect.ismethod(core):
+        core, path = core.__self__, f"{path}.__self__"
+    return (core, path) if isinstance(core, torch.nn.Module) else (None, "function")
 
 
 def _autograd_class(function: Any) -> Any:
