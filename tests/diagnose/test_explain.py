@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from diagnose.mistaken import LISTED, UNLISTED, Mistaken, failure, with_axes
@@ -180,3 +183,10 @@ def test_a_cause_that_the_inputs_fake_is_withdrawn(bug, check, case):
 @pytest.mark.parametrize(("bug", "axes"), [("fp8", "q_len=7,dim=64"), ("backward:no_softcap", "softcap=2,dim=64")])
 def test_a_true_cause_survives_its_confirmation(bug, axes):
     assert diagnosed(bug, axes).cause == LISTED[bug][0]
+
+
+def test_the_manual_lists_every_cause():
+    page = (Path(__file__).parents[2] / "docs/diagnosis.md").read_text(encoding="utf-8")
+    listed = {f"ignored{word}" if word[0] == "_" else word for word in re.findall(r"`(\w+)`", page)}
+    assert {cause for cause, _ in LISTED.values()} <= listed
+    assert f"| {len(LISTED)} mistakes from the table |" in page and f"| {len(UNLISTED)} faults that are not" in page
