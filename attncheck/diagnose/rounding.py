@@ -137,4 +137,6 @@ def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:
 
 def _strongest_share(error: Tensor) -> float:
     """The share of the squared error (B, S, H, D) that lies in one direction of each head's channels."""
+    if not error.isfinite().all():  # as errors in σ are where a huge input leaves no budget
+        return 1.0
     return float(torch.linalg.matrix_norm(error.transpose(1, 2), 2).square().sum() / error.square().sum())

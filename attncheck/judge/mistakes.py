@@ -79,6 +79,6 @@ def rereadings(given: Arguments, problem: Problem) -> Iterator[Rereading]:
         yield Rereading({"causal": causal}, "a causal mask" if square and causal != "none" else _CAUSAL[causal])
     yield from _layouts(given)
     for name in ("fp16", "bf16") if problem.dtype == torch.float32 and "out" in given else ():
-        tensors = [given[each].nan_to_num() for each in ("q", "k", "v", "out")]
+        tensors = [given[each].double().nan_to_num() for each in ("q", "k", "v", "out")]
         if all(torch.equal(x.to(DTYPES[name]).to(x.dtype), x) for x in tensors):
             yield Rereading({"dtype": name}, f"{name} tensors that were widened afterwards")

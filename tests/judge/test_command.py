@@ -279,6 +279,16 @@ def test_unnamed_tensors_are_listed_under_keys_that_the_flags_take(call, tmp_pat
         cli(path, *flags, "--output", f"{path}:reslt")
 
 
+def test_a_wrong_output_is_explained_beside_an_fp8_cache_or_a_huge_input(tmp_path):
+    q, k, v = (x.float().contiguous() for x in qkv())
+    out = spoiled(attend(q, k, v))
+    huge = k.clone()
+    huge[0, 0, 0, 0] = 1e38
+    for keys in (k.to(torch.float8_e4m3fn), huge):
+        status, text = cli(saved(tmp_path, {"q": q, "k": keys, "v": v, "out": out}))
+        assert status == 1 and "cause" in text
+
+
 def test_the_content_decides_the_format(call, tmp_path):
     save_file(call, tmp_path / "a.pt")
     torch.save(call, tmp_path / "b.safetensors")
