@@ -1,6 +1,7 @@
 """The exceptions that attncheck raises, and that adapters raise to talk to it."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,12 @@ class Unsupported(Exception):
 
 class CannotJudge(Exception):
     """No verdict is possible, through no fault of the backend. The result is `skipped`."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. torch raises its own type on a GPU, and a plain `RuntimeError` on a CPU."""
+    refused = getattr(error, "errno", None) == errno.ENOMEM or "allocate memory" in str(error)
+    return refused or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 @contextmanager

@@ -135,6 +135,7 @@ def test_the_whole_interface_is_documented():
 
     assert not missing(options(COMMAND, COMMAND.commands["run"], COMMAND.commands["cases"]), PAGES["configs"])
     assert not missing(options(COMMAND.commands["merge"], COMMAND.commands["report"]), PAGES["reports"])
+    assert not missing(options(COMMAND.commands["judge"]), (DOCS / "your-tensors.md").read_text(encoding="utf-8"))
     assert not missing((f"--attncheck-{name.replace('_', '-')}" for name in pytest_plugin.OPTIONS), PAGES["ci"])
     assert not missing(inspect.signature(attncheck.check).parameters, PAGES["configs"].partition("### From Python")[2])
     assert not missing(inspect.signature(attncheck.suite).parameters, PAGES["ci"].partition("`suite` takes")[2])

@@ -1,5 +1,8 @@
 """FlexAttention. Every geometric mask, and every storage but pages, is one range of keys for each query."""
 
+import os
+import shutil
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +12,7 @@ from torch import Tensor
 
 from attncheck.backends.base import Backend
 from attncheck.cases.checks import has_diagonal
+from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
 _MAX_VARIANTS = 4096  # past dynamo's limit it would quietly run the unfused fallback
@@ -123,6 +127,9 @@ class Flex(EagerFlex):
     refusals = ("NYI: embedding dimension", "is not supported on CPU", "not supported yet")
 
     def setup(self) -> None:
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as Inductor chooses
+        if self.device.type == "cpu" and not shutil.which(compiler):
+            raise Unsupported(f"needs a C++ compiler on a CPU, and {compiler} was not found; flex-eager needs none")
         super().setup()
         self._attend = torch.compile(self._flex.flex_attention, dynamic=False, fullgraph=True)
         if self.device.type == "cpu":

@@ -3,12 +3,10 @@
 import traceback
 from collections.abc import Callable
 
-import torch
-
 from attncheck.backends.refusal import describe
 from attncheck.checks import accuracy, bounds, determinism, dropout, invariance, mask, merge, refusal, runtime
 from attncheck.checks.trial import BackendError, Outcome, Trial
-from attncheck.errors import CannotJudge, Unsupported
+from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
 from attncheck.inputs.storage import Malformed
 
 __all__ = ["CHECKS", "Outcome", "Trial", "run_check"]
@@ -49,5 +47,7 @@ def run_check(trial: Trial, name: str) -> Outcome:
         # The first frames are the harness's own.
         frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
         return Outcome("error", describe(error), traceback="".join(frames)[-4000:])
-    except (torch.OutOfMemoryError, MemoryError):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         return Outcome("skipped", "not enough memory for the inputs and the reference")

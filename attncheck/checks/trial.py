@@ -10,7 +10,7 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.cases import Case, Selector
-from attncheck.errors import CannotJudge, Unsupported
+from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
 from attncheck.inputs.storage import Malformed, bits
@@ -131,7 +131,7 @@ class Trial:
         except (CannotJudge, Malformed):
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise CannotJudge("the backend ran out of memory") from None
             if isinstance(error, Exception) and (reason := self.backend.refusal(error, case or self.case)):
                 raise Unsupported(reason) from None

@@ -1,6 +1,5 @@
 """Reading users' tensor files without running code from them."""
 
-import errno
 import pickle
 import re
 import warnings
@@ -14,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from attncheck.errors import UsageError
+from attncheck.errors import UsageError, is_out_of_memory
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy")
 MAX_BYTES = 16 * 2**30  # of one file, unpacked
@@ -62,12 +61,6 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
         hint = "; numpy cannot store bf16 or fp8, safetensors can" if array.dtype.kind == "V" else ""
         raise UsageError(f"has dtype {array.dtype}, not real numbers of up to 64 bits{hint}")
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed, in Python, numpy, torch or safetensors."""
-    refused = getattr(error, "errno", None) == errno.ENOMEM or "allocate memory" in str(error)
-    return refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _checked_format(path: Path) -> str:

@@ -7,10 +7,9 @@ import torch
 
 from attncheck.checks.accuracy import require_evidence
 from attncheck.diagnose import explain
-from attncheck.errors import CannotJudge, UsageError
+from attncheck.errors import CannotJudge, UsageError, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
-from attncheck.inputs.tensor_files import is_out_of_memory
 from attncheck.judge.arguments import Arguments
 from attncheck.judge.fitting import Fitted, doubts, dtype_name
 from attncheck.judge.mistakes import rereadings, try_reading

@@ -22,6 +22,9 @@ LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size c
 # The warnings that `finish` derives hold these words, by which it finds them again.
 _BEYOND_FUSED = " meets the fused class on "
 _FEW_JUDGED = " was judged on only "
+# Every eager kernel leaves the fused class where scores are large, so a selector that says only that is no finding.
+_SCORE_SIZE = {"values", "scale"}
+_SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
 _CHECK_ORDER = {check: position for position, check in enumerate(APPLIES)}
 
 
@@ -109,7 +112,8 @@ def _beyond_fused(tally: Tally) -> list[str]:
         if not 0 < 2 * len(beyond) <= len(sigmas[check]):
             continue
         found = separator.separate(beyond, separator.set_of(sigmas[check].keys() - beyond.keys()))
-        if found.text:
+        plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
+        if found.text and not plain_eager:
             warnings.append(
                 f"{tally.info.name}{_BEYOND_FUSED}{check} except in {count(len(beyond), 'case')} with {found.text}, "
                 f"where it reaches {max(beyond.values()):.0f} sigma of the {MAX_SIGMAS} that the class allows"

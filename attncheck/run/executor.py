@@ -176,8 +176,6 @@ class Executor:
             raise
         except Exception as error:
             self._require_device()
-            if "can't allocate memory" in str(error):  # on a CPU, torch raises a plain RuntimeError
-                return job.result(check, "skipped", "not enough memory for the inputs and the reference")
             return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
         if outcome.status != "pass" or check == "refusal":
             self._require_device()

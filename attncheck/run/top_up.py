@@ -51,13 +51,14 @@ class _Survey:
                 self._answers[case] = not isinstance(error, Unsupported)  # the others are faults, for the run to find
         return self._answers.get(case, True)
 
-    def find_anchor(self, dtypes: list[str], dims: list[int]) -> bool:
+    def find_anchor(self, dtypes: list[str], dims: list[int], q_len: int) -> bool:
+        last_call = len(self._answers) + _MAX_ANCHOR_CALLS
         for storage, causal, dim, dtype in product(_STORAGES, ("none", "top_left", "bottom_right"), dims, dtypes):
-            case = Case(dtype, 1, _TILE, _TILE, dim=dim, causal=causal, storage=storage)
+            case = Case(dtype, 1, q_len, _TILE, dim=dim, causal=causal, storage=storage)
             if self.takes(case):
                 self.anchor = case
                 return True
-            if len(self._answers) >= _MAX_ANCHOR_CALLS:
+            if len(self._answers) >= last_call:
                 break
         return False
 
@@ -71,6 +72,8 @@ class _Survey:
         q_like, kv_like = (_TILE + math.gcd(n, _TILE) % _TILE for n in (q_len, kv_len))
         if q_len != kv_len:
             q_like, kv_like = (q_like + 2 * _TILE, kv_like) if q_len > kv_len else (q_like, kv_like + 2 * _TILE)
+        if self.anchor.q_len == 1:
+            q_like = 1
         return not self._learn or self.takes_change({"q_len": q_like, "kv_len": kv_like})
 
 
@@ -106,7 +109,7 @@ def _nearest(case: Case, survey: _Survey, dtypes: list[str], dims: list[int]) ->
         axes["causal"] = "top_left" if case.causal == "bottom_right" else "bottom_right"
     if case.storage == "dense":
         axes["storage"] = anchor.storage
-    for q_len, kv_len in _lengths_near(case):
+    for q_len, kv_len in _lengths_near(case) if anchor.q_len > 1 else [(1, case.kv_len)]:
         moved = _changed(case, axes | {"q_len": q_len, "kv_len": kv_len})
         if moved and survey.declared(moved) and survey.takes_lengths(q_len, kv_len):
             return moved
@@ -127,7 +130,7 @@ def extra_cases(trial: Callable[[Case], Trial], cases: Mapping[Case, Work], *, l
     dtypes = [dtype for dtype, _ in Counter(case.dtype for case in plain).most_common()]
     dims = [dim for dim, _ in Counter(case.dim for case in plain).most_common()]
     survey = _Survey(trial, learn=learn)
-    if not survey.find_anchor(dtypes, dims):
+    if not any(survey.find_anchor(dtypes, dims, q_len) for q_len in (_TILE, 1)):  # 1 for a decode kernel
         return {}
     dtypes = [dtype for dtype in dtypes if survey.takes_change({"dtype": dtype})]
     dims = [dim for dim in dims if survey.takes_change({"dim": dim, "v_dim": dim})]

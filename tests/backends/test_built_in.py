@@ -99,3 +99,9 @@ def test_on_a_gpu(name):
     assert torch.cuda.is_available()
     for check in ("forward", "lse", "backward"):
         assert outcome(named(name, "cuda"), "dtype=bf16,batch=2,heads=2,dim=64,causal=top_left", check).status == "pass"
+
+
+def test_flex_without_a_compiler_is_unavailable_not_wrong(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(Unsupported, match="no-such-compiler was not found"):
+        registry.load_backend(BackendSpec.parse("flex"), torch.device("cpu"))

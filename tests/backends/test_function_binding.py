@@ -284,3 +284,12 @@ def test_transformers_functions(name):
     assert_statuses(
         backend, passes="backward kv_heads=1,scale=0.3;backward mask=rows,dtype=fp16;bias=b1qk", unsupported="lse "
     )
+
+
+def test_no_declaration_is_advised_when_memory_runs_out():
+    def starved(q, k, v):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with pytest.raises(UsageError, match="Memory ran out") as caught:
+        load(starved)
+    assert "Declare" not in str(caught.value)

@@ -60,6 +60,17 @@ def test_lost_precision_in_some_cases_is_a_warning_with_their_selector():
     assert not report(eager_where(lambda case: case.kv_len > 1)).warnings
 
 
+def test_large_scores_alone_are_no_warning():
+    cases = [case.replace(values=values) for case in CASES for values in ("normal", "normal3")]
+
+    def warnings(condition):
+        sigmas = {case: 40 if case.values == "normal3" and condition(case) else 2 for case in cases}
+        return report([result(case, measurements={"out": good(fused_sigmas=n)}) for case, n in sigmas.items()]).warnings
+
+    assert not warnings(lambda case: True) and not warnings(lambda case: case.kv_len > 1)
+    assert "group>1" in warnings(lambda case: case.group > 1)[0]
+
+
 def test_a_low_judged_share_is_a_warning():
     (warning,) = report(results(lambda case: case not in CASES[:12], "unsupported")).warnings
     assert "12 of 392 results (3%)" in warning

@@ -33,3 +33,14 @@ def test_declared_limits_count_too():
     extra = extra_cases(lambda case: dataclasses.replace(narrow, case=case), QUICK, learn=False)
     assert len(extra) > 50
     assert all(narrow.assume.matches(case) for case in extra)
+
+
+def test_a_kernel_for_one_query_meets_them_too():
+    def decode(q, k, v, call):
+        if q.shape[2] != 1:
+            raise Unsupported("one query")
+        return attention(q, k, v, call)
+
+    extra = extra_cases(lambda case: Trial(Simple(decode), case), QUICK, learn=True)
+    assert {case.q_len for case in extra} == {1}
+    assert {"negative", "repeated", "rising", "alternating"} <= {case.values for case in extra}

@@ -4,6 +4,7 @@ import re
 
 from attncheck.backends.function.first_call import Search
 from attncheck.backends.refusal import describe
+from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
 _MODULE_WRAPPER = """It reads module.{lacks}, which its stand-in lacks. Name a wrapper that sets it, as in:
@@ -21,6 +22,9 @@ def cannot_call(label: str, search: Search) -> str:
     for case, layout, error in search.errors:
         distinct.setdefault(describe(error), f"{layout}, {case}")
     shown = [f"  {error} (layout {where})" for error, where in list(distinct.items())[:3]]
+    found = [f"{label} could not be called in {len(search.errors)} tries:", *shown]
+    if search.errors and all(is_out_of_memory(error) for *_, error in search.errors):
+        return "\n".join([*found, "Memory ran out even on the smallest calls. Free some, or run with --workers 1."])
     hints = [
         'Declare what it takes, as in @attncheck.backend(layout="bshd", dtypes=["bf16"], dims=[96], '
         'assume="q_len==kv_len"), or wrap it in a function of q, k and v.'
@@ -34,4 +38,4 @@ def cannot_call(label: str, search: Search) -> str:
         hints.append(f"These keep their defaults unless given: {' '.join(f'--arg {name}=VALUE' for name in names)}")
     if search.bench.device.type == "cpu":
         hints.append("It was called with CPU tensors; if it needs a GPU, run with --device cuda.")
-    return "\n".join([f"{label} could not be called in {len(search.errors)} tries:", *shown, *hints])
+    return "\n".join([*found, *hints])
