@@ -105,7 +105,7 @@ def _patch_scalars(interpreter: Any) -> None:
         return convert(argument)
 
     def patch_tensor_index(tensor: Any, scope: Any) -> None:
-        # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
+        # Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from packaging.version import Version
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
@@ -18,6 +20,10 @@ def words(line):
     return re.sub(r"\d[\d,.e-]*", "0", line).split() if re.match(r"\s*(out|where)\b", line) else line.split()
 
 
+@pytest.mark.skipif(
+    Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"),
+    reason="the standalone script uses Triton's stock interpreter, which in 3.6 needs numpy<2.4",
+)
 def test_each_command_prints_what_the_page_shows(tmp_path):
     shutil.copytree(ROOT / "examples", examples := tmp_path / "examples")
     (tmp_path / "lengths.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])

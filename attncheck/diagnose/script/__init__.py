@@ -30,6 +30,8 @@ _MAX_CHARACTERS = 2**20  # of embedded inputs
 _MAX_PROBES = 8
 _MARGIN = 1.5  # random inputs differ in their last bits between machines, so the fault must show with room to spare
 
+_INTERPRET = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # on the CPU; there Triton 3.6 needs numpy<2.4\n\n'
+
 
 def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str = "") -> str | None:
     """Source that exits non-zero while the fault is there. `outcome` is None for a crash or a hang.
@@ -49,7 +51,7 @@ def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str
         f"# {check + ':':<8} {one_line(found, 300)}",
     ]
     interpreted = trial.backend.max_scores < math.inf and os.environ.get("TRITON_INTERPRET") == "1"
-    switch = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # Triton on the CPU\n\n' if interpreted else ""
+    switch = _INTERPRET if interpreted else ""
     # Python looks for a source encoding in the first two lines, so no text of a user's stands there.
     return "\n".join([header[0], "#", *header[1:]]) + f"\n\n{switch}import torch\n\n{body}\n"
 
