@@ -20,6 +20,7 @@ from attncheck.judge import intercept
 from attncheck.judge.arguments import Arguments, read_arguments, recognise
 from attncheck.judge.axes import Layouts
 from attncheck.judge.storing import FORMAT, MANIFEST, Header, Manifest, snapshot, write
+from attncheck.report.disk import write_atomically
 
 MAX_BYTES = 2 * 2**30
 _LONGEST_NAME = 120  # characters of a layer's name in a file name
@@ -96,9 +97,8 @@ class Recorder:
             complete = True
         finally:
             if self.calls:
-                final = manifest.with_suffix(".partial")
-                final.write_bytes(msgspec.json.encode(Manifest(FORMAT, complete, self.calls, dict(self.skipped))))
-                final.replace(manifest)
+                final = Manifest(FORMAT, complete, self.calls, dict(self.skipped))
+                write_atomically(manifest, msgspec.json.encode(final))
             else:
                 manifest.unlink()
 

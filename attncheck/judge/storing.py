@@ -5,7 +5,6 @@ sequence, head, dim). Its metadata entry "attncheck" is JSON: the `Header` below
 numbered in the order of the calls, with a `Manifest` in capture.json.
 """
 
-import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
 from attncheck.inputs.quantize import to_codes
 from attncheck.judge.arguments import DESCALES, Arguments
+from attncheck.report.disk import write_atomically
 
 FORMAT = 1
 MANIFEST = "capture.json"
@@ -63,16 +63,7 @@ def write(path: Path, arguments: Arguments, header: Header) -> None:
     """Writes the whole file or nothing. The tensors are snapshots."""
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     header.options = {name: x for name, x in arguments.items() if name not in tensors and x is not None}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(save(tensors, {HEADER: msgspec.json.encode(header).decode()}))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    write_atomically(path, save(tensors, {HEADER: msgspec.json.encode(header).decode()}))
 
 
 def save_call(

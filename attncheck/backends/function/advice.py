@@ -23,7 +23,7 @@ def cannot_call(label: str, search: Search) -> str:
         distinct.setdefault(describe(error), f"{layout}, {case}")
     shown = [f"  {error} (layout {where})" for error, where in list(distinct.items())[:3]]
     found = [f"{label} could not be called in {len(search.errors)} tries:", *shown]
-    if search.errors and all(is_out_of_memory(error) for *_, error in search.errors):
+    if all(is_out_of_memory(error) for *_, error in search.errors):
         return "\n".join([*found, "Memory ran out even on the smallest calls. Free some, or run with --workers 1."])
     hints = [
         'Declare what it takes, as in @attncheck.backend(layout="bshd", dtypes=["bf16"], dims=[96], '
