@@ -102,6 +102,8 @@ class _FlashInfer(Backend):
     refusals = (
         "Unsupported (group_size|head_dim)",
         "must mirror the KV layout",
+        "K/V strides differ|K and V must have same (page stride|stride_n)",
+        ": [qkv] must be contiguous",  # the decode function for one request
         "exceeds this GPU's",
         "kv_len must be greater than or equal",
         "Increase the workspace|Buffer overflow when allocating",
