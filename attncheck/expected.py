@@ -19,26 +19,23 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Expected:
     problem: Problem
+    common: bool = False  # the run has many problems of this dtype and head size
 
     def __post_init__(self) -> None:
         self._budgets: dict[Precision, noise.Budget] = {}
         self.answers: dict[Hashable, Any] = {}  # kept for `Rule.once`
 
     @cached_property
-    def _fused(self) -> "Reference | None":
-        if not fused_ref.covers(self.problem):
-            return None
-        from attncheck.fused_ref.reference import Reference
-
-        return Reference(self.problem)
+    def fused(self) -> "Reference | None":
+        return fused_ref.reference_for(self.problem, common=self.common)
 
     @cached_property
     def truth(self) -> Outputs:
-        return self._fused.truth if self._fused else ref.truth(self.problem)
+        return self.fused.truth if self.fused else ref.truth(self.problem)
 
     @cached_property
     def baseline(self) -> Outputs:
-        return self._fused.baseline() if self._fused else ref.baseline(self.problem)
+        return self.fused.baseline() if self.fused else ref.baseline(self.problem)
 
     @cached_property
     def live(self) -> Tensor:
@@ -46,23 +43,24 @@ class Expected:
         return ref.live_rows(self.problem)
 
     def budget(self, precision: Precision) -> noise.Budget:
+        if (known := self._budgets.get(precision)) is not None:
+            return known
         problem = self.problem
         # Extras that cannot matter here are dropped, so that more backends share one budget.
-        wide = problem.dtype == torch.float32
-        precision = precision.replace(
-            tf32=precision.tf32 and wide,
+        needed = precision.replace(
+            tf32=precision.tf32 and problem.dtype == torch.float32,
             fast_tanh=precision.fast_tanh and problem.softcap > 0,
             half_grads=precision.half_grads and problem.do is not None,
         )
-        if precision not in self._budgets:
-            fused = self._fused and self._fused.budget(precision)
-            self._budgets[precision] = fused or noise.budget(problem, precision, self.truth)
-        return self._budgets[precision]
+        if needed not in self._budgets:
+            fused = self.fused and self.fused.budget(needed)
+            self._budgets[needed] = fused or noise.budget(problem, needed, self.truth)
+        return self._budgets.setdefault(precision, self._budgets[needed])
 
     def bound(self, name: str, precision: Precision) -> Tensor:
         """σ of one tensor, and infinity wherever a wild row reaches it."""
         budget = self.budget(precision)
-        sigma, wild = budget.sigma.tensors()[name], budget.wild
+        sigma, wild = getattr(budget.sigma, name), budget.wild
         if not budget.any_wild:
             return sigma
         if name in ("out", "dq"):

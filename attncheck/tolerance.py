@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -11,7 +11,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from attncheck import fused_ref
 from attncheck.errors import UsageError, suggest
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
@@ -57,20 +56,19 @@ class Comparison:
     @cached_property
     def figures(self) -> dict[str, float]:
         """Everything that the default rule and the report need, reduced on the device and read in one go."""
-        return (fused_ref.enabled(self.got.device) and self._fused_figures()) or self._plain_figures()
+        return _figures_of([self])[0]
 
-    def _fused_figures(self) -> dict[str, float] | None:
-        from attncheck.fused_ref.figures import figures
-
+    def _fused_operands(self) -> tuple[Tensor, ...]:
         name, expected, precision = self.name, self.expected, self.precision
-        truth, rows = expected.truth.tensors()[name], expected.judged_rows(name)
-        return figures(
+        truth, rows = getattr(expected.truth, name), expected.judged_rows(name)
+        bound = expected.bound(name, precision)
+        return (
             self.got,
             truth if rows is None else truth.masked_fill(~rows, math.nan),
-            expected.baseline.tensors()[name],
-            expected.budget(precision).sigma.tensors()[name],
-            expected.bound(name, precision),
-            expected.bound(name, precision.replace(eager=False)),
+            getattr(expected.baseline, name),
+            getattr(expected.budget(precision).sigma, name),
+            bound,
+            expected.bound(name, precision.replace(eager=False)) if precision.eager else bound,
         )
 
     def _plain_figures(self) -> dict[str, float]:
@@ -110,6 +108,20 @@ class Comparison:
     def low_precision(self) -> bool:
         problem = self.expected.problem
         return problem.fp8 or problem.quantize is not None or self.precision.fp8
+
+
+def _figures_of(comparisons: Sequence[Comparison]) -> list[dict[str, float]]:
+    """Of comparisons with one `Expected`."""
+    fused = comparisons[0].expected.fused
+    found = fused.figures([c._fused_operands() for c in comparisons]) if fused else [None] * len(comparisons)
+    return [figures or c._plain_figures() for c, figures in zip(comparisons, found, strict=True)]
+
+
+def _read_together(comparisons: Sequence[Comparison]) -> None:
+    """The fused reference reads all their figures at once. The plain one takes them in turn, to save memory."""
+    if comparisons and comparisons[0].expected.fused:
+        for comparison, figures in zip(comparisons, _figures_of(comparisons), strict=True):
+            comparison.figures = figures
 
 
 Settings = Mapping[str, float]
@@ -223,7 +235,7 @@ class Rule:
             raise UsageError("the allclose rule needs both tolerances, as in allclose,atol=1e-2,rtol=1e-2")
         return rule
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         # The stock fp8 tolerances presume values near 1, so they spare elements that rounding alone can take past
         # them. Tolerances that a user sets hold as written.
@@ -235,11 +247,15 @@ class Rule:
     ) -> Verdict:
         """Judges the named tensors of `got`, by default all that it has. They are in the problem's shapes."""
         verdict, tensors, settings = Verdict(), got.tensors(), self.settings
-        for name in tensors if names is None else names:
-            if not tensors[name].numel():
+        names = list(tensors if names is None else names)
+        waiting = {
+            name: Comparison(name, tensors[name], expected, precision) for name in names if tensors[name].numel()
+        }
+        _read_together(list(waiting.values()))
+        for name in names:
+            if (comparison := waiting.pop(name, None)) is None:
                 verdict.measurements[name] = Measurement(ok=True)
                 continue
-            comparison = Comparison(name, tensors[name], expected, precision)
             if reason := _PRESETS[self.name][0](comparison, settings):
                 verdict.failures[name] = reason
             verdict.measurements[name] = _measurement(comparison, {**_FP8, **settings}, ok=not reason)

@@ -48,8 +48,8 @@ class Outcome:
 class Shared:
     """The problem and reference of one case. Trials of other backends, layouts and modes can use the same."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.device = case.logical, device
+    def __init__(self, case: Case, device: torch.device, *, common: bool = False) -> None:
+        self.case, self.device, self._common = case.logical, device, common
 
     @cached_property
     def problem(self) -> Problem:
@@ -57,12 +57,12 @@ class Shared:
 
     @cached_property
     def expected(self) -> Expected:
-        return Expected(self.problem)
+        return Expected(self.problem, self._common)
 
     @cached_property
     def expected_forward(self) -> Expected:
         """Without gradients, which are two thirds of the cost."""
-        return Expected(self.problem.replace(do=None))
+        return Expected(self.problem.replace(do=None), self._common)
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class Trial:
         # One number stands for the whole of a broadcast dO, so no part of it can be cleared.
         keep_do = problem.do is not None and self.case.do_layout != "broadcast"
         do = problem.do.masked_fill(dead[..., None], 0) if keep_do and problem.do is not None else None
-        return Expected(problem.replace(ignore_rows=dead, do=do))
+        return Expected(problem.replace(ignore_rows=dead, do=do), expected.common)
 
     def declined(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self.assume.matches(case):

@@ -1,6 +1,8 @@
-"""`Comparison.figures` in one launch and one read."""
+"""`Comparison.figures` in one launch for each tensor, and one read for them all."""
 
-import numpy as np
+import math
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +11,7 @@ from torch import Tensor
 from attncheck.fused_ref import tiles
 
 _TILE = 512
-_MAX_PROGRAMS = 1024  # enough to fill a GPU, and few enough for the host to finish the reduction
+_MAX_PROGRAMS = 512  # enough to fill a GPU, and few enough for the host to finish the reduction
 _MAXIMA = ("max_error", "baseline_max", "sigmas", "fused_sigmas", "largest_sigma")
 _SUMS = ("mean_error", "baseline_mean", "dot", "value_norm", "truth_norm", "sigma_sum")
 
@@ -20,9 +22,10 @@ def _ratio(error: tl.tensor, Bound: tl.tensor, at: tl.tensor, judged: tl.tensor)
     return tl.where(bound > 0, error / bound, 0.0)  # a NaN σ bounds nothing
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["index", "size"])
 def figures_kernel(
     Partial: tl.tensor,
+    index: tl.tensor,
     Got: tl.tensor,
     Truth: tl.tensor,
     Baseline: tl.tensor,
@@ -32,7 +35,7 @@ def figures_kernel(
     size: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Partial is (programs, 11): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
+    """Partial is (tensors, 11, programs): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
     zeros = tl.zeros([TILE], tl.float64)
     max_error, max_baseline, max_ratio, max_fused, max_sigma = zeros, zeros, zeros, zeros, zeros
     errors, baselines, dot, got_squares, truth_squares, sigmas = zeros, zeros, zeros, zeros, zeros, zeros
@@ -51,26 +54,32 @@ def figures_kernel(
         got_squares, truth_squares = got_squares + got * got, truth_squares + truth * truth
     maxima = (max_error, max_baseline, max_ratio, max_fused, max_sigma)
     sums = (errors, baselines, dot, got_squares, truth_squares, sigmas)
-    row = Partial + tl.program_id(0) * 11
-    for index in tl.static_range(5):
-        tl.store(row + index, tl.max(maxima[index], 0))
-    for index in tl.static_range(6):
-        tl.store(row + 5 + index, tl.sum(sums[index], 0))
+    column = Partial + index * 11 * tl.num_programs(0) + tl.program_id(0)
+    for row in tl.static_range(5):
+        tl.store(column + row * tl.num_programs(0), tl.max(maxima[row], 0))
+    for row in tl.static_range(6):
+        tl.store(column + (5 + row) * tl.num_programs(0), tl.sum(sums[row], 0))
 
 
-def figures(got: Tensor, truth: Tensor, baseline: Tensor, *budgets: Tensor) -> dict[str, float] | None:
-    """Over the elements whose truth is finite; `budgets` are σ, its bound, and the bound for `fused`.
+def figures(compared: Sequence[Sequence[Tensor]]) -> list[dict[str, float] | None]:
+    """For each (got, truth, baseline, σ, σ's bound, the bound for `fused`), over the elements whose truth is finite.
 
-    None if anything there is not finite. That is rare, and left to torch.
+    None for one where anything is not finite. That is rare, and left to torch.
     """
-    size = got.numel()
-    partial = truth.new_empty((min(-(-size // _TILE), _MAX_PROGRAMS), len(_MAXIMA) + len(_SUMS)), dtype=torch.float64)
-    tensors = (x.detach().contiguous() for x in (got, truth, baseline, *budgets))
-    tiles.launch(figures_kernel, (len(partial),), partial, *tensors, size, TILE=_TILE)
-    maxima, sums = np.split(partial.cpu().numpy(), [len(_MAXIMA)], 1)
-    if not np.isfinite(sums).all():
+    sizes = [tensors[0].numel() for tensors in compared]
+    programs = min(-(-max(sizes) // _TILE), _MAX_PROGRAMS)
+    partial = compared[0][1].new_empty((len(compared), len(_MAXIMA) + len(_SUMS), programs), dtype=torch.float64)
+    for index, (tensors, size) in enumerate(zip(compared, sizes, strict=True)):
+        tiles.launch(figures_kernel, (programs,), partial, index, *map(tiles.dense, tensors), size, TILE=_TILE)
+    on_host = partial.cpu().numpy()
+    maxima, sums = on_host[:, : len(_MAXIMA)].max(2).tolist(), on_host[:, len(_MAXIMA) :].sum(2).tolist()
+    return list(map(_named, maxima, sums, sizes))
+
+
+def _named(maxima: list[float], sums: list[float], size: int) -> dict[str, float] | None:
+    if not all(map(math.isfinite, sums)):
         return None
-    found = dict(zip((*_MAXIMA, *_SUMS), (*maxima.max(0).tolist(), *sums.sum(0).tolist()), strict=True))
+    found = dict(zip((*_MAXIMA, *_SUMS), maxima + sums, strict=True))
     del found["sigma_sum"]
     means = {name: found[name] / size for name in ("mean_error", "baseline_mean")}
     return found | means | {name: found[name] ** 0.5 for name in ("value_norm", "truth_norm")} | {"not_finite": 0}

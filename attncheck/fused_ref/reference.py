@@ -1,18 +1,32 @@
 """One problem's truth, baseline and budgets, from the fused kernels."""
 
-from functools import cached_property
+import dataclasses
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 
-from attncheck.fused_ref import baseline, budget, truth
+import torch
+
+from attncheck.fused_ref import baseline, budget, figures, tiles, truth
 from attncheck.fused_ref.tiles import Operands
 from attncheck.inputs import Outputs, Problem
 from attncheck.noise import Budget
-from attncheck.precision import Precision
+from attncheck.precision import FUSED, Precision
+
+_build_errors: dict[Hashable, str] = {}  # for each kind of problem that has been tried; "" if its kernels run
 
 
 class Reference:
-    """For a problem that `fused_ref.covers`."""
+    """For a problem that `fused_ref.covers`. Raises `ImportError` if Triton cannot build the kernels here."""
+
+    figures = staticmethod(figures.figures)
 
     def __init__(self, problem: Problem) -> None:
+        kind = problem.q.device, problem.dtype, problem.q.shape[-1], problem.do is None, problem.independent_rows
+        if kind not in _build_errors:
+            _build_errors[kind] = _build(problem) if problem.q.is_cuda else ""
+        if _build_errors[kind]:
+            raise ImportError(f"the fused reference cannot be built: {_build_errors[kind]}")
         self._operands = Operands.of(problem)
 
     @cached_property
@@ -27,3 +41,25 @@ class Reference:
         if precision.int8_scores or precision.half_splits or precision.fp8:
             return None
         return budget.budget(self._operands, precision, self.truth)
+
+
+def _build(problem: Problem) -> str:
+    """Compiles all of a problem's kernels side by side, and returns what went wrong.
+
+    Each is launched on one query and one key, from a thread of its own. They run out of order and on unwritten memory,
+    which is harmless: only the table decides what they address.
+    """
+    launches: list[partial[object]] = []
+    x = dataclasses.replace(
+        Operands.of(problem.part(slice(1), slice(1), slice(1))),
+        launch=lambda *args, **options: launches.append(partial(tiles.launch, *args, **options)),
+    )
+    exact, plain = truth.truth(x), baseline.baseline(x)
+    sigma = budget.budget(x, FUSED, exact).sigma.out
+    for got in (x.q, exact.out):  # a kernel's output, and a decoy
+        launches.append(partial(figures.figures, [(got, exact.out, plain.out, sigma, sigma, sigma)]))
+    torch.cuda.synchronize(x.q.device)  # the threads use another stream
+    with ThreadPoolExecutor(len(launches), "attncheck-compile") as pool:
+        errors = [future.exception() for future in [pool.submit(launch) for launch in launches]]
+    torch.cuda.synchronize(x.q.device)
+    return next((f"{type(error).__name__}: {error}" for error in errors if error), "")

@@ -4,7 +4,7 @@ Inputs and results are contiguous (B, S, H, D), and values of a whole row (B, H,
 queries or M keys of one head, and walks the tiles of the other sequence.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +24,20 @@ class Tiling(NamedTuple):
     queries: int  # N
     keys: int  # M
     warps: int
+    stages: int = 1
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """On the device of the first argument."""
+    with torch.cuda.device(args[0].get_device()) if args[0].is_cuda else nullcontext():
+        kernel[grid](*args, **options)
+
+
+def dense(x: Tensor) -> Tensor:
+    """Contiguous and aligned, since Triton would compile again for any other address."""
+    return (
+        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.detach().clone(memory_format=torch.contiguous_format)
+    )
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Operands:
     k: Tensor
     v: Tensor
     do: Tensor | None
+    launch: Callable[..., None]
 
     @classmethod
     def of(cls, problem: Problem) -> "Operands":
@@ -45,8 +60,8 @@ class Operands:
             for lens in problem.lengths
         ]
         table = torch.tensor(rows, dtype=torch.float64, device=problem.q.device)
-        q, k, v = (x.detach().contiguous() for x in (problem.q, problem.k, problem.v))
-        return cls(problem, table, q, k, v, None if problem.do is None else problem.do.detach().contiguous())
+        q, k, v = map(dense, (problem.q, problem.k, problem.v))
+        return cls(problem, table, q, k, v, None if problem.do is None else dense(problem.do), launch)
 
     def rows(self, dtype: torch.dtype) -> Tensor:
         """Room for one value of each query, (B, H, Sq)."""
@@ -63,14 +78,8 @@ class Operands:
     def _launch(self, kernel: Any, over: Tensor, tile: int, tiling: Tiling, args: tuple[Any, ...]) -> None:
         batch, length, heads, dim = over.shape
         inputs = (self.table, self.q, self.k, self.v)
-        sizes = {"D": dim, "N": tiling.queries, "M": tiling.keys}
-        launch(kernel, (-(-length // tile), heads, batch), *inputs, *args, **sizes, num_warps=tiling.warps)
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """On the device of the first argument. One stage: the tiles fill the shared memory without a pipeline."""
-    with torch.cuda.device(args[0].device) if args[0].is_cuda else nullcontext():
-        kernel[grid](*args, **options, num_stages=1)
+        options = {"D": dim, "N": tiling.queries, "M": tiling.keys, "num_warps": tiling.warps}
+        self.launch(kernel, (-(-length // tile), heads, batch), *inputs, *args, **options, num_stages=tiling.stages)
 
 
 class Head(NamedTuple):

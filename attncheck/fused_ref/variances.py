@@ -1,6 +1,6 @@
 """The terms of `noise.py` for one tile, under the same names. Each works on a matrix or on its transpose.
 
-Products of variances run in TF32, which has float32's range and makes σ at most 0.1% smaller.
+Products of variances run in bfloat16, which has float32's range. Rounding both factors moves σ by under 1%.
 """
 
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ def square(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b.to(tl.float32), input_precision="tf32")
+    return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
@@ -24,9 +24,17 @@ def matches_known(
 ) -> bool:
     """Whether the result is a fault that one of the entries lists."""
     info = backend_info or BackendInfo(result.backend, result.backend)
-    return any(
-        _accepts(fault, result) and _covers(fault, result) and _in_scope(fault, info, environment) for fault in faults
-    )
+    return any(_lists(fault, result) and _in_scope(fault, info, environment) for fault in faults)
+
+
+def matcher(faults: Iterable[KnownFault], info: BackendInfo, environment: Environment) -> Callable[[Result], bool]:
+    """`matches_known` for many results of one backend."""
+    in_scope = [fault for fault in faults if _in_scope(fault, info, environment)]
+    return lambda result: any(_lists(fault, result) for fault in in_scope)
+
+
+def _lists(fault: KnownFault, result: Result) -> bool:
+    return _accepts(fault, result) and _covers(fault, result)
 
 
 def _accepts(fault: KnownFault, result: Result) -> bool:

@@ -27,7 +27,7 @@ from attncheck.config import Work
 from attncheck.errors import Unsupported, UsageError
 from attncheck.inputs import build_problem
 from attncheck.precision import Precision
-from attncheck.report.known import matches_known
+from attncheck.report.known import matcher
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.run import top_up
 from attncheck.run.protocol import Finding, Job, Phase, Setup
@@ -50,7 +50,7 @@ class Executor:
         self.setup, self._send = setup, send
         self.tainted = False
         self._backends: dict[str, Backend] = {}
-        self._infos: dict[str, BackendInfo] = {}
+        self._is_known: dict[str, Callable[[Result], bool]] = {}  # by backend
         self._compiled: set[tuple[object, ...]] = set()
         self._diagnosis_seconds = setup.diagnosis_seconds
         self._crash_is_known = False  # in the check that is under way
@@ -94,7 +94,7 @@ class Executor:
             backend = self._backends[spec.name] = self._load(spec)
         except Unsupported as reason:
             return replace(info, unavailable=str(reason))
-        self._infos[spec.name] = replace(
+        info = replace(
             info,
             versions=backend.versions(),
             precision=backend.precision and str(Precision.parse(backend.precision)),
@@ -102,7 +102,8 @@ class Executor:
             notes=backend.notes(),
             source_hash=source_hash(spec),
         )
-        return self._infos[spec.name]
+        self._is_known[spec.name] = matcher(self.setup.known, info, self._environment)
+        return info
 
     def _load(self, spec: BackendSpec) -> Backend:
         device = self.device
@@ -148,7 +149,7 @@ class Executor:
 
     def run(self, jobs: list[Job]) -> None:
         """Sends one result for each job and check, in order. It stops early only if this process is tainted."""
-        shared = Shared(jobs[0].case, self.device)
+        shared = Shared(jobs[0].case, self.device, common=jobs[0].common)
         gradients = any(not _FORWARD_CHECKS.issuperset(job.checks) and self._has_backward(job) for job in jobs)
         for job in jobs:
             trial = self.trial(job.backend, job.case, shared, gradients=gradients)
@@ -168,7 +169,7 @@ class Executor:
     def check(self, trial: Trial, job: Job, check: str) -> Result:
         if job.rationed and (why := trial.backend.costly(job.case)) and not trial.declined(job.case):
             return job.result(check, "skipped", f"{why}, so it gets a smaller share of this suite")
-        self._crash_is_known = self._is_known(job.result(check, "crash", ""))
+        self._crash_is_known = self._is_known[job.backend](job.result(check, "crash", ""))
         started = time.perf_counter()
         try:
             outcome = run_check(trial, check)
@@ -189,15 +190,12 @@ class Executor:
             kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
             seconds=round(time.perf_counter() - started, 4),
         )
-        if result.status == "fail" and self._diagnosis_seconds > 0 and not self._is_known(result):
+        if result.status == "fail" and self._diagnosis_seconds > 0 and not self._is_known[job.backend](result):
             started = time.perf_counter()
             pictures = len(self._causes.get(job.backend, ())) < _MAX_PICTURED
             result = self._diagnosed(result, trial, outcome, pictures=pictures)
             self._diagnosis_seconds -= time.perf_counter() - started
         return result
-
-    def _is_known(self, result: Result) -> bool:
-        return matches_known(self.setup.known, result, self._infos[result.backend], self._environment)
 
     def _diagnosed(self, result: Result, trial: Trial, outcome: Outcome, *, pictures: bool) -> Result:
         """A verdict stands even if explaining it fails."""

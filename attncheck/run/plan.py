@@ -29,6 +29,8 @@ from attncheck.run.settings import Settings, read_literal
 
 Cases = Mapping[Case, Work]
 
+_COMMON_REFERENCES = 128  # of one kind; computing them takes about as long as loading kernels that do it faster
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -190,13 +192,19 @@ def why_absent(spec: BackendSpec) -> str:
     return ""
 
 
+def _kind(case: Case) -> tuple[object, ...]:
+    return case.dtype, case.dim, case.values
+
+
 def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list[Task]:
     """One task for each reference and worker, in the order that forces the fewest compilations."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
+    alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
     for spec in specs:
         worker = spec.entry.worker
         for case, work in cases.get(spec.name, {}).items():
-            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed))
+            common = alike[_kind(case)] >= _COMMON_REFERENCES
+            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed, common))
 
     def order(key: tuple[str, Case]) -> tuple[object, ...]:
         worker, case = key

@@ -28,6 +28,7 @@ class Job:
     case: Case
     checks: tuple[str, ...]
     rationed: bool = False
+    common: bool = False  # enough of the run is like it to repay compiling a reference
 
     def result(self, check: str, status: str, reason: str, **more: object) -> Result:
         return Result(self.backend, self.case.id, check, status, reason, **more)  # type: ignore[arg-type]

@@ -24,7 +24,7 @@ SHARED_BYTES = 227 * 1024
 
 def resources(kernel, grid, *args, **options):
     """Registers and spilled bytes of a thread, and bytes of shared memory."""
-    compiled = kernel.warmup(*args, grid=grid, **options, num_stages=1)
+    compiled = kernel.warmup(*args, grid=grid, **options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -52,4 +52,4 @@ if __name__ == "__main__":
     for dim in sys.argv[1:]:
         reference = Reference(build_problem(Case.parse(f"dtype=bf16,q_len=8,kv_len=8,dim={dim}")))
         baseline, sigma = reference.baseline().out, reference.budget(FUSED).sigma.out
-    figures.figures(baseline.to(torch.bfloat16), reference.truth.out, baseline, sigma, sigma, sigma)
+    figures.figures([(baseline.to(torch.bfloat16), reference.truth.out, baseline, sigma, sigma, sigma)])

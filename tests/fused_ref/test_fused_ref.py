@@ -37,7 +37,8 @@ ON_A_GPU = [
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setattr(fused_ref, "enabled", lambda device: True)
+    monkeypatch.setenv("ATTNCHECK_FUSED_REF", "1")
+    monkeypatch.setattr(fused_ref, "runs_on", lambda device: True)
     if not interpreter.active():
         return torch.device("cuda")
     interpreter.repair()
@@ -107,9 +108,9 @@ def test_nan_in_an_input_spreads_and_nan_past_a_length_does_not(device):
 @pytest.mark.parametrize("case", [CASES[2], CASES[4]])
 def test_figures_are_those_of_torch(case, precision, device):
     expected = Expected(build_problem(Case.parse(case), device).replace(do=None))
-    for name, baseline in expected.baseline.tensors().items():
-        comparison = Comparison(name, baseline * 1.01, expected, precision)
-        assert comparison._fused_figures() == pytest.approx(comparison._plain_figures(), rel=1e-9)
+    comparisons = [Comparison(name, x * 1.01, expected, precision) for name, x in expected.baseline.tensors().items()]
+    together = expected.fused.figures([comparison._fused_operands() for comparison in comparisons])
+    assert together == [pytest.approx(comparison._plain_figures(), rel=1e-9) for comparison in comparisons]
     broken = Comparison("out", torch.full_like(expected.baseline.out, math.nan), expected, precision)
     assert broken.figures["not_finite"] == expected.judged("out").sum()
 
