@@ -23,6 +23,7 @@ class Expected:
 
     def __post_init__(self) -> None:
         self._budgets: dict[Precision, noise.Budget] = {}
+        self.truth_sigmas: dict[tuple[str, Precision], float] = {}  # the largest |truth| / σ, as verdicts find it
         self.answers: dict[Hashable, Any] = {}  # kept for `Rule.once`
 
     @cached_property

@@ -28,6 +28,7 @@ class Precision:
     half_lse: bool = False  # the LSE is rounded to the output dtype
 
     @classmethod
+    @functools.cache
     def parse(cls, text: str) -> Precision:
         words = {word for word in re.split(r"[+,\s]+", text.lower()) if word}
         names = [field.name for field in dataclasses.fields(cls)]

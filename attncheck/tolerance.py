@@ -47,8 +47,12 @@ class Comparison:
         return (self.value - self.truth).abs_()
 
     def in_sigmas(self, precision: Precision) -> Tensor:
-        """Each element's error over its σ. NaN inputs make a NaN σ, which bounds nothing."""
-        return self.error / self.expected.bound(self.name, precision).nan_to_num(nan=math.inf, posinf=math.inf)
+        """Each element's error over its σ."""
+        return self.error / self._bound(precision)
+
+    def _bound(self, precision: Precision) -> Tensor:
+        """NaN inputs make a NaN σ, which bounds nothing."""
+        return self.expected.bound(self.name, precision).nan_to_num(nan=math.inf, posinf=math.inf)
 
     def sigma(self, precision: Precision) -> Tensor:
         return self.expected.budget(precision).sigma.tensors()[self.name].masked_fill(self._unjudged, 0)
@@ -75,7 +79,8 @@ class Comparison:
         baseline_error = (
             (self.expected.baseline.tensors()[self.name] - self.truth).masked_fill_(self._unjudged, 0).abs_()
         )
-        ratios = self.in_sigmas(self.precision)
+        bound = self._bound(self.precision)
+        ratios = self.error / bound
         fused = self.precision.replace(eager=False)
         figures = {
             "not_finite": (~self.value.isfinite()).sum(),
@@ -86,6 +91,7 @@ class Comparison:
             "sigmas": ratios.max(),
             "fused_sigmas": (self.in_sigmas(fused) if self.precision.eager else ratios).max(),
             "largest_sigma": self.sigma(self.precision).max(),
+            "truth_sigmas": (self.truth / bound).abs_().max(),
             "dot": (self.value * self.truth).sum(),
             "value_norm": self.value.norm(),
             "truth_norm": self.truth.norm(),
@@ -259,10 +265,17 @@ class Rule:
             if reason := _PRESETS[self.name][0](comparison, settings):
                 verdict.failures[name] = reason
             verdict.measurements[name] = _measurement(comparison, {**_FP8, **settings}, ok=not reason)
+            expected.truth_sigmas[name, precision] = comparison.figures["truth_sigmas"]
         return verdict
 
     def passes(self, name: str, got: Tensor, expected: Expected, precision: Precision = EAGER) -> bool:
         return not got.numel() or not _PRESETS[self.name][0](Comparison(name, got, expected, precision), self.settings)
+
+    def passes_zeros(self, name: str, expected: Expected, precision: Precision) -> bool:
+        """An earlier verdict on the same tensor usually shows that zeros are beyond the default rule."""
+        if self.name == "default" and expected.truth_sigmas.get((name, precision), 0) > self.settings["sigmas"]:
+            return False
+        return self.passes(name, torch.zeros_like(getattr(expected.truth, name)), expected, precision)
 
     def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
         """`question(self, expected, *args)`, for one that no backend bears on: all that share a reference share it."""

@@ -60,19 +60,43 @@ def eager(case, q, k, v, do):
     return (out,) if do is None else (out, *torch.autograd.grad(out, leaves, do))
 
 
+def random_qkv(case):
+    sizes = [(case.q_len, case.heads), (case.kv_len, case.kv_heads), (case.kv_len, case.kv_heads)]
+    return [torch.randn(case.batch, *size, case.dim, dtype=DTYPES[case.dtype], device=DEVICE) for size in sizes]
+
+
+def call_of(case, qkv, do):
+    """A training call if there is a dO."""
+    leaves = [x.detach().requires_grad_(do is not None) for x in qkv]
+    return Call(case, *leaves, [(case.q_len, case.kv_len)] * case.batch, do, causal=case.causal, window=case.window)
+
+
 def usual_test(backend, case, gradients):
     """Whether the backend stays within twice the baseline's error."""
-    sizes = [(case.q_len, case.heads), (case.kv_len, case.kv_heads), (case.kv_len, case.kv_heads)]
-    q, k, v = (torch.randn(case.batch, *size, case.dim, dtype=DTYPES[case.dtype], device=DEVICE) for size in sizes)
+    q, k, v = random_qkv(case)
     do = torch.randn_like(q) if gradients else None
-    leaves = [x.detach().requires_grad_(gradients) for x in (q, k, v)]
-    call = Call(case, *leaves, [(case.q_len, case.kv_len)] * case.batch, do, causal=case.causal, window=case.window)
+    call = call_of(case, (q, k, v), do)
     outputs = backend.forward(call)
     outputs = backend.backward(call, outputs) if gradients else outputs
     reference = eager(case, q.float(), k.float(), v.float(), do.float() if gradients else None)
     compared = zip((outputs.out, outputs.dq, outputs.dk, outputs.dv), reference, eager(case, q, k, v, do), strict=False)
     errors = [[(x - truth).abs().max().item() for x in (got, baseline)] for got, truth, baseline in compared]
     return all(error <= 2 * allowed + 3e-5 for error, allowed in errors)
+
+
+def calls_alone(backend, case, gradients):
+    """Seconds for the calls that `forward` and `backward` make, with nothing drawn, copied or judged."""
+    qkv = random_qkv(case)
+    calls = [call_of(case, qkv, do) for do in (None, torch.randn_like(qkv[0]))[: 1 + gradients]]
+    wait = torch.get_device_module(DEVICE).synchronize
+    wait()
+    start = time.perf_counter()
+    for call in calls:
+        outputs = backend.forward(call)
+        if call.do is not None:
+            backend.backward(call, outputs)
+        wait()
+    return time.perf_counter() - start
 
 
 def plan_of(names, select=""):
@@ -89,11 +113,11 @@ def peer_passes(names, select):
     plan = plan_of(names, select)
     backends = [load_backend(spec, DEVICE) for spec in plan.specs]
 
-    def one_pass():
-        tests = [(backend, case, "backward" in work.checks) for backend in backends for case, work in plan.core.items()]
-        return len([usual_test(*test) for test in tests if not test[0].unsupported(test[1], gradients=test[2])])
-
-    return timed(one_pass), timed(one_pass)
+    tests = [(backend, case, "backward" in work.checks) for backend in backends for case, work in plan.core.items()]
+    tests = [test for test in tests if not test[0].unsupported(test[1], gradients=test[2])]
+    passes = [timed(lambda: len([usual_test(*test) for test in tests])) for _ in range(2)]
+    print(f"    the backends' calls alone take {sum(calls_alone(*test) for test in tests):.1f} s", flush=True)
+    return passes
 
 
 def our_passes(names, select):
@@ -134,11 +158,11 @@ def speed(names, select):
         print(f"  attncheck / peer: {rates[1] / rates[0]:.2f}x", flush=True)
 
 
-def judged_here(name, case, checks):
+def judged_here(name, case, checks, common=False):
     """The statuses of one case, judged in this process so that its memory can be read."""
-    plan, messages = plan_of([name]), []
-    Executor(setup_of(plan, plan.specs), messages.append).run([Job(name, case, checks)])
-    return [message.status for message in messages if hasattr(message, "status")]
+    plan, results = plan_of([name]), []
+    Executor(setup_of(plan, plan.specs), results.append).run([Job(name, case, checks, common=common)])
+    return [result.status for result in results]
 
 
 def peak_gib(function, *args):
@@ -150,9 +174,9 @@ def memory(name):
     short, long = (Case.parse(MEMORY_CASE.format(length)) for length in (MEMORY_LENGTH, 10 * MEMORY_LENGTH))
     _, peer = peak_gib(usual_test, load_backend(plan_of([name]).specs[0], DEVICE), short, True)
     print(f"peer at {short.q_len:,}: {peer:.2f} GiB")
-    for case in (short, long):
-        statuses, ours = peak_gib(judged_here, name, case, BOTH)
-        print(f"attncheck at {case.q_len:,}: {ours:.2f} GiB, {ours / peer:.2f}x that; {statuses}", flush=True)
+    for label, case, common in (("alone", short, False), ("in its suite", short, True), ("alone", long, False)):
+        (statuses, seconds), ours = peak_gib(timed, judged_here, name, case, BOTH, common)
+        print(f"attncheck at {case.q_len:,}, {label}: {ours:.2f} GiB, {ours / peer:.2f}x; {seconds:.1f} s, {statuses}")
 
 
 def long_cases(name):

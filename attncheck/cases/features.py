@@ -1,5 +1,6 @@
 """Features: the optional parts of attention that a case uses. Backends declare support, and reports count, by these."""
 
+import functools
 from collections.abc import Callable
 
 from attncheck.cases.case import Case
@@ -40,5 +41,6 @@ FEATURES: dict[str, Callable[[Case], bool]] = {
 }
 
 
-def features_of(case: Case) -> list[str]:
-    return [name for name, uses in FEATURES.items() if uses(case)]
+@functools.lru_cache(maxsize=64)  # each check of a case asks
+def features_of(case: Case) -> tuple[str, ...]:
+    return tuple(name for name, uses in FEATURES.items() if uses(case))

@@ -73,7 +73,7 @@ def require_evidence(expected: Expected, rule: Rule, precision: Precision) -> No
 
 def _zero_gradients_pass(rule: Rule, expected: Expected, precision: Precision, names: tuple[str, ...]) -> bool:
     truth = expected.truth.tensors()
-    passes = all(rule.passes(name, torch.zeros_like(truth[name]), expected, precision) for name in names)
+    passes = all(rule.passes_zeros(name, expected, precision) for name in names)
     return passes and any(truth[name].any() for name in names)
 
 
@@ -81,13 +81,17 @@ def _passing_decoy(rule: Rule, expected: Expected, precision: Precision) -> str:
     problem, truth = expected.problem, expected.truth.out
     if not truth.numel() or not problem.k.numel():
         return ""
-    for name, decoy in (("an all-zero output", torch.zeros_like(truth)), ("the mean of V", _mean_of_v(expected))):
-        if rule.passes("out", decoy, expected, precision):
-            # A decoy that is no further from the truth than the output dtype can tell is the true answer.
-            distance = (decoy - truth).masked_fill(~expected.judged("out"), 0).abs().max()
-            if distance > torch.finfo(problem.out_dtype).eps * problem.v.abs().max():
-                return name
-    return ""
+    if rule.passes_zeros("out", expected, precision) and _is_wrong(torch.zeros_like(truth), expected):
+        return "an all-zero output"
+    mean = _mean_of_v(expected)
+    return "the mean of V" if rule.passes("out", mean, expected, precision) and _is_wrong(mean, expected) else ""
+
+
+def _is_wrong(decoy: Tensor, expected: Expected) -> bool:
+    """A decoy that is no further from the truth than the output dtype can tell is the true answer."""
+    problem = expected.problem
+    distance = (decoy - expected.truth.out).masked_fill(~expected.judged("out"), 0).abs().max()
+    return bool(distance > torch.finfo(problem.out_dtype).eps * problem.v.abs().max())
 
 
 def _mean_of_v(expected: Expected) -> Tensor:

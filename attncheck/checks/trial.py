@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attncheck import fused_ref
 from attncheck.backends.base import Backend
 from attncheck.cases import Case, Selector
 from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
@@ -53,7 +54,7 @@ class Shared:
 
     @cached_property
     def problem(self) -> Problem:
-        return build_problem(self.case, self.device)
+        return build_problem(self.case, self.device, fused_ref.source_for(self.device, common=self._common))
 
     @cached_property
     def expected(self) -> Expected:
@@ -127,7 +128,7 @@ class Trial:
         try:
             yield
             if self.backend.device.type == "cuda":
-                torch.cuda.synchronize()
+                torch.cuda.synchronize(self.backend.device)
         except (CannotJudge, Malformed):
             raise
         except (Exception, SystemExit) as error:

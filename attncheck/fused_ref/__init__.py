@@ -4,6 +4,7 @@ It shares no code with `attncheck.kernels`, which it judges. Importing this modu
 """
 
 import functools
+import importlib.util
 import math
 import os
 from typing import TYPE_CHECKING
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from attncheck.inputs import Problem
+from attncheck.inputs.random import Draw
 
 if TYPE_CHECKING:
     from attncheck.fused_ref.reference import Reference
 
+_SWITCH = "ATTNCHECK_FUSED_REF"  # 0: never; 1: whenever the kernels cover the problem
 _DIMS = (16, 32, 64, 128, 256)
 _MAX_GRID = 65_535  # CUDA's limit for sequences and for heads
 _MAX_LENGTH = 2**30  # the sum of two positions fits in 32 bits
@@ -23,22 +26,28 @@ _TUNED_FOR = (9, 0)  # Hopper. Most other GPUs lack its shared memory or its flo
 
 
 def reference_for(problem: Problem, *, common: bool) -> "Reference | None":
-    """None where the plain reference is to be used. Only a large or a `common` kind of problem repays compiling.
-
-    ATTNCHECK_FUSED_REF=0 is never, and 1 is whenever the kernels cover the problem.
-    """
-    setting = os.environ.get("ATTNCHECK_FUSED_REF")
-    repays = (common or math.prod(problem.shape) >= _LARGE_SCORES) and _is_tuned_for(problem.q.device)
-    if setting == "0" or not (setting == "1" or repays) or not (runs_on(problem.q.device) and covers(problem)):
+    """None where the plain reference is to be used. Only a large or a `common` kind of problem repays compiling."""
+    if not (_wanted(problem.q.device, repays=common or math.prod(problem.shape) >= _LARGE_SCORES) and covers(problem)):
         return None
-    try:
-        from attncheck.fused_ref.reference import Reference
+    from attncheck.fused_ref.reference import Reference, build_error
 
-        return Reference(problem)
-    except ImportError:  # no Triton, or one that cannot build the kernels here
-        if setting == "1":
-            raise
-        return None
+    if (error := build_error(problem)) and os.environ.get(_SWITCH) == "1":
+        raise RuntimeError(f"the fused reference cannot be built: {error}")
+    return None if error else Reference(problem)
+
+
+def source_for(device: torch.device, *, common: bool) -> type[Draw]:
+    """The quicker of two sources of the same inputs."""
+    if not _wanted(device, repays=common):
+        return Draw
+    from attncheck.fused_ref import draws
+
+    return draws.FusedDraw if draws.builds_on(device) else Draw
+
+
+def _wanted(device: torch.device, *, repays: bool) -> bool:
+    setting = os.environ.get(_SWITCH)
+    return (setting == "1" or (setting != "0" and repays and _is_tuned_for(device))) and runs_on(device)
 
 
 def runs_on(device: torch.device) -> bool:
@@ -47,7 +56,10 @@ def runs_on(device: torch.device) -> bool:
 
 @functools.cache
 def _is_tuned_for(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == _TUNED_FOR
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return (
+        nvidia and torch.cuda.get_device_capability(device) == _TUNED_FOR and bool(importlib.util.find_spec("triton"))
+    )
 
 
 def covers(problem: Problem) -> bool:

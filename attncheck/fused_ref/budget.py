@@ -15,10 +15,10 @@ from attncheck.fused_ref.variances import DOT32, Roundings, Row, product, square
 from attncheck.inputs import Outputs
 from attncheck.precision import Precision
 
-_FORWARD = {64: Tiling(64, 32, 4), 128: Tiling(64, 32, 8), 256: Tiling(32, 32, 8)}
-_DQ = {64: Tiling(32, 32, 8), 128: Tiling(32, 32, 8), 256: Tiling(16, 32, 8)}
-_DK = {64: Tiling(32, 32, 4), 128: Tiling(32, 32, 8), 256: Tiling(32, 16, 8)}
-_DV = {64: Tiling(32, 64, 4), 128: Tiling(32, 32, 8), 256: Tiling(32, 16, 8)}
+_FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 64, 8)}
+_DQ = {64: Tiling(64, 32, 4), 128: Tiling(32, 32, 4), 256: Tiling(16, 32, 8)}
+_DK = {64: Tiling(64, 32, 4), 128: Tiling(64, 16, 4), 256: Tiling(32, 16, 8)}
+_DV = {64: Tiling(32, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 16, 8)}
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def dq_kernel(
         var_delta += variances.over_twins(TwinCount, h, key, through_p)
         independent += product(var_ds, variances.key_squares(TwinK, h, key, k))
         same_signed += product(variances.signed_root(var_ds, ds), k)
-        mean_key += product(p, k)
+        mean_key += tl.dot(p, k.to(tl.float32), input_precision="tf32")  # it cancels too far for bfloat16
     var_dq = square(h.scale) * (variances.larger(independent, same_signed) + var_delta[:, None] * square(mean_key))
     var_dq += variances.stored(u, tiles.load_queries(DQ, h, query, D))
     tiles.store_rows(Delta, h, query, delta)
@@ -235,7 +235,7 @@ def _twins(x: Operands, precision: Precision) -> list[Tensor | None]:
         return [None] * 5
     keys, queries = noise.twins_of(x.problem, precision, *ref.operands(x.problem, torch.float64))
     found = (keys.count, keys.first, keys.second, queries.first, queries.second)
-    return [None if each is None else each.transpose(1, 2).contiguous() for each in found]
+    return [None if each is None else tiles.dense(each.transpose(1, 2)) for each in found]
 
 
 def budget(x: Operands, precision: Precision, truth: Outputs) -> noise.Budget:

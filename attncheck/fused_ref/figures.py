@@ -12,7 +12,7 @@ from attncheck.fused_ref import tiles
 
 _TILE = 512
 _MAX_PROGRAMS = 512  # enough to fill a GPU, and few enough for the host to finish the reduction
-_MAXIMA = ("max_error", "baseline_max", "sigmas", "fused_sigmas", "largest_sigma")
+_MAXIMA = ("max_error", "baseline_max", "sigmas", "fused_sigmas", "largest_sigma", "truth_sigmas")
 _SUMS = ("mean_error", "baseline_mean", "dot", "value_norm", "truth_norm", "sigma_sum")
 
 
@@ -32,12 +32,12 @@ def figures_kernel(
     Sigma: tl.tensor,
     Bound: tl.tensor,
     FusedBound: tl.tensor,
-    size: tl.tensor,
+    size: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    """Partial is (tensors, 11, programs): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
+    """Partial is (tensors, 12, programs): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
     zeros = tl.zeros([TILE], tl.float64)
-    max_error, max_baseline, max_ratio, max_fused, max_sigma = zeros, zeros, zeros, zeros, zeros
+    max_error, max_baseline, max_ratio, max_fused, max_sigma, max_truth = zeros, zeros, zeros, zeros, zeros, zeros
     errors, baselines, dot, got_squares, truth_squares, sigmas = zeros, zeros, zeros, zeros, zeros, zeros
     for tile in range(tl.program_id(0), tl.cdiv(size, TILE), tl.num_programs(0)):
         at = tl.arange(0, TILE).to(tl.int64) + tl.cast(tile, tl.int64) * TILE
@@ -49,16 +49,17 @@ def figures_kernel(
         max_error, max_baseline = tl.maximum(max_error, error), tl.maximum(max_baseline, baseline)
         max_ratio = tl.maximum(max_ratio, _ratio(error, Bound, at, judged))
         max_fused = tl.maximum(max_fused, _ratio(error, FusedBound, at, judged))
+        max_truth = tl.maximum(max_truth, _ratio(tl.abs(truth), Bound, at, judged))
         max_sigma, sigmas = tl.maximum(max_sigma, sigma), sigmas + sigma
         errors, baselines, dot = errors + error, baselines + baseline, dot + got * truth
         got_squares, truth_squares = got_squares + got * got, truth_squares + truth * truth
-    maxima = (max_error, max_baseline, max_ratio, max_fused, max_sigma)
+    maxima = (max_error, max_baseline, max_ratio, max_fused, max_sigma, max_truth)
     sums = (errors, baselines, dot, got_squares, truth_squares, sigmas)
-    column = Partial + index * 11 * tl.num_programs(0) + tl.program_id(0)
-    for row in tl.static_range(5):
+    column = Partial + index * 12 * tl.num_programs(0) + tl.program_id(0)
+    for row in tl.static_range(6):
         tl.store(column + row * tl.num_programs(0), tl.max(maxima[row], 0))
     for row in tl.static_range(6):
-        tl.store(column + (5 + row) * tl.num_programs(0), tl.sum(sums[row], 0))
+        tl.store(column + (6 + row) * tl.num_programs(0), tl.sum(sums[row], 0))
 
 
 def figures(compared: Sequence[Sequence[Tensor]]) -> list[dict[str, float] | None]:
@@ -70,7 +71,7 @@ def figures(compared: Sequence[Sequence[Tensor]]) -> list[dict[str, float] | Non
     programs = min(-(-max(sizes) // _TILE), _MAX_PROGRAMS)
     partial = compared[0][1].new_empty((len(compared), len(_MAXIMA) + len(_SUMS), programs), dtype=torch.float64)
     for index, (tensors, size) in enumerate(zip(compared, sizes, strict=True)):
-        tiles.launch(figures_kernel, (programs,), partial, index, *map(tiles.dense, tensors), size, TILE=_TILE)
+        tiles.launch(figures_kernel, (programs,), partial, index, *map(tiles.dense, tensors), size, sizes=(_TILE,))
     on_host = partial.cpu().numpy()
     maxima, sums = on_host[:, : len(_MAXIMA)].max(2).tolist(), on_host[:, len(_MAXIMA) :].sum(2).tolist()
     return list(map(_named, maxima, sums, sizes))

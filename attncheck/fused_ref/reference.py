@@ -1,7 +1,7 @@
 """One problem's truth, baseline and budgets, from the fused kernels."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 
@@ -13,20 +13,15 @@ from attncheck.inputs import Outputs, Problem
 from attncheck.noise import Budget
 from attncheck.precision import FUSED, Precision
 
-_build_errors: dict[Hashable, str] = {}  # for each kind of problem that has been tried; "" if its kernels run
+_build_errors: dict[Hashable, str] = {}
 
 
 class Reference:
-    """For a problem that `fused_ref.covers`. Raises `ImportError` if Triton cannot build the kernels here."""
+    """For a problem that `fused_ref.covers`."""
 
     figures = staticmethod(figures.figures)
 
     def __init__(self, problem: Problem) -> None:
-        kind = problem.q.device, problem.dtype, problem.q.shape[-1], problem.do is None, problem.independent_rows
-        if kind not in _build_errors:
-            _build_errors[kind] = _build(problem) if problem.q.is_cuda else ""
-        if _build_errors[kind]:
-            raise ImportError(f"the fused reference cannot be built: {_build_errors[kind]}")
         self._operands = Operands.of(problem)
 
     @cached_property
@@ -43,13 +38,21 @@ class Reference:
         return budget.budget(self._operands, precision, self.truth)
 
 
+def build_error(problem: Problem) -> str:
+    """Why Triton cannot build this kind of problem's kernels here, or ""."""
+    kind = problem.q.device, problem.dtype, problem.q.shape[-1], problem.do is None, problem.independent_rows
+    if kind not in _build_errors:
+        _build_errors[kind] = _build(problem) if problem.q.is_cuda else ""
+    return _build_errors[kind]
+
+
 def _build(problem: Problem) -> str:
     """Compiles all of a problem's kernels side by side, and returns what went wrong.
 
     Each is launched on one query and one key, from a thread of its own. They run out of order and on unwritten memory,
     which is harmless: only the table decides what they address.
     """
-    launches: list[partial[object]] = []
+    launches: list[Callable[[], object]] = []
     x = dataclasses.replace(
         Operands.of(problem.part(slice(1), slice(1), slice(1))),
         launch=lambda *args, **options: launches.append(partial(tiles.launch, *args, **options)),

@@ -4,8 +4,7 @@ Inputs and results are contiguous (B, S, H, D), and values of a whole row (B, H,
 queries or M keys of one head, and walks the tiles of the other sequence.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,10 +26,27 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """On the device of the first argument."""
-    with torch.cuda.device(args[0].get_device()) if args[0].is_cuda else nullcontext():
-        kernel[grid](*args, **options)
+_compiled: dict[Hashable, Any] = {}
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, sizes: tuple[int, ...], warps: int = 4, stages: int = 1
+) -> None:
+    """On the device of the first argument. `sizes` are the constants that end the kernel's parameters.
+
+    Triton takes longer to choose a kernel's variant than to launch it, so the choice is kept. That holds because every
+    tensor is `dense` or fresh, and no integer argument is specialised.
+    """
+    device = args[0].get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, *args, sizes=sizes, warps=warps, stages=stages)
+    variant = id(kernel), device, sizes, warps, stages, *[getattr(arg, "dtype", None) for arg in args]
+    if (compiled := _compiled.get(variant)) is None:  # and always under the interpreter
+        _compiled[variant] = kernel[grid](*args, *sizes, num_warps=warps, num_stages=stages)
+    else:
+        compiled[(*grid, 1, 1)](*args, *sizes)
+    return None
 
 
 def dense(x: Tensor) -> Tensor:
@@ -78,8 +94,8 @@ class Operands:
     def _launch(self, kernel: Any, over: Tensor, tile: int, tiling: Tiling, args: tuple[Any, ...]) -> None:
         batch, length, heads, dim = over.shape
         inputs = (self.table, self.q, self.k, self.v)
-        options = {"D": dim, "N": tiling.queries, "M": tiling.keys, "num_warps": tiling.warps}
-        self.launch(kernel, (-(-length // tile), heads, batch), *inputs, *args, **options, num_stages=tiling.stages)
+        grid, sizes = (-(-length // tile), heads, batch), (dim, tiling.queries, tiling.keys)
+        self.launch(kernel, grid, *inputs, *args, sizes=sizes, warps=tiling.warps, stages=tiling.stages)
 
 
 class Head(NamedTuple):

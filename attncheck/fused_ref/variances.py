@@ -1,6 +1,6 @@
 """The terms of `noise.py` for one tile, under the same names. Each works on a matrix or on its transpose.
 
-Products of variances run in bfloat16, which has float32's range. Rounding both factors moves σ by under 1%.
+Products of variances run in bfloat16, which has float32's range. That moves σ by under 1%.
 """
 
 from typing import Any, NamedTuple

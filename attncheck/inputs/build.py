@@ -15,8 +15,8 @@ from attncheck.inputs.random import Draw
 from attncheck.inputs.values import Values, draw_values, rows_are_independent
 
 
-def build_problem(case: Case, device: torch.device | str = "cpu") -> Problem:
-    draw = Draw(case.seed, torch.device(device))
+def build_problem(case: Case, device: torch.device | str = "cpu", source: type[Draw] = Draw) -> Problem:
+    draw = source(case.seed, torch.device(device))
     dtype = DTYPES[case.dtype]
     out_dtype = torch.bfloat16 if case.fp8 else dtype
     values = draw_values(case, draw)

@@ -37,11 +37,15 @@ class Allocator:
         """x in the given order, as the leading corner of a tensor of shape `room` that starts `offset` elements in."""
         room = room or x.shape
         guard = _GUARD if self.guarded else 0
+        strides = _strides(room, _ORDERS[order or self.order])
+        if room == x.shape and not (offset or guard) and x.stride() == tuple(strides):  # the usual case, in one step
+            self.buffers.append(x.clone())
+            return self.buffers[-1]
         buffer = torch.empty(math.prod(room) + offset + 2 * guard, dtype=x.dtype, device=x.device)
         if buffer.numel() > x.numel():
             buffer.fill_(self.filler if x.is_floating_point() else 1)
         self.buffers.append(buffer)
-        return buffer.as_strided(x.shape, _strides(room, _ORDERS[order or self.order]), guard + offset).copy_(x)
+        return buffer.as_strided(x.shape, strides, guard + offset).copy_(x)
 
     def qkv(self, layout: str, q: Tensor, k: Tensor, v: Tensor, *, native: Sequence[str]) -> list[Tensor]:
         """q, k and v under a case's `layout`. `native` is the order of each when the layout does not say."""

@@ -18,8 +18,8 @@ from attncheck.cases.rng import stable_hash
 LEVELS = 2**16  # distinct values of a draw
 _NORMAL_GRID = 2.0**20  # quantiles are rounded to this grid, so the last bit of a maths library cannot show
 # SplitMix64's increment, and its rounds as (shift, multiplier).
-_INCREMENT = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _LEVELS_PER_WORD = 4
 _JOINED_WORDS = 2**20  # the most that several tensors are drawn in together; more would only raise the peak of memory
 
@@ -40,7 +40,7 @@ def _parted(joined: Tensor, shapes: Shapes) -> dict[str, Tensor]:
 
 
 @functools.cache
-def _normal_quantiles(device: torch.device) -> Tensor:
+def normal_quantiles(device: torch.device) -> Tensor:
     centres = (torch.arange(LEVELS, dtype=torch.float64, device="cpu") + 0.5) / LEVELS
     return ((torch.special.ndtri(centres) * _NORMAL_GRID).round() / _NORMAL_GRID).float().to(device)
 
@@ -52,15 +52,19 @@ class Draw:
     seed: int
     device: torch.device
 
+    def key(self, name: str, shape: Sequence[int]) -> int:
+        """The generator's first state for a tensor, as an int64."""
+        return _signed(stable_hash(self.seed, name, *shape))
+
     def _joined_levels(self, shapes: Shapes) -> Tensor:
         """Flat: the levels of each tensor in turn, padded to whole words."""
         sizes = [_words(shape) for shape in shapes.values()]
-        words = torch.arange(sum(sizes), dtype=torch.int64, device=self.device).mul_(_signed(_INCREMENT))
+        words = torch.arange(sum(sizes), dtype=torch.int64, device=self.device).mul_(_signed(INCREMENT))
         first = 0
         for (name, shape), own in zip(shapes.items(), words.split(sizes), strict=True):
-            own.add_(_signed(stable_hash(self.seed, name, *shape) - first * _INCREMENT))  # each counts from 0
+            own.add_(_signed(self.key(name, shape) - first * INCREMENT))  # each counts from 0
             first += len(own)
-        for shift, multiplier in _ROUNDS:
+        for shift, multiplier in ROUNDS:
             unsigned_shift = (words >> shift).bitwise_and_((1 << 64 - shift) - 1)
             words.bitwise_xor_(unsigned_shift).mul_(_signed(multiplier))
         return words.view(torch.int16).int().bitwise_and_(LEVELS - 1)
@@ -85,4 +89,4 @@ class Draw:
         """`normal` of each. Small ones are drawn together, since on a GPU their cost is that of the launches."""
         if len(shapes) > 1 and sum(map(_words, shapes.values())) > _JOINED_WORDS:
             return {name: self.normal(name, *shape) for name, shape in shapes.items()}
-        return _parted(_normal_quantiles(self.device).index_select(0, self._joined_levels(shapes)), shapes)
+        return _parted(normal_quantiles(self.device).index_select(0, self._joined_levels(shapes)), shapes)

@@ -44,7 +44,7 @@ class Bench:
     def run(self, backend: str, cases: Cases) -> list[Result]:
         results: list[Result] = []
         for task in make_tasks({backend: cases}, self.plan.specs):
-            with self._room_for(task.jobs[0].case):
+            with self._room_for(max((job.case for job in task.jobs), key=lambda case: case.scores)):
                 self.crew.stations[0].run(task, results.append)
         return results
 

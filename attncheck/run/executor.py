@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -30,7 +31,8 @@ from attncheck.precision import Precision
 from attncheck.report.known import matcher
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.run import top_up
-from attncheck.run.protocol import Finding, Job, Phase, Setup
+from attncheck.run.phase import Phase
+from attncheck.run.protocol import Finding, Job, Setup
 from attncheck.tolerance import Rule
 
 _IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
@@ -46,8 +48,13 @@ class DeviceLost(Exception):
 
 
 class Executor:
-    def __init__(self, setup: Setup, send: Callable[[object], None] = lambda message: None) -> None:
-        self.setup, self._send = setup, send
+    def __init__(
+        self,
+        setup: Setup,
+        send: Callable[[Result], None] = lambda result: None,
+        post: Callable[[Phase], None] = lambda phase: None,
+    ) -> None:
+        self.setup, self._send, self._post = setup, send, post
         self.tainted = False
         self._backends: dict[str, Backend] = {}
         self._is_known: dict[str, Callable[[Result], bool]] = {}  # by backend
@@ -107,13 +114,13 @@ class Executor:
 
     def _load(self, spec: BackendSpec) -> Backend:
         device = self.device
-        self._send(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
+        self._post(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
         try:
             return load_backend(
-                spec, device, lambda: self._send(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
+                spec, device, lambda: self._post(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
             )
         finally:
-            self._send(Phase(inside=False))
+            self._post(Phase(inside=False))
             self._require_device()
 
     def _require_device(self) -> None:
@@ -138,7 +145,7 @@ class Executor:
             Selector(self.setup.assume),
             shared,
             gradients_wanted=gradients,
-            announce=lambda inside: self._send(Phase(inside, compiling, extra, self._crash_is_known)),
+            announce=lambda inside: self._post(Phase(inside, compiling, extra, self._crash_is_known)),
         )
 
     def try_inputs(self, case: Case) -> None:
@@ -149,6 +156,14 @@ class Executor:
 
     def run(self, jobs: list[Job]) -> None:
         """Sends one result for each job and check, in order. It stops early only if this process is tainted."""
+        for _, together in groupby(jobs, lambda job: job.case.logical):
+            self._run_on_one_reference(list(together))
+            if self.tainted:
+                return
+        if self.device.type == "cuda" and torch.cuda.memory_reserved() > _RELEASE_BYTES:
+            torch.cuda.empty_cache()
+
+    def _run_on_one_reference(self, jobs: list[Job]) -> None:
         shared = Shared(jobs[0].case, self.device, common=jobs[0].common)
         gradients = any(not _FORWARD_CHECKS.issuperset(job.checks) and self._has_backward(job) for job in jobs)
         for job in jobs:
@@ -158,9 +173,6 @@ class Executor:
                 if trial.tainted:
                     self.tainted = True
                     return
-        del shared, trial
-        if self.device.type == "cuda" and torch.cuda.memory_reserved() > _RELEASE_BYTES:
-            torch.cuda.empty_cache()
 
     def _has_backward(self, job: Job) -> bool:
         backend = self._backends.get(job.backend)

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, groupby
 
 from msgspec.structs import replace
 
@@ -30,6 +31,7 @@ from attncheck.run.settings import Settings, read_literal
 Cases = Mapping[Case, Work]
 
 _COMMON_REFERENCES = 128  # of one kind; computing them takes about as long as loading kernels that do it faster
+_REFERENCES_PER_TASK = 8  # of a common kind, so that a worker seldom waits for its next task
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ def _kind(case: Case) -> tuple[object, ...]:
 
 
 def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list[Task]:
-    """One task for each reference and worker, in the order that forces the fewest compilations."""
+    """A task for each reference and worker, or for a few common ones, in the order that compiles least."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
     alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
     for spec in specs:
@@ -210,4 +212,9 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
         worker, case = key
         return worker, case.dtype, case.dim, case.v_dim, case.cache, case.storage, case.causal, case.scores
 
-    return [Task(key[0], tuple(jobs[key])) for key in sorted(jobs, key=order)]
+    tasks = []
+    for (worker, kind), keys in groupby(sorted(jobs, key=order), lambda key: (key[0], _kind(key[1]))):
+        references = [jobs[key] for key in keys]
+        step = _REFERENCES_PER_TASK if alike[kind] >= _COMMON_REFERENCES else 1
+        tasks += [Task(worker, tuple(chain(*references[i : i + step]))) for i in range(0, len(references), step)]
+    return tasks

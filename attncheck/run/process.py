@@ -1,6 +1,7 @@
 """One worker process, from the outside."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -19,11 +20,13 @@ from typing import Any
 from attncheck.errors import UsageError
 from attncheck.report.disk import explained
 from attncheck.report.model import Result
-from attncheck.run.protocol import Broken, Done, Phase, Refused, Setup
+from attncheck.run import phase
+from attncheck.run.phase import Board, Phase
+from attncheck.run.protocol import Broken, Done, Refused, Setup
 
 FIRST_CALL_FACTOR = 4  # times the timeout, for a call that may compile
 _HARNESS_SECONDS = 3600.0  # for the harness's own steps, such as the reference of a long case
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.1
 _LOG_TAIL = 4000  # bytes
 _BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.run.worker import main; main()"
 
@@ -55,15 +58,18 @@ class WorkerProcess:
         self.alive = True
         with explained("write", "a worker's log"):
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            board = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            board.write(bytes(phase.SIZE))
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, board:
+            self._board, shared = Board(board.fileno()), [theirs.fileno(), board.fileno()]
             self._process = (
                 _spawner()
                 .submit(
                     subprocess.Popen,
-                    [sys.executable, "-P", "-c", _BOOT, json.dumps(sys.path), str(theirs.fileno()), str(os.getpid())],
+                    [sys.executable, "-P", "-c", _BOOT, json.dumps(sys.path), *map(str, shared), str(os.getpid())],
                     env={**os.environ, **env},
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=shared,
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
@@ -83,20 +89,13 @@ class WorkerProcess:
         on_result: Callable[[Result], None] = lambda result: None,
     ) -> Any:
         """Calls a method of the worker's `Executor`. Only a `patient` request allows extra time for compiling."""
-        phase, entry = Phase(inside=False), None
         try:
             self._pipe.send((None if setup is self._setup else setup, method, args))
             self._setup = setup
             while True:
-                factor = FIRST_CALL_FACTOR if phase.compiling and patient else 1
-                limit = setup.timeout * factor + phase.extra_seconds if phase.inside else _HARNESS_SECONDS
-                if not self._wait(limit):
-                    raise self._lost(f"no answer within {limit:.3g} s", phase, entry, hung=True)
+                self._wait(setup.timeout, FIRST_CALL_FACTOR if patient else 1)
                 match self._pipe.recv():
-                    case Phase() as phase:
-                        entry = phase if phase.inside else entry
                     case Result() as result:
-                        entry = None
                         on_result(result)
                     case Done(value, retire):
                         if retire:
@@ -105,19 +104,27 @@ class WorkerProcess:
                     case Refused(message):
                         raise UsageError(message)
                     case Broken(reason, device):
-                        raise self._lost(reason, Phase(inside=device), entry if device else None)
+                        lost = self._lost(reason)
+                        raise dataclasses.replace(lost, inside=device, entry=lost.entry if device else None)
         except (EOFError, OSError):
-            raise self._lost(self._cause_of_death(), phase, entry) from None
+            raise self._lost(self._cause_of_death()) from None
 
-    def _wait(self, seconds: float) -> bool:
-        """A child of the worker may hold the pipe open after the worker has died, so the process is watched too."""
-        deadline = time.monotonic() + seconds
-        while not self._pipe.poll(max(min(_POLL_SECONDS, deadline - time.monotonic()), 0)):
+    def _wait(self, timeout: float, compile_factor: int) -> None:
+        """Until there is a message. Raises `Lost` if the worker stays in one phase for too long.
+
+        A child of the worker may hold the pipe open after the worker has died, so the process is watched too.
+        """
+        seen, since = None, 0.0
+        while not self._pipe.poll(_POLL_SECONDS):
             if self._process.poll() is not None and not self._pipe.poll():
                 raise EOFError
-            if time.monotonic() >= deadline:
-                return False
-        return True
+            if (notice := self._board.read()) != seen:
+                seen, since = notice, time.monotonic()
+            now = notice.phase
+            allowed = timeout * (compile_factor if now.compiling else 1) + now.extra_seconds
+            limit = allowed if now.inside else _HARNESS_SECONDS
+            if time.monotonic() - since >= limit:
+                raise self._lost(f"no answer within {limit:.3g} s", hung=True)
 
     def _cause_of_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -127,7 +134,8 @@ class WorkerProcess:
             return f"the process exited with status {code}"
         return f"the process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
 
-    def _lost(self, reason: str, phase: Phase, entry: Phase | None, *, hung: bool = False) -> Lost:
+    def _lost(self, reason: str, *, hung: bool = False) -> Lost:
+        notice = self._board.read()
         if hung:  # the worker's fault handler then writes where it is stuck
             self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.1)
@@ -135,7 +143,7 @@ class WorkerProcess:
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LOG_TAIL, 0))
         log = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0]
         self.close()
-        return Lost(reason, hung, phase.inside, entry, log)
+        return Lost(reason, hung, notice.phase.inside, notice.entry, log)
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""

@@ -36,7 +36,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Task:
-    """Jobs that share one reference and run in one kind of worker."""
+    """Jobs for one kind of worker. Those that share a reference are neighbours."""
 
     worker: str
     jobs: tuple[Job, ...]
@@ -50,17 +50,7 @@ class Finding:
     script: str = ""  # source text
 
 
-# A worker answers a request with any number of `Phase` and `Result` messages, and then one of the last three.
-
-
-@dataclass(frozen=True)
-class Phase:
-    """The worker has entered the backend's code, or left it."""
-
-    inside: bool
-    compiling: bool = False  # the first call of its kind
-    extra_seconds: float = 0.0  # beyond the timeout
-    known: bool = False  # a crash here is a known fault
+# A worker answers a request with any number of `Result` messages, and then one of these.
 
 
 @dataclass(frozen=True)

@@ -127,13 +127,8 @@ class Station:
 
     def run(self, task: Task, emit: Callable[[Result], None]) -> None:
         """Emits exactly one result for each job and check, whatever happens to the workers."""
-        pending = []
-        for job in task.jobs:
-            self._health.cases[job.backend] += 1
-            if reason := self._health.given_up(job.backend):
-                _skip(job, job.checks, reason, emit)
-            else:
-                pending.append(job)
+        pending = list(task.jobs)
+        self._health.cases.update(job.backend for job in pending)
 
         def received(result: Result) -> None:
             pending[0] = dataclasses.replace(pending[0], checks=pending[0].checks[1:])
@@ -141,7 +136,7 @@ class Station:
                 del pending[0]
             emit(result)
 
-        while pending:
+        while pending := self._still_wanted(pending, emit):
             patient = not any(self._health.hangs[job.backend] for job in pending)
             try:
                 self._ask(pending[0].backend, "run", list(pending), patient=patient, on_result=received)
@@ -150,6 +145,14 @@ class Station:
                     job = pending.pop(0)
                     emit(self._blame(job, lost))
                     _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
+
+    def _still_wanted(self, jobs: list[Job], emit: Callable[[Result], None]) -> list[Job]:
+        """Skips the jobs of backends that have been given up."""
+        reasons = {job.backend: self._health.given_up(job.backend) for job in jobs}
+        for job in jobs:
+            if reasons[job.backend]:
+                _skip(job, job.checks, reasons[job.backend], emit)
+        return [job for job in jobs if not reasons[job.backend]]
 
     def _blame(self, job: Job, lost: Lost) -> Result:
         """Runs the check that was under way once more, alone in a fresh worker."""

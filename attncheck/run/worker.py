@@ -10,13 +10,14 @@ import traceback
 from multiprocessing.connection import Connection
 
 from attncheck.errors import UsageError
+from attncheck.run.phase import Board
 from attncheck.run.protocol import Broken, Done, Refused
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    pipe, parent = Connection(int(sys.argv[2])), int(sys.argv[3])
+    pipe, board, parent = Connection(int(sys.argv[2])), Board(int(sys.argv[3])), int(sys.argv[4])
     del sys.argv[1:]  # a user's file may parse arguments when it is imported
     _end_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here, and a core takes seconds to write
@@ -25,18 +26,22 @@ def main() -> None:
 
     from attncheck.run.executor import DeviceLost, Executor
 
+    def send(message: object) -> None:
+        pipe.send(message)
+        board.clear()
+
     executor = None
     while True:
         try:
             setup, method, args = pipe.recv()
         except EOFError:
             os._exit(0)
-        executor = executor or Executor(setup, pipe.send)
+        executor = executor or Executor(setup, send, board.post)
         executor.setup = setup or executor.setup  # it is sent only when it has changed
         try:
-            pipe.send(Done(getattr(executor, method)(*args), retire=executor.tainted))
+            send(Done(getattr(executor, method)(*args), retire=executor.tainted))
         except UsageError as error:
-            pipe.send(Refused(str(error)))
+            send(Refused(str(error)))
         except DeviceLost as error:
             pipe.send(Broken(str(error), device=True))
         except Exception as error:

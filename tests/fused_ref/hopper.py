@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attncheck.cases import Case
-from attncheck.fused_ref import figures, tiles
+from attncheck.fused_ref import draws, figures, tiles
 from attncheck.fused_ref.reference import Reference
 from attncheck.inputs import build_problem
 from attncheck.precision import FUSED
@@ -22,9 +22,9 @@ from attncheck.precision import FUSED
 SHARED_BYTES = 227 * 1024
 
 
-def resources(kernel, grid, *args, **options):
+def resources(kernel, grid, *args, sizes, warps=4, stages=1):
     """Registers and spilled bytes of a thread, and bytes of shared memory."""
-    compiled = kernel.warmup(*args, grid=grid, **options)
+    compiled = kernel.warmup(*args, *sizes, grid=grid, num_warps=warps, num_stages=stages)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -53,3 +53,4 @@ if __name__ == "__main__":
         reference = Reference(build_problem(Case.parse(f"dtype=bf16,q_len=8,kv_len=8,dim={dim}")))
         baseline, sigma = reference.baseline().out, reference.budget(FUSED).sigma.out
     figures.figures([(baseline.to(torch.bfloat16), reference.truth.out, baseline, sigma, sigma, sigma)])
+    draws.FusedDraw(0, torch.device("cpu")).normal("q", 8)

@@ -14,6 +14,7 @@ from attncheck import fused_ref, noise, ref
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
+from attncheck.inputs.random import Draw
 from attncheck.kernels import interpreter
 from attncheck.precision import EAGER, FUSED, Precision
 from attncheck.tolerance import Comparison
@@ -137,4 +138,34 @@ def test_it_compiles_for_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("hopper.py"), "32"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (run.returncode, len(run.stdout.splitlines())) == (0, 11), run.stderr
+    assert (run.returncode, len(run.stdout.splitlines())) == (0, 12), run.stderr
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_its_draws_have_the_same_bits(seed, device):
+    shapes = {"q": (3, 7, 61), "k": (1,), "none": (2, 0), "v": (2, 1024)}
+    source = fused_ref.source_for(device, common=False)
+    assert source is not Draw
+    ours, plain = source(seed, device).normals(shapes), Draw(seed, torch.device("cpu")).normals(shapes)
+    assert all(torch.equal(ours[name].cpu(), plain[name]) for name in shapes)
+
+
+@pytest.mark.parametrize(
+    ("setting", "common", "length", "fused"),
+    [("", False, 8, False), ("", True, 8, True), ("", False, 2**15, True), ("0", True, 2**15, False)],
+)
+def test_it_is_used_where_it_repays_compiling(setting, common, length, fused, device, monkeypatch):
+    monkeypatch.setenv("ATTNCHECK_FUSED_REF", setting)
+    monkeypatch.setattr(fused_ref, "_is_tuned_for", lambda device: True)
+    problem = build_problem(Case.parse(f"dtype=bf16,q_len={length},kv_len={length},heads=2,dim=16"), device)
+    assert bool(Expected(problem, common).fused) == fused
+
+
+def test_without_a_compiler_the_plain_reference_serves_unless_it_was_asked_for(device, monkeypatch):
+    monkeypatch.setattr("attncheck.fused_ref.reference.build_error", lambda problem: "no C compiler")
+    monkeypatch.setattr(fused_ref, "_is_tuned_for", lambda device: True)
+    problem = build_problem(Case.parse(CASES[0]), device)
+    with pytest.raises(RuntimeError, match="no C compiler"):
+        _ = Expected(problem).truth
+    monkeypatch.delenv("ATTNCHECK_FUSED_REF")
+    assert torch.equal(Expected(problem, common=True).truth.out, ref.truth(problem).out)

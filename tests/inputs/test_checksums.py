@@ -10,7 +10,7 @@ import torch
 from attncheck.cases import Case
 from attncheck.cases.rng import stable_hash
 from attncheck.inputs import build_problem, store
-from attncheck.inputs.random import LEVELS, Draw, _normal_quantiles
+from attncheck.inputs.random import LEVELS, Draw, normal_quantiles
 from attncheck.inputs.storage import bits
 from attncheck.inputs.values import FAMILIES
 
@@ -92,7 +92,7 @@ def test_no_normal_quantile_is_near_a_rounding_boundary():
     exact = scipy.special.ndtri((np.arange(LEVELS) + 0.5) / LEVELS) * 2**20
     margin = np.abs(exact - np.floor(exact) - 0.5)
     assert (margin > 100 * np.spacing(np.abs(exact))).all()
-    assert np.array_equal(_normal_quantiles(torch.device("cpu")).numpy(), np.round(exact) / 2**20)
+    assert np.array_equal(normal_quantiles(torch.device("cpu")).numpy(), np.round(exact) / 2**20)
 
 
 def test_draws_are_standard_normal_and_unrelated():

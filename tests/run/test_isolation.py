@@ -134,3 +134,19 @@ def test_an_illegal_access_costs_one_case(tmp_path):
     config(tmp_path, [10, 11, 12])
     assert cli("run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o", cwd=tmp_path).returncode == 1
     assert [r["status"] for r in results_in(tmp_path / "o")] == ["pass", "crash", "pass"]
+
+
+def test_a_crash_among_references_that_travel_together_costs_one_case(tmp_path, monkeypatch):
+    from attncheck import check
+    from attncheck.run import plan, session
+
+    monkeypatch.setattr(plan, "_COMMON_REFERENCES", 2)
+    tasks = []
+    monkeypatch.setattr(session, "make_tasks", lambda *args: tasks.extend(plan.make_tasks(*args)) or tasks)
+    write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
+    report = check(f"{tmp_path}/k.py:attention", config(tmp_path, [9, 10, 11, *range(20, 27)]), workers=1)
+    assert [len(task.jobs) for task in tasks] == [8, 2]
+    assert len(report.results) == 10
+    assert [(r.case, r.status) for r in report.results if r.status != "pass"] == [
+        ("dtype=bf16,q_len=8,kv_len=11,dim=32", "crash")
+    ]
