@@ -15,8 +15,8 @@ from attncheck.fused_ref.tiles import Head, Operands, Tiling
 from attncheck.inputs import Outputs
 
 _FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(64, 64, 4), 256: Tiling(64, 32, 4, 2)}
-_DQ = {64: Tiling(64, 32, 4), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 8)}
-_DKV = {64: Tiling(64, 64, 4, 2), 128: Tiling(32, 64, 4, 2), 256: Tiling(16, 32, 8)}
+_DQ = {64: Tiling(64, 32, 4), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4)}
+_DKV = {64: Tiling(64, 64, 4, 2), 128: Tiling(32, 64, 4, 2), 256: Tiling(64, 32, 8)}
 
 
 @triton.jit

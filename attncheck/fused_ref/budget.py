@@ -15,10 +15,10 @@ from attncheck.fused_ref.variances import DOT32, Roundings, Row, product, square
 from attncheck.inputs import Outputs
 from attncheck.precision import Precision
 
-_FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 64, 8)}
-_DQ = {64: Tiling(64, 32, 4), 128: Tiling(32, 32, 4), 256: Tiling(16, 32, 8)}
-_DK = {64: Tiling(64, 32, 4), 128: Tiling(64, 16, 4), 256: Tiling(32, 16, 8)}
-_DV = {64: Tiling(32, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 16, 8)}
+_FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 64, 4)}
+_DQ = {64: Tiling(64, 32, 4), 128: Tiling(32, 32, 4, 2), 256: Tiling(16, 32, 4)}
+_DK = {64: Tiling(64, 32, 4, 2), 128: Tiling(64, 16, 4, 2), 256: Tiling(64, 16, 8)}
+_DV = {64: Tiling(64, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(64, 16, 4)}
 
 
 @triton.jit

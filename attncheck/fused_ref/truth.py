@@ -8,10 +8,10 @@ from attncheck.fused_ref import tiles
 from attncheck.fused_ref.tiles import Head, Operands, Tiling
 from attncheck.inputs import Outputs
 
-# By head size: the fastest in benchmarks/reference_tiles.py on an H200. So are the baseline's and the budget's.
+# By head size: within 5% of the best that benchmarks/reference_tiles.py found on an H200, as in the other tables.
 _FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(16, 64, 4), 256: Tiling(16, 32, 4)}
-_DQ = {64: Tiling(64, 32, 4), 128: Tiling(16, 32, 4), 256: Tiling(16, 16, 8)}
-_DKV = {64: Tiling(32, 32, 4), 128: Tiling(32, 32, 8), 256: Tiling(16, 16, 8)}
+_DQ = {64: Tiling(64, 32, 4), 128: Tiling(16, 32, 4, 2), 256: Tiling(16, 32, 4)}
+_DKV = {64: Tiling(32, 32, 4), 128: Tiling(32, 32, 4), 256: Tiling(16, 16, 4)}
 
 
 @triton.jit

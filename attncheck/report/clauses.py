@@ -96,6 +96,9 @@ class _Column:
     def general(self) -> Iterator[Clause]:
         for tile in _TILES if self.field in _TILED else ():
             yield from (self.remainder(tile, op, 0) for op in ("!=", "="))
+        if self.field == "scale":  # `scale<=0` would do, but its opposite leaves out the default
+            odd = [code for code, scale in enumerate(self.levels) if scale is not None and scale <= 0]
+            yield from [self.among(odd)] if odd else []
         for code in range(0, len(self.levels), -(-len(self.levels) // _MAX_LEVELS)):
             yield from (self.among([code], op) for op in ("=", "!="))
             yield from (self.beyond(op, code) for op in (">", "<") if self.field in _ORDERED)

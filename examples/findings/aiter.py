@@ -87,6 +87,19 @@ def mha_dropout():
         print(f"{keys} keys: out", error(out, want), grad_errors(out, want, x), "| the mask repeats:", repeats)
 
 
+def mha_float32_causal():
+    """Compiled for NVIDIA in float32, the causal backward is wrong in the key tiles that need no mask."""
+    for queries in (17, 16, 32, 48):
+        x = qkv(1, queries, 511, 1, 32, dtype=torch.float32, grad=True)
+        print(f"{queries} queries:", grad_errors(mha.flash_attn_func(*x, causal=True), reference(*x, causal=True), x))
+
+
+def mha_short_values():
+    """K and V of unequal length are accepted."""
+    q, k, v = qkv(1, 16, 48, 2, 64)
+    print("a result of shape", tuple(mha.flash_attn_func(q, k, v[:, :25]).shape))
+
+
 def v3_window():
     """The backward of mha_v3 ignores the window."""
     for left in (-1, 7):
@@ -94,6 +107,16 @@ def v3_window():
         out = v3.flash_attn_func(*x, causal=True, window_size=(left, min(left, 0)))
         want = reference(*x, causal=True, left=left)
         print(f"left {left}: out", error(out, want), grad_errors(out, want, x))
+
+
+def v3_open_right_window():
+    """With a left window, a right window of -1 is taken as a bound."""
+    q, k, v = qkv(1, 64, 64, 1, 64)
+    for right in (64, -1):
+        print(
+            f"window (20, {right}):",
+            error(v3.flash_attn_func(q, k, v, window_size=(20, right)), reference(q, k, v, left=20)),
+        )
 
 
 def v3_fp8_underflow():
@@ -195,8 +218,8 @@ def unified_unused_slots():
 
 if __name__ == "__main__":
     main(
-        *(mha_do_strides, mha_backward_dim, mha_padded_gradients, mha_dropout),
-        *(padding_in_dq, v3_window, v3_fp8_underflow),
+        *(mha_do_strides, mha_backward_dim, mha_padded_gradients, mha_dropout, mha_float32_causal, mha_short_values),
+        *(padding_in_dq, v3_window, v3_open_right_window, v3_fp8_underflow),
         *(decode_reads_past_the_cache, decode_open_right_window, decode_page_stride, decode_many_queries),
         *(unified_softcap, unified_rows_without_keys, unified_masked_first_tile, unified_q_stride),
         unified_unused_slots,

@@ -1,3 +1,4 @@
+import itertools
 import random
 import shlex
 
@@ -152,3 +153,10 @@ def test_a_selector_holds_for_the_shrunk_case_too():
     assert failure_groups(results(off_tile, cases=cases))[0].selector == "kv_len=113"
     (group,) = failure_groups(results(off_tile, cases=cases, smallest="dtype=fp16,q_len=1,kv_len=1,dim=64"))
     assert (group.selector, group.limit.correct) == ("kv_len%64!=0", "kv_len%64==0")
+
+
+def test_scales_that_are_not_positive_are_named_together_beside_another_fault():
+    axes = itertools.product((None, 0.3, 1.0, 0.0, -0.125), ("contiguous", "strided", "sliced"), (16, 32, 64))
+    cases = [Case(scale=scale, layout=layout, q_len=q_len) for scale, layout, q_len in axes]
+    (group,) = failure_groups(results(Selector("scale<=0;layout=strided").matches, cases=cases))
+    assert set(group.selector.split(";")) == {"scale=-0.125|0", "layout=strided"}

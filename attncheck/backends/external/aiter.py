@@ -142,6 +142,11 @@ class Unified(_Aiter):
     backward_limits = FORWARD_ONLY
     nan_in_unused_slots = True
 
+    def load(self) -> None:
+        super().load()
+        if self.off_rocm and self.device.type == "cuda":
+            self.limits = self.limits | {"dim<=8": "Triton has no product this short for NVIDIA's GPUs"}
+
     def attend(self, call: Call) -> Outputs:
         q = query_rows(call)
         out = torch.full(q.shape, math.nan, dtype=torch.bfloat16 if call.case.fp8 else q.dtype, device=q.device)
