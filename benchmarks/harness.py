@@ -147,8 +147,8 @@ def in_a_fresh_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def speed(names, select):
-    for some in dict.fromkeys((tuple(names[:1]), tuple(names))):
+def speed(groups, select):
+    for some in groups:
         print(", ".join(some), flush=True)
         rates = []
         for side, passes in (("peer", peer_passes), ("attncheck", our_passes)):
@@ -158,10 +158,10 @@ def speed(names, select):
         print(f"  attncheck / peer: {rates[1] / rates[0]:.2f}x", flush=True)
 
 
-def judged_here(name, case, checks, common=False):
+def judged_here(name, case, checks):
     """The statuses of one case, judged in this process so that its memory can be read."""
     plan, results = plan_of([name]), []
-    Executor(setup_of(plan, plan.specs), results.append).run([Job(name, case, checks, common=common)])
+    Executor(setup_of(plan, plan.specs), results.append).run([Job(name, case, checks)])
     return [result.status for result in results]
 
 
@@ -174,9 +174,9 @@ def memory(name):
     short, long = (Case.parse(MEMORY_CASE.format(length)) for length in (MEMORY_LENGTH, 10 * MEMORY_LENGTH))
     _, peer = peak_gib(usual_test, load_backend(plan_of([name]).specs[0], DEVICE), short, True)
     print(f"peer at {short.q_len:,}: {peer:.2f} GiB")
-    for label, case, common in (("alone", short, False), ("in its suite", short, True), ("alone", long, False)):
-        (statuses, seconds), ours = peak_gib(timed, judged_here, name, case, BOTH, common)
-        print(f"attncheck at {case.q_len:,}, {label}: {ours:.2f} GiB, {ours / peer:.2f}x; {seconds:.1f} s, {statuses}")
+    for case in (short, long):
+        statuses, ours = peak_gib(judged_here, name, case, BOTH)
+        print(f"attncheck at {case.q_len:,}: {ours:.2f} GiB, {ours / peer:.2f}x that; {statuses}", flush=True)
 
 
 def long_cases(name):
@@ -189,10 +189,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="speed, memory, long; by default all that this machine can run")
     parser.add_argument("--select", default="dtype=fp16|bf16", help="narrows the cases of `speed`")
-    parser.add_argument("--backend", action="append", help="`speed` runs the first alone, then all")
+    parser.add_argument(
+        "--backend", action="append", help="repeatable; by default `speed` runs one backend, then several"
+    )
     arguments = parser.parse_args()
     names = arguments.backend or BACKENDS[DEVICE.type]
-    parts = {"speed": lambda: speed(names, arguments.select)}
+    parts = {"speed": lambda: speed([names] if arguments.backend else [names[:1], names], arguments.select)}
     if DEVICE.type == "cuda":
         parts |= {"memory": lambda: memory(names[0]), "long": lambda: long_cases(names[0])}
     if unknown := set(arguments.parts) - set(parts):

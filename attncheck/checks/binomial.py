@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attncheck.cases.grid import MAX_CASES
@@ -56,18 +58,23 @@ def diagonal_tests(dropped: Tensor, visible: Tensor) -> Iterator[Counts]:
             yield _given((dropped[upper], visible[upper]), (dropped[lower], visible[lower]), complaint)
 
 
+def at_least(hits: NDArray[Any], draws: NDArray[Any], p: float) -> NDArray[Any]:
+    """The binomial distribution's upper tail. `scipy.stats` gives the same, but takes a second to import."""
+    from scipy.special import betainc
+
+    return np.where(hits > 0, betainc(np.maximum(hits, 1), draws - hits + 1, p), 1.0)
+
+
 def first_rejection(families: list[Counts], p: float, step: float) -> str:
     """The first family with a count that no drop rate within `step` of p explains, or "". Bonferroni-corrected."""
-    from scipy.stats import binom
-
     sizes = [family.draws.numel() for family in families]
     dropped, draws = (
         torch.cat([getattr(f, n).flatten() for f in families]).cpu().numpy() for n in ("dropped", "draws")
     )
     # Many tests have the same counts.
     (unique_dropped, unique_draws), inverse = np.unique(np.stack((dropped, draws)), axis=1, return_inverse=True)
-    too_few = binom.cdf(unique_dropped, unique_draws, max(p - step, 0))
-    too_many = binom.sf(unique_dropped - 1, unique_draws, min(p + step, 1))
+    too_few = at_least(unique_draws - unique_dropped, unique_draws, 1 - max(p - step, 0))
+    too_many = at_least(unique_dropped, unique_draws, min(p + step, 1))
     p_values = 2 * np.minimum(too_few, too_many)[inverse.ravel()]
     start = 0
     for family, size in zip(families, sizes, strict=True):
@@ -83,11 +90,11 @@ def first_rejection(families: list[Counts], p: float, step: float) -> str:
 
 def keep_rate(dropped: int, draws: int) -> dict[str, float | None]:
     """The measured keep rate with its exact 99.9% interval."""
-    from scipy.stats import beta
+    from scipy.special import betaincinv
 
     if not draws:
         return {}
     kept = draws - dropped
-    low = float(beta.ppf(0.0005, kept, dropped + 1)) if kept else 0.0
-    high = float(beta.ppf(0.9995, kept + 1, dropped)) if dropped else 1.0
+    low = float(betaincinv(kept, dropped + 1, 0.0005)) if kept else 0.0
+    high = float(betaincinv(kept + 1, dropped, 0.9995)) if dropped else 1.0
     return {"keep_rate": kept / draws, "keep_rate_low": low, "keep_rate_high": high, "draws": draws}

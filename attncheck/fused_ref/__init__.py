@@ -21,7 +21,7 @@ _SWITCH = "ATTNCHECK_FUSED_REF"  # 0: never; 1: whenever the kernels cover the p
 _DIMS = (16, 32, 64, 128, 256)
 _MAX_GRID = 65_535  # CUDA's limit for sequences and for heads
 _MAX_LENGTH = 2**30  # the sum of two positions fits in 32 bits
-_LARGE_SCORES = 2**31  # one such problem takes the plain reference about as long as the kernels take to load
+_LARGE_SCORES = 2**28  # one such problem takes the plain reference about as long as the kernels take to load
 _TUNED_FOR = (9, 0)  # Hopper. Most other GPUs lack its shared memory or its float64 tensor cores
 
 

@@ -103,7 +103,12 @@ class Crew:
         if setup.device == "cpu" or chosen_gpu is not None or not _may_have_several_gpus():
             for _ in range(count - 1):
                 add(chosen_gpu)
-        self.environment, gpus = self.stations[0].environment(backend)
+        with ThreadPoolExecutor(len(self.stations)) as pool:  # each opens its device now, rather than after the first
+            try:
+                (self.environment, gpus), *_ = pool.map(lambda station: station.environment(backend), self.stations)
+            except BaseException:
+                self.stop()
+                raise
         if gpus > 1 and not workers:
             count = min(max(min(cores(), gpus * _MAX_DEFAULT_WORKERS), gpus), worthwhile_workers(cases))
         self.first_gpu = self._seat.number * count % max(gpus, 1)
@@ -119,7 +124,7 @@ class Crew:
 
     def ready(self, station: Station) -> bool:
         """Whether the station can take an item now. It is asked again and again, so it may wait a moment."""
-        return True
+        return station.ready()
 
     def each(self, items: Sequence[T], work: Callable[[Station, T], None]) -> None:
         """Has one station or another do the work on every item. The first exception stops them all."""
@@ -152,6 +157,7 @@ class Crew:
             station.revive()
 
     def close(self) -> None:
+        self.stop()  # all at once, since a process takes a while to let go of a GPU
         for station in self.stations:
             station.close()
 

@@ -92,6 +92,7 @@ class Executor:
     def environment(self) -> tuple[Environment, int]:
         """And the number of GPUs. The rule is read here too, so that a bad one stops the run at once."""
         _ = self.rule
+        self._require_device()
         return self._environment, torch.cuda.device_count() if self.device.type == "cuda" else 0
 
     def describe(self, spec: BackendSpec) -> BackendInfo:

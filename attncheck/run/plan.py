@@ -214,7 +214,8 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
 
     tasks = []
     for (worker, kind), keys in groupby(sorted(jobs, key=order), lambda key: (key[0], _kind(key[1]))):
-        references = [jobs[key] for key in keys]
+        # Unaligned input crashes most GPU kernels. Coming last, it leaves nothing to wait for a new worker.
+        references = [sorted(jobs[key], key=lambda job: job.case.layout == "unaligned") for key in keys]
         step = _REFERENCES_PER_TASK if alike[kind] >= _COMMON_REFERENCES else 1
         tasks += [Task(worker, tuple(chain(*references[i : i + step]))) for i in range(0, len(references), step)]
     return tasks

@@ -80,6 +80,12 @@ class WorkerProcess:
         self._pipe = Connection(ours.detach())
         self._setup: Setup | None = None  # as the worker knows it
 
+    def is_up(self) -> bool:
+        """Whether it has finished importing, or has died of it. Waits a moment if not."""
+        if not (up := self._board.read().serial > 0 or self._process.poll() is not None):
+            time.sleep(_POLL_SECONDS)
+        return up
+
     def ask(
         self,
         setup: Setup,
@@ -140,6 +146,7 @@ class WorkerProcess:
             self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.1)
         self.kill()
+        self._process.wait()
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LOG_TAIL, 0))
         log = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0]
         self.close()
@@ -151,9 +158,9 @@ class WorkerProcess:
             self.alive = False
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
 
     def close(self) -> None:
         self.kill()
+        self._process.wait()
         self._pipe.close()
         self._log.close()

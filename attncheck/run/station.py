@@ -61,6 +61,13 @@ class Station:
         self.setup, self._env, self._health = setup, env, health or Health()
         self._workers: dict[str, WorkerProcess] = {}
         self._stopped = False
+        self._lost_by = ""  # the backend whose worker has yet to be replaced
+
+    def ready(self) -> bool:
+        """False while a lost worker's replacement starts, so that other stations take the work meanwhile."""
+        if self._lost_by and self.start(self._lost_by).is_up():
+            self._lost_by = ""
+        return not self._lost_by
 
     def start(self, backend: str) -> WorkerProcess:
         """The backend's worker. A new one imports torch while the caller does something else."""
@@ -143,6 +150,7 @@ class Station:
             except Lost as lost:
                 if pending:
                     job = pending.pop(0)
+                    self._lost_by = job.backend
                     emit(self._blame(job, lost))
                     _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
 

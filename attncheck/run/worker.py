@@ -31,6 +31,7 @@ def main() -> None:
         board.clear()
 
     executor = None
+    board.clear()  # it is up
     while True:
         try:
             setup, method, args = pipe.recv()

@@ -88,8 +88,8 @@ def mha_dropout():
 
 
 def mha_float32_causal():
-    """Compiled for NVIDIA in float32, the causal backward is wrong in the key tiles that need no mask."""
-    for queries in (17, 16, 32, 48):
+    """On Hopper the causal float32 backward is miscompiled. The control is a run with DISABLE_PTXAS_OPT=1."""
+    for queries in (17, 16):
         x = qkv(1, queries, 511, 1, 32, dtype=torch.float32, grad=True)
         print(f"{queries} queries:", grad_errors(mha.flash_attn_func(*x, causal=True), reference(*x, causal=True), x))
 

@@ -1,8 +1,12 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from kit import Simple, named, outcome, scores_of
+from scipy.stats import binom, binomtest
+
+from attncheck.checks.binomial import at_least, keep_rate
 
 CASE = "dtype=fp16,batch=4,q_len=70,kv_len=70,heads=8,causal=top_left,dropout=0.1"
 
@@ -128,3 +132,16 @@ def test_cudnn_keeps_the_right_share_and_repeats_its_mask_between_rows():
     result = outcome(named("sdpa-cudnn", "cuda"), LARGE, "dropout")
     assert (result.status, "rows 2 apart do not draw independently" in result.reason) == ("fail", True)
     assert result.figures["keep_rate"] == pytest.approx(0.9, abs=4e-4)
+
+
+@pytest.mark.parametrize("p", [0, 0.004, 0.1, 0.9, 1])
+def test_the_tails_are_the_binomial_distribution_s(p):
+    draws = np.array([0, 1, 1, 50, 50, 50, 10**4, 10**4, 10**8, 10**8])
+    hits = np.array([0, 0, 1, 0, 20, 50, 700, 1300, 10**7 + 30_000, 10**7 - 30_000])
+    assert at_least(hits, draws, p) == pytest.approx(binom.sf(hits - 1, draws, p), rel=1e-6, abs=1e-300)
+    assert at_least(draws - hits, draws, 1 - p) == pytest.approx(binom.cdf(hits, draws, p), rel=1e-6, abs=1e-300)
+
+
+def test_the_keep_rate_s_interval_is_exact():
+    found, exact = keep_rate(130, 1000), binomtest(870, 1000).proportion_ci(0.999)
+    assert (found["keep_rate_low"], found["keep_rate_high"]) == pytest.approx(tuple(exact))

@@ -150,3 +150,24 @@ def test_a_crash_among_references_that_travel_together_costs_one_case(tmp_path, 
     assert [(r.case, r.status) for r in report.results if r.status != "pass"] == [
         ("dtype=bf16,q_len=8,kv_len=11,dim=32", "crash")
     ]
+
+
+def test_a_station_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
+    from contextlib import closing
+
+    from attncheck.run.crew import Crew
+    from attncheck.run.plan import make_plan, make_tasks
+    from attncheck.run.session import start_crew
+    from attncheck.run.settings import Settings
+
+    write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
+    plan = make_plan(Settings(config(tmp_path, [11, 20]), [f"{tmp_path}/k.py:attention"], workers=1))
+    crashing, sound = make_tasks({plan.specs[0].name: plan.core}, plan.specs)
+    with closing(Crew()) as crew:
+        start_crew(crew, plan)
+        station, results = crew.stations[0], []
+        station.run(crashing, results.append)
+        assert not crew.ready(station)
+        crew.each([sound], lambda station, task: station.run(task, results.append))
+        assert crew.ready(station)
+    assert [result.status for result in results] == ["crash", "pass"]
