@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from attncheck.report.known import apply_known
+from attncheck.report.known_file import load_known, shipped_known_path
+from attncheck.report.store import load_report
+
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,3 +56,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_manual_lists_every_page():
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in README] == []
+
+
+def test_every_fault_in_the_baseline_is_still_a_known_one():
+    report = apply_known(load_report(ROOT / "reports/baseline"), load_known([shipped_known_path()]))
+    assert report.ok and report.summary["known"] > 1000

@@ -20,16 +20,13 @@ class Entry:
 # Adapter file to the package that it imports, where the two differ.
 _PACKAGES = {"flash_attn_2": "flash_attn", "flash_attn_4": "flash_attn", "sage": "sageattention"}
 
-_ONE_CASE = "nearly untested: it has run one case against the real library"
-_NO_CASE = "untested: it has never run against the real library"
 _UNTESTED = {
     "flash-attn-2": "untested but for bf16 at dims 33 to 64",
     "flash-attn-3": "untested in fp8 and with softcap",
-    "flash-attn-4": "untested but for bf16 at dim 64",
-    "flashinfer-fa2": _ONE_CASE,
-    "flashinfer-decode": _ONE_CASE,
-    "flashinfer-fa3": _NO_CASE,
-    "flashinfer-single": _NO_CASE,
+    "flash-attn-4": "untested but for bf16 at dim 64 and fp16 at dim 128",
+    "flashinfer-fa3": "untested in e5m2, with softcap and above dim 128",
+    "flashinfer-decode": "untested above dim 128",
+    "flashinfer-single": "untested with softcap and above dim 128",
 }
 
 

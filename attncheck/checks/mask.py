@@ -3,7 +3,7 @@
 import torch
 
 from attncheck import ref
-from attncheck.checks.probes import block_starts, read_mask
+from attncheck.checks.probes import block_starts, probe_outputs
 from attncheck.checks.trial import Outcome, Trial
 from attncheck.errors import CannotJudge
 
@@ -23,13 +23,17 @@ def mask(trial: Trial) -> Outcome:
     kv_len, width = problem.shape[3], problem.v.shape[-1]
     keys = [key for first in starts for key in range(first, min(first + width, kv_len))]
 
-    seen, asked = read_mask(trial, starts), ref.visibility(problem)[..., keys]
+    blocks = [(block != 0, ~block.isfinite()) for block in probe_outputs(trial, starts)]
+    seen, broken = (torch.cat(each, -1) for each in zip(*blocks, strict=True))
+    asked = ref.visibility(problem)[..., keys]
     # What a row without keys gives is for `forward` to judge: NaN there would read as seeing everything.
     wrong = (seen != asked) & trial.expected.live[..., None]
     figures: dict[str, float | None] = {"keys_read": len(keys)}
     if not wrong.any():
         remark = f"read {len(keys):,} of {kv_len:,} keys" if len(keys) < kv_len else ""
         return Outcome("pass", remark, figures=figures)
+    if not (wrong & ~broken).any():  # NaN says nothing of which keys were used
+        return Outcome("fail", "gives values that are not finite while its mask is read back", figures=figures)
     batch, head, row, column = wrong.nonzero()[0].tolist()
     extra, missed = int((wrong & seen).sum()), int((wrong & asked).sum())
     verb = "sees" if seen[batch, head, row, column] else "misses"

@@ -7,7 +7,7 @@ mask from dV in the same way.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -54,24 +54,31 @@ def forward_only(trial: Trial, call: Call, problem: Problem) -> Outputs:
     return gather(outputs, call.replace(**{name: x.detach() for name, x in call.tensors().items()}), problem)
 
 
+def _by_key(out: Tensor, problem: Problem, first_key: int) -> Tensor:
+    return out.transpose(1, 2)[..., : problem.shape[3] - first_key]
+
+
 def used_keys(out: Tensor, problem: Problem, first_key: int) -> Tensor:
     """bool (B, H, Sq, keys in the block), from a probe's output."""
-    return (out != 0).transpose(1, 2)[..., : problem.shape[3] - first_key]
+    return _by_key(out, problem, first_key) != 0
 
 
 def block_starts(problem: Problem) -> range:
     return range(0, problem.shape[3], problem.v.shape[-1])
 
 
-def read_mask(
+def probe_outputs(
     trial: Trial, starts: Sequence[int] | None = None, *, seed: int | None = None, gradients: bool = False
-) -> Tensor:
-    """bool (B, H, Sq, keys of the blocks at `starts`, by default all): the keys that reached each row's output."""
-    blocks = []
+) -> Iterator[Tensor]:
+    """(B, H, Sq, keys in the block) for the blocks at `starts`, by default all: what each key gave to each row."""
     for first in block_starts(trial.problem) if starts is None else starts:
         problem = probe_problem(trial.problem, first)
         call = trial.store(problem, gradients=gradients)
         if seed is not None:
             seed_generators(seed)
-        blocks.append(used_keys(forward_only(trial, call, problem).out, problem, first))
-    return torch.cat(blocks, -1)
+        yield _by_key(forward_only(trial, call, problem).out, problem, first)
+
+
+def read_mask(trial: Trial, *, seed: int | None = None, gradients: bool = False) -> Tensor:
+    """bool (B, H, Sq, Sk): the keys that reached each row's output."""
+    return torch.cat([block != 0 for block in probe_outputs(trial, seed=seed, gradients=gradients)], -1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from attncheck import ref
 from attncheck.cases.checks import APPLIES
 from attncheck.checks import Trial
-from attncheck.checks.probes import block_starts, read_mask
+from attncheck.checks.probes import block_starts, probe_outputs
 from attncheck.diagnose import mistakes
 from attncheck.diagnose.evidence import Evidence, largest_at
 from attncheck.diagnose.explanation import best_of_each
@@ -75,5 +75,9 @@ def read_keys(trial: Trial) -> KeysSeen | None:
     if len(starts) > calls:
         starts = [starts[i] for i in torch.linspace(0, len(starts) - 1, calls).round().long().tolist()]
     keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]
-    seen, asked = read_mask(trial, starts) & trial.expected.live[..., None], ref.visibility(problem)[..., keys]
+    given = torch.cat(list(probe_outputs(trial, starts)), -1).masked_fill(~trial.expected.live[..., None], 0)
+    finite = given.isfinite()
+    if (finite.any(-1) & ~finite.all(-1)).any():  # scattered NaN would read as keys that were seen
+        return None
+    seen, asked = given != 0, ref.visibility(problem)[..., keys]
     return None if torch.equal(seen, asked) else KeysSeen(trial, keys, seen, asked)

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 from diagnose.mistaken import LISTED, UNLISTED, Mistaken, failure, with_axes
+from kit import Simple, scores_of
 
 from attncheck import ref
 from attncheck.cases import Case
-from attncheck.checks import Outcome, Trial
+from attncheck.checks import Outcome, Trial, run_check
 from attncheck.diagnose import diagnose, explain
 from attncheck.diagnose.inquiry import causes
 from attncheck.expected import Expected
@@ -190,3 +191,13 @@ def test_the_manual_lists_every_cause():
     listed = {f"ignored{word}" if word[0] == "_" else word for word in re.findall(r"`(\w+)`", page)}
     assert {cause for cause, _ in LISTED.values()} <= listed
     assert f"| {len(LISTED)} mistakes from the table |" in page and f"| {len(UNLISTED)} faults that are not" in page
+
+
+def test_scattered_nan_is_not_taken_for_keys_that_were_seen():
+    def kernel(q, k, v, call):
+        return (scores_of(q, k, call).softmax(-1) @ v.float()).to(q.dtype).index_fill(-1, torch.tensor([5]), torch.nan)
+
+    trial = Trial(Simple(kernel), Case.parse(f"{BASE},causal=top_left"))
+    outcome = run_check(trial, "mask")
+    assert (outcome.status, outcome.reason) == ("fail", "gives values that are not finite while its mask is read back")
+    assert "saw keys" not in diagnose(trial, "mask", outcome).location
