@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from attncheck.cases import Case
 from attncheck.config import Work
 from attncheck.report.model import BackendInfo, Environment, Report, Result
 from attncheck.run.crew import Crew, Seat
 from attncheck.run.plan import Cases, Plan, make_tasks
+from attncheck.run.protocol import Task
 from attncheck.run.session import held_to, investigate, require_runnable, setup_of, start_crew
 from attncheck.run.settings import Settings
 
@@ -44,7 +44,7 @@ class Bench:
     def run(self, backend: str, cases: Cases) -> list[Result]:
         results: list[Result] = []
         for task in make_tasks({backend: cases}, self.plan.specs):
-            with self._room_for(max((job.case for job in task.jobs), key=lambda case: case.scores)):
+            with self._room_for(task):
                 self.crew.stations[0].run(task, results.append)
         return results
 
@@ -59,9 +59,10 @@ class Bench:
         return extra
 
     @contextmanager
-    def _room_for(self, case: Case) -> Iterator[None]:
+    def _room_for(self, task: Task) -> Iterator[None]:
         """Workers that share a device run large cases one at a time."""
-        if self._shared is None or max(case.scores, case.elements) < _LARGE or not self._shared.is_dir():
+        size = max(max(job.case.scores, job.case.elements) for job in task.jobs)
+        if self._shared is None or size < _LARGE or not self._shared.is_dir():
             yield
             return
         with (self._shared / f"attncheck-device-{self.crew.first_gpu}.lock").open("w") as lock:

@@ -202,11 +202,11 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
     """A task for each reference and worker, or for a few common ones, in the order that compiles least."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
     alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
+    common = {kind for kind, references in alike.items() if references >= _COMMON_REFERENCES}
     for spec in specs:
         worker = spec.entry.worker
         for case, work in cases.get(spec.name, {}).items():
-            common = alike[_kind(case)] >= _COMMON_REFERENCES
-            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed, common))
+            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed, _kind(case) in common))
 
     def order(key: tuple[str, Case]) -> tuple[object, ...]:
         worker, case = key
@@ -216,6 +216,6 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
     for (worker, kind), keys in groupby(sorted(jobs, key=order), lambda key: (key[0], _kind(key[1]))):
         # Unaligned input crashes most GPU kernels. Coming last, it leaves nothing to wait for a new worker.
         references = [sorted(jobs[key], key=lambda job: job.case.layout == "unaligned") for key in keys]
-        step = _REFERENCES_PER_TASK if alike[kind] >= _COMMON_REFERENCES else 1
+        step = _REFERENCES_PER_TASK if kind in common else 1
         tasks += [Task(worker, tuple(chain(*references[i : i + step]))) for i in range(0, len(references), step)]
     return tasks
