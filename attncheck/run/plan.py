@@ -69,7 +69,8 @@ class Plan:
     @cached_property
     def core(self) -> Cases:
         """The cases that every backend gets."""
-        return self.narrowed(self.whole)
+        narrows = self.select.text or self.settings.shard or self.settings.checks
+        return self.narrowed(self.whole) if narrows else self.whole
 
     @cached_property
     def suite_hash(self) -> str:
@@ -96,8 +97,10 @@ class Plan:
         kept = {}
         for case, work in cases.items():
             if self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0]):
-                kept[case] = Work(checks_for(case, wanted), work.rationed) if wanted else work
-        return {case: work for case, work in kept.items() if work.checks}
+                asked = Work(checks_for(case, wanted), work.rationed) if wanted else work
+                if asked.checks:
+                    kept[case] = asked
+        return kept
 
     def earlier(self, backend: str) -> Mapping[str, list[Result]]:
         """The baseline's results for a backend, by case id and under the backend's present name."""
