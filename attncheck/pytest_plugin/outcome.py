@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from attncheck.report.diff import diff, entries
+from attncheck.report.diff import REGRESSIONS, diff, entries
 from attncheck.report.failure import as_text, describe_failure
 from attncheck.report.known import apply_known
 from attncheck.report.model import FAULTS, PASSED, Report, Result
@@ -27,11 +27,11 @@ def outcome_of(plan: Plan, report: Report) -> tuple[Outcome, str]:
         earlier = (r for case in {r.case for r in results} for r in plan.earlier(info.name).get(case, ()))
         old = replace(report, results=[result for result in earlier if result.key in keys])
         changes = diff(old, replace(report, results=results))
-        failures = [change.new for change in changes.new_failures if change.new]
+        failures = [change.new for change in changes.new_failures + changes.worse if change.new]
         regressions = [
             as_text(f"{e.label}  {e.backend}  {e.check}", [("case", e.case), ("change", e.detail)])
             for e in entries(changes)
-            if e.label in ("LOST", "GREW")
+            if e.label in REGRESSIONS
         ]
     texts = [describe_failure(result, info, report.run, device=report.environment.device) for result in failures]
     if texts := [*texts, *regressions, *_harness_faults(results)]:

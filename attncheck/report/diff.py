@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from attncheck.cases import Selector
+from attncheck.cases.checks import checks_for
 from attncheck.report.growth import Growth, grown
 from attncheck.report.ids import case_of, cost_of
 from attncheck.report.merge import shard_of
 from attncheck.report.model import FAULTS, JUDGED, PASSED, Report, Result
 from attncheck.report.separate import Separator
 from attncheck.report.summary import tallies
+from attncheck.report.symptom import worsening
 from attncheck.report.text import count, figure, one_line, without_numbers
 
 _FAULTY = (*FAULTS, "known")
+REGRESSIONS = ("WORSE", "LOST", "GREW")  # labels of the changes that fail the gate, new faults aside
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Change:
     old: Result | None
     new: Result | None
     growth: Growth | None = None
+    worsening: str = ""  # how a fault got worse
 
 
 @dataclass(frozen=True)
@@ -50,17 +54,19 @@ class Diff:
     conventions: list[Setting] = field(default_factory=list)
     environment: list[Setting] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    still_failing: int = 0
+    still_failing: int = 0  # and no worse
+    worse: list[Change] = field(default_factory=list)  # a fault in both, now of a worse kind or size
 
     @property
     def regressed(self) -> bool:
-        return bool(self.new_failures or self.lost or self.grown)
+        return bool(self.new_failures or self.worse or self.lost or self.grown)
 
     @property
     def verdict(self) -> str:
+        worse = f"{len(self.worse):,} worse, " if self.worse else ""
         return (
             f"{'Regressed' if self.regressed else 'No regression'}: {count(len(self.new_failures), 'new failure')}, "
-            f"{len(self.lost):,} lost, {len(self.grown):,} less accurate, {len(self.fixes):,} fixed, "
+            f"{worse}{len(self.lost):,} lost, {len(self.grown):,} less accurate, {len(self.fixes):,} fixed, "
             f"{self.still_failing:,} still failing, {len(self.steady):,} still passing"
         )
 
@@ -76,8 +82,11 @@ def diff(old: Report, new: Report) -> Diff:
     for result in new.results:
         change = Change(*result.key, before.pop(result.key, None), result)
         was = change.old.status if change.old else "missing"
-        if result.status in _FAULTY and was in _FAULTY:
-            found.still_failing += 1
+        if change.old and result.status in _FAULTY and was in _FAULTY:
+            if not result.flaky and (how := worsening(change.old, result)):
+                found.worse.append(Change(*result.key, change.old, result, worsening=how))
+            else:
+                found.still_failing += 1
         elif result.status in FAULTS:
             found.new_failures.append(change)
         elif result.status in PASSED and was in _FAULTY:
@@ -87,7 +96,7 @@ def diff(old: Report, new: Report) -> Diff:
         elif was in PASSED and result.status not in JUDGED:
             found.lost.append(change)
     asked = _asked_of(new)
-    found.lost += [Change(*key, r, None) for key, r in before.items() if r.status in PASSED and asked(r.case)]
+    found.lost += [Change(*key, r, None) for key, r in before.items() if r.status in PASSED and asked(r)]
 
     growths = grown([(change.old, change.new) for change in passing if change.old and change.new])
     found.steady = [change for index, change in enumerate(passing) if index not in growths]
@@ -103,15 +112,17 @@ def _renaming(old: Report, new: Report) -> dict[str, str]:
     return {before[0]: after[0]} if len(before) == len(after) == 1 and before != after else {}
 
 
-def _asked_of(report: Report) -> Callable[[str], bool]:
-    """Whether a case lies in the part of the suite that this run was asked for."""
-    select, shard = Selector(report.run.select), report.run.shard
+def _asked_of(report: Report) -> Callable[[Result], bool]:
+    """Returns a test of whether a result lies in the part of the suite that this run was asked for."""
+    select, shard, checks = Selector(report.run.select), report.run.shard, report.run.checks
 
-    def asked(case_id: str) -> bool:
-        if shard and shard_of(case_id, shard[1]) != shard[0]:
+    def asked(result: Result) -> bool:
+        if shard and shard_of(result.case, shard[1]) != shard[0]:
             return False
-        case = case_of(case_id) if select.text else None
-        return case is None or select.matches(case)
+        case = case_of(result.case) if select.text or checks else None
+        if case is None:
+            return True
+        return select.matches(case) and (not checks or result.check in checks_for(case, checks))
 
     return asked
 
@@ -167,7 +178,13 @@ class Entry:
 
 def entries(changes: Diff) -> list[Entry]:
     """The diff, with like changes together, those that fail the gate first."""
-    kinds = {"NEW": changes.new_failures, "LOST": changes.lost, "GREW": changes.grown, "FIXED": changes.fixes}
+    kinds = {
+        "NEW": changes.new_failures,
+        "WORSE": changes.worse,
+        "LOST": changes.lost,
+        "GREW": changes.grown,
+        "FIXED": changes.fixes,
+    }
     alike: dict[tuple[str, str, str, str], list[Change]] = defaultdict(list)
     for label, listed in kinds.items():
         for change in listed:
@@ -191,10 +208,14 @@ def entries(changes: Diff) -> list[Entry]:
 def _kind(label: str, change: Change) -> str:
     if label in ("GREW", "FIXED") or change.new is None:
         return ""
+    if change.worsening:
+        return without_numbers(change.worsening)
     return change.new.status + ("" if change.new.status == "fail" else without_numbers(change.new.reason))
 
 
 def _detail(label: str, change: Change) -> str:
+    if change.worsening:
+        return change.worsening
     if growth := change.growth:
         factor = f"{figure(growth.ratio)}x" if growth.old else "from zero"
         return f"mean error of {growth.tensor} grew {factor}: {growth.old:.3g} -> {growth.new:.3g}"

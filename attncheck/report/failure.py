@@ -51,6 +51,7 @@ def result_lines(
         ("order", "it did not recur alone in a fresh process" if result.order_dependent else ""),
         ("kernel", result.kernel),
         ("known", result.known),
+        ("differs", result.differs),
         ("script", str(folder / result.script) if folder and result.script else result.script),
     ]
     shown = [(one_line(label), one_line(text, _MAX_TEXT)) for label, text in lines if text]

@@ -61,6 +61,11 @@ def grown(pairs: Sequence[tuple[Result, Result]]) -> dict[int, Growth]:
     return dict(sorted(found, key=lambda pair: pair[1].ratio))
 
 
+def chance_ratio(case_id: str, tensor: str, measurement: Measurement) -> float:
+    """Returns the factor by which an error that few elements carry may differ between two runs."""
+    return math.exp(_SPREADS / math.sqrt(max(1, _elements(case_id, tensor) * _evenness(measurement))))
+
+
 def _matters(before: Measurement, after: Measurement) -> bool:
     larger = max(before, after, key=lambda each: each.mean_error or 0)
     sigmas = larger.sigmas if larger.fused_sigmas is None else larger.fused_sigmas

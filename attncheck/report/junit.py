@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from attncheck.report.diff import Diff, entries
+from attncheck.report.diff import REGRESSIONS, Diff, entries
 from attncheck.report.failure import describe_failure
 from attncheck.report.groups import Group
 from attncheck.report.model import FAULTS, PASSED, BackendInfo, Report, Result
@@ -18,7 +18,7 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
     root = Element("testsuites", name="attncheck", time=f"{report.run.seconds:.3f}")
     extents = {result.key: one_line(group.extent) for group in groups for result in group.results}
     # Against a baseline, only what fails the gate is red.
-    new = {(change.backend, change.case, change.check) for change in changes.new_failures} if changes else None
+    new = {(c.backend, c.case, c.check) for c in changes.new_failures + changes.worse} if changes else None
     for tally in tallies(report):
         suite = SubElement(root, "testsuite", name=one_line(tally.info.name))
         suite.set("time", f"{sum(result.seconds for result in tally.results):.3f}")
@@ -34,6 +34,7 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
         tags = Counter(child.tag for child in element.iter())
         element.set("tests", str(tags["testcase"]))
         element.attrib.update({name: str(tags[tag]) for name, tag in _COUNTERS.items()})
+    del root.attrib["skipped"]  # the schema of Jenkins's xUnit plugin allows it only on a single suite
     indent(root, " ")
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
 
@@ -59,7 +60,7 @@ def _describe(test: Element, result: Result, info: BackendInfo, report: Report, 
 def _add_gate(root: Element, report: Report, changes: Diff | None) -> None:
     """What makes the run fail and is no single result's fault."""
     problems = obstacles(report)
-    regressions = [entry for entry in entries(changes) if entry.label in ("LOST", "GREW")] if changes else []
+    regressions = [entry for entry in entries(changes) if entry.label in REGRESSIONS] if changes else []
     if not problems and not regressions:
         return
     suite = SubElement(root, "testsuite", name="attncheck")

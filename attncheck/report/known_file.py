@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -16,10 +18,12 @@ from attncheck.cases.checks import read_checks
 from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
 from attncheck.report.ids import case_of
-from attncheck.report.model import FAULTS
+from attncheck.report.model import FAULTS, TENSORS
+from attncheck.report.symptom import SIZES, STATES, Symptom
 
 FORMAT = 1
-_KEYS = ("backend", "case", "cases", "check", "device", "versions", "status", "reason", "flaky")
+_SYMPTOM_KEYS = Symptom.__struct_fields__
+_KEYS = ("backend", "case", "cases", "check", "device", "versions", "status", "reason", "flaky", *_SYMPTOM_KEYS)
 _SPELLINGS = {"backends": "backend", "checks": "check", "devices": "device", "version": "versions", "faults": "fault"}
 _ID_KEYS = 4  # an id names at least dtype, q_len, kv_len and dim
 
@@ -33,12 +37,13 @@ class KnownFault:
     selectors: tuple[Selector, ...] = ()
     ids: frozenset[str] = frozenset()  # cases that the entry names exactly
     checks: tuple[str, ...] = ()
-    devices: tuple[str, ...] = ()  # "cpu", "cuda" or part of the hardware's name, in lower case
+    devices: tuple[str, ...] = ()  # "cpu", "cuda", "rocm" or part of the hardware's name, in lower case
     versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
     statuses: tuple[str, ...] = ()
     flaky: bool = False
     origin: str = ""  # file and position, for warnings
     shipped: bool = False
+    symptom: Symptom | None = None
 
 
 def shipped_known_path() -> Path:
@@ -93,6 +98,13 @@ def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault
         raise UsageError("reason is missing: say why this fault is accepted")
     selectors = read("case", lambda raw: tuple(map(Selector, _texts(raw))))
     listed = read("cases", lambda raw: [Case.parse(text).id for text in _texts(raw)])
+    readers: dict[str, Any] = dict.fromkeys(STATES, partial(_read_names, "tensor", TENSORS)) | dict.fromkeys(
+        SIZES, _read_limits
+    )
+    shown = {key: read(key, readers.get(key, _texts)) for key in _SYMPTOM_KEYS if key in table}
+    statuses = read("status", partial(_read_names, "status", FAULTS))
+    if shown and not statuses:
+        statuses = ("fail", "error") if "message" in shown else ("fail",)
     return KnownFault(
         reason=" ".join(" ".join(read("reason", _texts)).split()),
         backends=read("backend", _texts),
@@ -101,10 +113,11 @@ def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault
         checks=read("check", lambda raw: read_checks(_texts(raw))),
         devices=read("device", lambda raw: tuple(text.lower() for text in _texts(raw))),
         versions=dict(read("versions", _read_versions)),
-        statuses=read("status", _read_statuses),
+        statuses=statuses,
         flaky=bool(read("flaky", read_flag)),
         origin=origin,
         shipped=shipped,
+        symptom=msgspec.convert(shown, Symptom) if shown else None,
     )
 
 
@@ -121,12 +134,20 @@ def _named_id(selector: Selector) -> str | None:
     return case.id if case and selector.text.count(",") + 1 >= max(_ID_KEYS, case.id.count(",") + 1) else None
 
 
-def _read_statuses(raw: Any) -> tuple[str, ...]:
-    statuses = tuple(text.lower() for text in _texts(raw))
-    for status in statuses:
-        if status not in FAULTS:
-            raise UsageError(f"unknown status {status!r}; {suggest(status, FAULTS)}")
-    return statuses
+def _read_names(noun: str, valid: Sequence[str], raw: Any) -> tuple[str, ...]:
+    names = tuple(text.lower() for text in _texts(raw))
+    for name in names:
+        if name not in valid:
+            raise UsageError(f"unknown {noun} {name!r}; {suggest(name, valid)}")
+    return names
+
+
+def _read_limits(raw: Any) -> dict[str, float]:
+    try:  # not strict, since YAML's numbers arrive as text
+        limits = msgspec.convert(raw, dict[str, Annotated[float, msgspec.Meta(gt=0)]], strict=False)
+    except msgspec.ValidationError:
+        raise UsageError("expected a positive number for each tensor, as in { out = 0.02 }") from None
+    return dict(zip(_read_names("tensor", TENSORS, list(limits)), limits.values(), strict=True))
 
 
 def _read_versions(raw: Any) -> dict[str, SpecifierSet]:

@@ -14,6 +14,7 @@ Status = Literal["pass", "fail", "unsupported", "error", "crash", "timeout", "sk
 FAULTS = ("fail", "error", "crash", "timeout")
 PASSED = ("pass", "fixed")
 JUDGED = (*PASSED, "known", *FAULTS)
+TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsinks")
 
 
 class Measurement(Struct, omit_defaults=True, gc=False):
@@ -54,7 +55,7 @@ class Result(Struct, omit_defaults=True):
     check: str
     status: Status
     reason: str = ""  # one line, for every status but `pass`; on a pass, a remark
-    measurements: dict[str, Measurement] = {}  # by tensor: out, lse, dq, dk, dv, dbias, dsinks
+    measurements: dict[str, Measurement] = {}  # by tensor, one of `TENSORS`
     figures: dict[str, float | None] = {}  # what else the check measured, such as `keep_rate`
     location: str = ""  # where the wrong elements are, and their pattern
     cause: str = ""  # short key of the hypothesis that fits, such as `padding_keys`
@@ -68,6 +69,8 @@ class Result(Struct, omit_defaults=True):
     harness_fault: bool = False  # attncheck itself failed; the status is `skipped` and the run exits 2
     observed: Status | None = None
     known: str = ""  # the reason given in the known-faults file
+    flaky: bool = False  # the known fault varies from run to run, so a baseline says nothing of its kind or size
+    differs: str = ""  # how a fault differs from the known one that is listed for its case
     seconds: float = 0.0
 
     @property
@@ -98,6 +101,7 @@ class RunInfo(Struct, omit_defaults=True):
     rule: str = "default"
     seed: int = 0
     select: str = ""
+    checks: tuple[str, ...] = ()  # --check; empty if the suite's own were run
     assume: str = ""
     args: dict[str, str] = {}  # --arg
     suite_hash: str = ""  # of all cases and checks, before sharding

@@ -50,14 +50,15 @@ class Tally:
 
     @property
     def grade(self) -> str:
-        """The tightest precision class met, known faults aside; empty if nothing was measured."""
+        """The tightest precision class met, known faults aside, with the declared extras; empty if none is measured."""
         if any(r.status == "fail" and any(not m.ok for m in r.measurements.values()) for r in self.results):
             return "none"
         measured = [m for result in self.results if result.status in PASSED for m in result.measurements.values()]
         if not (fused := [m.fused_sigmas for m in measured if m.fused_sigmas is not None]):
             return ""
         if max(fused) <= MAX_SIGMAS:
-            return "fused"
+            # `fused_sigmas` is measured with the extras allowed.
+            return "+".join(["fused", *self.info.precision.split("+")[1:]])
         if any((m.sigmas or 0) > MAX_SIGMAS for m in measured):  # a peer's rule let it pass
             return "none"
         return self.info.precision or "eager"

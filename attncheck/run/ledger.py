@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import UTC, datetime
 
+from attncheck.cases.checks import read_checks
 from attncheck.config import Work
 from attncheck.errors import UsageError
 from attncheck.report.known import apply_known, matches_known
@@ -37,6 +38,7 @@ def run_info(plan: Plan) -> RunInfo:
         rule=plan.rule,
         seed=plan.settings.seed,
         select=plan.select.text,
+        checks=read_checks(plan.settings.checks),
         assume=plan.assume,
         args={name: repr(value) for name, value in plan.specs[0].args.items()},
         suite_hash=plan.suite_hash,
