@@ -114,7 +114,7 @@ def _renaming(old: Report, new: Report) -> dict[str, str]:
 
 def _asked_of(report: Report) -> Callable[[Result], bool]:
     """Returns a test of whether a result lies in the part of the suite that this run was asked for."""
-    select, shard, checks = Selector(report.run.select), report.run.shard, report.run.checks
+    select, shard, checks = Selector(report.run.select), report.run.shard, tuple(report.run.checks)
 
     def asked(result: Result) -> bool:
         if shard and shard_of(result.case, shard[1]) != shard[0]:

@@ -38,7 +38,7 @@ def run_info(plan: Plan) -> RunInfo:
         rule=plan.rule,
         seed=plan.settings.seed,
         select=plan.select.text,
-        checks=read_checks(plan.settings.checks),
+        checks=list(read_checks(plan.settings.checks)),
         assume=plan.assume,
         args={name: repr(value) for name, value in plan.specs[0].args.items()},
         suite_hash=plan.suite_hash,

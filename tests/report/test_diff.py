@@ -7,6 +7,9 @@ from attncheck.cases import Case
 from attncheck.report.diff import diff, entries
 from attncheck.report.merge import shard_of
 from attncheck.report.model import BackendInfo, Measurement
+from attncheck.run.ledger import run_info
+from attncheck.run.plan import make_plan
+from attncheck.run.settings import Settings
 
 OLD = report(results())
 
@@ -50,6 +53,14 @@ def test_cases_outside_the_shard_or_selection_are_not_missing():
     cases = [case for case in CASES if shard_of(case.id, 3) == 2 and case.dtype == "bf16"]
     assert not diff(OLD, report(results(cases=cases), shard=(2, 3), select="dtype=bf16")).regressed
     assert len(diff(OLD, report(results(cases=cases[1:]), shard=(2, 3), select="dtype=bf16")).lost) == 1
+
+
+def test_checks_that_were_not_asked_for_are_not_missing():
+    dropout = result(CASES[0].replace(dropout=0.5), check="dropout")  # it stands in for `forward`
+    old = report([result(CASES[0]), result(CASES[0], check="backward"), dropout])
+    run = run_info(make_plan(Settings({"cases": CASES[0].id}, backends=["sdpa-math"], checks=["Forward"])))
+    assert not diff(old, report([result(CASES[0]), dropout], checks=run.checks)).regressed
+    assert [change.check for change in diff(old, report([], checks=run.checks)).lost] == ["forward", "dropout"]
 
 
 def test_two_single_backends_are_compared_whatever_their_names():

@@ -83,6 +83,37 @@ def test_versions_of_a_backend(entry, installed, wanted, matches):
     assert matches_known(faults, result(PLAIN, "fail"), info, Environment()) == matches
 
 
+@pytest.mark.parametrize(
+    ("wanted", "installed", "note"),
+    [
+        ("2.11", "2.11.1", False),
+        ("2.11", "2.14.0.dev1+cu130", True),
+        ("2.11", "2.10.0", None),
+        (">=2.11,<2.13,!=2.15.0", "2.13.0", True),
+        (">=2.11,<2.13,!=2.15.0", "2.15.0", None),
+        ("==4.0.0b43", "4.0.0b44", True),
+        ("==4.0.0b43", "4.0.0b42", None),
+        ("===unknown", "unknown", False),
+        ("===unknown", "3.0.0", True),
+    ],
+)
+def test_a_symptom_holds_on_newer_releases_with_a_note(entry, wanted, installed, note):
+    run = replace(FAILING, backends=[BackendInfo("mine", "mine", versions={"lib": installed})])
+    versions = f'versions = {{ lib = "{wanted}" }}'
+    reasons = {None: "", False: "upstream bug", True: f"upstream bug (listed for a release before lib {installed})"}
+    assert {r.known for r in apply_known(run, entry(f'{versions}\nwrong = "out"')).results} == {"", reasons[note]}
+    assert apply_known(run, entry(versions)).ok == (note is False)
+    assert not apply_known(run, entry(f'{versions}\nnot_finite = "out"')).ok
+
+
+def test_cuda_is_not_rocm(entry, tmp_path):
+    amd = replace(FAILING, environment=Environment("cuda", "AMD Instinct MI300X", versions={"hip": "7.0"}))
+    assert [apply_known(amd, entry(f'device = "{kind}"')).ok for kind in ("cuda", "rocm")] == [False, True]
+    write_known(amd, tmp_path / "written.toml")
+    written = load_known([tmp_path / "written.toml"])
+    assert [apply_known(each, written).ok for each in (FAILING, amd)] == [False, True]
+
+
 def test_an_entry_that_wholly_passes_is_fixed_with_a_warning(entry):
     faults = entry('case = "kv_len=113"')
     listed = apply_known(PASSING, faults)
@@ -101,6 +132,7 @@ def test_an_exact_id_is_fixed_while_others_still_fail(entry):
 def test_only_a_users_entry_goes_stale(entry):
     (warning,) = apply_known(PASSING, entry('case = "dim=8"')).warnings
     assert "known.toml: fault 1 is stale" in warning
+    assert not apply_known(report(results(), checks=["forward"]), entry('check = "backward"')).warnings
     assert not apply_known(PASSING, entry('case = "dim=8"\ndevice = "cpu"')).warnings
     shipped = [KnownFault("all", shipped=True), KnownFault("none", checks=("lse",), shipped=True)]
     assert apply_known(PASSING, shipped) == PASSING
@@ -120,6 +152,10 @@ def test_only_a_users_entry_goes_stale(entry):
         ("versions = { torch = 2.10 }", "versions: torch: write the version in quotes"),
         ('versions = { torch = "newest" }', "versions: torch: 'newest' is not a version range"),
         ('versions = "2.11"', "versions: expected a table"),
+        ('wrong = "outt"', "wrong: unknown tensor 'outt'; did you mean 'out'"),
+        ("max_error = 0.1", "max_error: expected a positive number for each tensor"),
+        ("mean_error = { out = nan }", "mean_error: expected a positive number"),
+        ("max_error = { dqq = 1 }", "max_error: unknown tensor 'dqq'"),
     ],
 )
 def test_errors_name_the_file_the_entry_and_the_key(entry, body, message):

@@ -144,7 +144,11 @@ def test_a_failure_reads_in_order_and_is_never_wrapped():
 
 def junit_counts(folder):
     root = ElementTree.parse(folder / "junit.xml").getroot()
-    return [int(root.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+    assert set(root.attrib) <= {"name", "time", "tests", "failures", "errors"}  # all that xUnit's schema allows here
+    return [
+        *(int(root.get(name)) for name in ("tests", "failures", "errors")),
+        sum(int(s.get("skipped")) for s in root),
+    ]
 
 
 def test_unavailable_backends_take_one_line_for_each_reason():
@@ -169,6 +173,8 @@ def test_junit_is_red_when_the_run_is(tmp_path):
     assert junit_counts(tmp_path) == [2, 1, 0, 0]
     write_report(report([result(CASES[0], "unsupported")]), tmp_path)
     assert junit_counts(tmp_path) == [2, 0, 1, 1]
+    write_report(report([result(CASES[0], "crash")]), tmp_path, baseline=report([result(CASES[0], "fail")]))
+    assert junit_counts(tmp_path) == [2, 1, 1, 0]
 
 
 def test_the_summary_fits_a_step_summary(tmp_path):

@@ -90,6 +90,15 @@ def test_the_grade_is_the_tightest_class_met(listed, grade):
     assert tallies(report(listed))[0].grade == grade
 
 
+@pytest.mark.parametrize(
+    ("declared", "fused_sigmas", "grade"),
+    [("fused+int8_scores", 2, "fused+int8_scores"), ("eager+tf32", 2, "fused+tf32"), ("eager+tf32", 40, "eager+tf32")],
+)
+def test_the_grade_shows_declared_extras(declared, fused_sigmas, grade):
+    listed = [result(A, measurements={"out": good(fused_sigmas=fused_sigmas)})]
+    assert tallies(report(listed, backends=[BackendInfo("mine", "mine", precision=declared)]))[0].grade == grade
+
+
 def test_the_matrix_tells_support_from_faults():
     listed = results(lambda case: case.group > 1, backend="wrong")
     listed += results(lambda case: case.group > 1, "unsupported", backend="narrow")
