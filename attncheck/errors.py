@@ -18,6 +18,10 @@ class CannotJudge(Exception):
     """No verdict is possible, through no fault of the backend. The result is `skipped`."""
 
 
+class OutOfMemory(CannotJudge):
+    """An allocation failed."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation failed. torch raises its own type on a GPU, and a plain `RuntimeError` on a CPU."""
     refused = getattr(error, "errno", None) == errno.ENOMEM or "allocate memory" in str(error)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -11,6 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from attncheck.errors import UsageError, suggest
+
+# For the folder of each file that was loaded, its modules that have made way for another folder's namesakes.
+_set_aside: dict[Path, dict[str, ModuleType]] = {}
 
 
 def located(path: str) -> Path:
@@ -26,6 +30,7 @@ def load_object(reference: str) -> Any:
     if not where or not name:
         raise UsageError(f"{reference}: name the function too, as in {reference.rstrip(':')}:attention")
     try:
+        prefer_siblings(reference)
         found: Any = _import_file(located(where).resolve()) if where.endswith(".py") else _import_module(where)
     except UsageError:
         raise
@@ -39,6 +44,37 @@ def load_object(reference: str) -> Any:
             raise UsageError(f"{where} has no {part!r}; {suggest(part, public[:40])}")
         found = getattr(found, part)
     return found
+
+
+def _import_root(path: Path) -> Path:
+    """Returns the file's folder or, if it is part of a package, the folder that holds the package."""
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    return root
+
+
+def prefer_siblings(reference: str) -> None:
+    """Makes imports find the modules beside this `file.py:name`, and not their namesakes beside another file."""
+    where = reference.rpartition(":")[0]
+    if not where.endswith(".py") or not (path := located(where).resolve()).is_file():
+        return
+    root = _import_root(path)
+    siblings = {module.name for module in pkgutil.iter_modules([str(root)])}
+    _set_aside.setdefault(root, {})
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in siblings and (file := getattr(module, "__file__", None)):
+            owner = _import_root(Path(file).resolve())
+            if owner != root and owner in _set_aside:
+                _set_aside[owner][name] = sys.modules.pop(name)
+    sys.modules.update(_set_aside[root])
+    _set_aside[root].clear()
+    if str(root) in sys.path:
+        sys.path.remove(str(root))
+    # First, as for a script; but a user's triton.py or queue.py must not replace the real one.
+    shadows = not siblings.isdisjoint({"torch", "triton", "numpy", *sys.stdlib_module_names})
+    others = (index for index, folder in enumerate(sys.path) if Path(folder) in _set_aside and index > 0)
+    sys.path.insert(next(others, len(sys.path)) if shadows else 0, str(root))
 
 
 def _place(error: Exception) -> str:
@@ -59,12 +95,9 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{path}: no such file")
-    parts, root = [path.stem], path.parent
-    while (root / "__init__.py").is_file():  # part of a package, whose relative imports must work
-        parts, root = [root.name, *parts], root.parent
-    for folder in (root, Path.cwd()):  # its siblings, and the project that it sits in
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
+    parts = path.relative_to(_import_root(path)).with_suffix("").parts
+    if str(Path.cwd()) not in sys.path:  # the project that it sits in
+        sys.path.append(str(Path.cwd()))
     if len(parts) > 1:
         module = importlib.import_module(".".join(parts))
         if Path(module.__file__ or "").resolve() == path:

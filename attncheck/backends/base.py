@@ -12,11 +12,13 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from attncheck.backends.refusal import describe, is_deliberate
+from attncheck.backends.global_state import GlobalState
+from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case, Selector
-from attncheck.cases.features import features_of
-from attncheck.errors import Unsupported
-from attncheck.inputs import Call, Outputs
+from attncheck.cases.checks import APPLIES
+from attncheck.cases.features import FEATURES, features_of
+from attncheck.errors import Unsupported, UsageError, suggest
+from attncheck.inputs import DTYPES, Call, Outputs
 
 # A kernel may turn these down with any clean exception.
 AWKWARD = Selector(
@@ -57,12 +59,17 @@ class Backend:
     differentiable_lse: bool = False
 
     # Its cost.
-    max_scores: float = math.inf  # larger cases are skipped: for kernels under an interpreter
+    max_scores: float = math.inf  # larger cases are skipped
+    interpreted: bool = False  # it runs under Triton's interpreter, so checks make fewer calls
     compiles_per_shape: bool = False  # gets only a suite's `compile_share` of the cases
     compile_seconds: float = 0.0  # a first call may take this long, if that is more than the usual allowance
 
     packages: Sequence[str] = ()  # distributions whose versions the report records
     device: torch.device
+
+    @functools.cached_property
+    def _global_state(self) -> GlobalState:
+        return GlobalState()
 
     def setup(self) -> None:
         """Imports the library, once `device` is set. Any exception makes the backend unavailable, with that reason."""
@@ -105,10 +112,14 @@ class Backend:
 
     def refusal(self, error: Exception, case: Case) -> str:
         """The reason, if the exception is a clean refusal; "" makes it an `error`."""
+        origin = origin_of(error)
+        if origin is Origin.DEVICE:
+            return ""
         if isinstance(error, Unsupported):
             return str(error) or "refused"
         listed = any(re.search(pattern, str(error)) for pattern in self.refusals)
-        return describe(error) if listed or (AWKWARD.matches(case) and is_deliberate(error)) else ""
+        is_clean = origin in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)
+        return describe(error) if listed or (is_clean and AWKWARD.matches(case)) else ""
 
     def dispatched(self) -> str:
         """The kernel that served the last call, where the library chooses between several."""
@@ -141,3 +152,30 @@ class Backend:
         sets `out` and, if asked, `lse` as `forward` would. Unless it sets `dq`, `dk` and `dv`, autograd gives them.
         """
         return None
+
+
+# The words that each declaration may hold. A misspelt one would silently leave cases out.
+_LISTS = {
+    "devices": ("cpu", "cuda"),
+    "dtypes": tuple(DTYPES),
+    "features": tuple(FEATURES),
+    "check_limits": tuple(APPLIES),
+    "promises": ("graph", "compile"),
+}
+_CHOICES = {
+    "layout": ("bshd", "bhsd", "sbhd", "hbsd", "bhds"),
+    "dead_output": ("zero", "any"),
+    "deterministic_backward": ("never", "always", "flag"),
+}
+
+
+def validate_declarations(backend: Backend) -> None:
+    """Raises `UsageError` if the adapter declares something that attncheck does not know."""
+    for name, valid in (_LISTS | _CHOICES).items():
+        declared = getattr(backend, name)
+        for word in [declared] if isinstance(declared, str) else declared:
+            if word not in valid:
+                where = f"{type(backend).__name__}.{name}"
+                raise UsageError(f"{where} holds the unknown word {word!r}; {suggest(str(word), valid)}")
+        if name in _LISTS and isinstance(declared, str):  # `in` would otherwise match a part of the word
+            setattr(backend, name, (declared,))

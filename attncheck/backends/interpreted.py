@@ -36,7 +36,7 @@ def launches() -> int:
 
 def mark_interpreted(backend: Backend) -> None:
     """Keeps the backend from the cases that the interpreter is too slow for, or gets wrong by itself."""
-    backend.max_scores = MAX_SCORES
+    backend.interpreted, backend.max_scores = True, min(backend.max_scores, MAX_SCORES)
     wrong = "|".join(name for name, dtype in DTYPES.items() if dtype in unreliable_dtypes())
     if wrong:
         backend.limits = {f"dtype={wrong}": "Triton's interpreter miscomputes this dtype", **backend.limits}

@@ -16,6 +16,7 @@ class Paired(Backend):
         self.refusals = (*first.refusals, *second.refusals)
         self.packages = (*first.packages, *second.packages)
         self.max_scores = min(first.max_scores, second.max_scores)
+        self.interpreted = first.interpreted or second.interpreted
         self.precision = "+".join(str(Precision.parse(backend.precision)) for backend in (first, second))
         self.check_limits = {"checkpoint": "a pair is not one autograd function"}
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib.metadata
-import inspect
 import pickle
-import sys
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,7 +43,8 @@ def entries() -> dict[str, Entry]:
         name: replace(entry, target=f"attncheck.backends.{entry.target}") for name, entry in (_OWN | LIBRARIES).items()
     }
     plugins = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    return built_in | {point.name: Entry(point.value) for point in plugins if point.name not in built_in}
+    others = {point.name: Entry(point.value, worker=point.name) for point in plugins if point.name not in built_in}
+    return built_in | others
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,24 @@ class BackendSpec:
 
     @property
     def entry(self) -> Entry:
-        """A user's code may change global state, so it gets a worker of its own."""
-        return entries()[self.text.partition("+")[0]] if self.built_in else Entry(self.text, worker="user")
+        """A backend that is not ours has a worker to itself, since its modules and patches may clash with others'."""
+        if not self.built_in:
+            return Entry(self.text, worker=f"user {self.name}")
+        first, *second = (entries()[name] for name in self.text.split("+"))
+        return replace(first, worker=self.text) if second and second[0].worker != first.worker else first
+
+
+def read_specs(
+    asked: Iterable[str | BackendSpec], args: Mapping[str, Any], autotune: str = "first"
+) -> list[BackendSpec]:
+    """Returns each backend once, under a name of its own: two folders may each have a kernel.py."""
+    parsed = [BackendSpec.parse(each) if isinstance(each, str) else each for each in asked]
+    specs = list({(spec.text, spec.pickled): spec for spec in parsed}.values())
+    times = Counter(spec.name for spec in specs)
+    names = [spec.text if times[spec.name] > 1 else spec.name for spec in specs]
+    # Two lambdas have even the same text.
+    names = [f"{name} ({n + 1})" if (n := names[:i].count(name)) else name for i, name in enumerate(names)]
+    return [replace(spec, name=name, args=args, autotune=autotune) for spec, name in zip(specs, names, strict=True)]
 
 
 def load_backend(spec: BackendSpec, device: torch.device, imported: Callable[[], None] = lambda: None) -> Backend:
@@ -92,6 +107,16 @@ def load_backend(spec: BackendSpec, device: torch.device, imported: Callable[[],
 
     `imported` is called between importing a user's code and the first call of it.
     """
+    from attncheck.backends.global_state import GlobalState
+
+    state = GlobalState()
+    with state.applied():
+        backend = _load(spec, device, imported)
+    vars(backend)["_global_state"] = state
+    return backend
+
+
+def _load(spec: BackendSpec, device: torch.device, imported: Callable[[], None]) -> Backend:
     from attncheck.backends.refusal import describe
 
     if not spec.built_in:
@@ -106,7 +131,7 @@ def load_backend(spec: BackendSpec, device: torch.device, imported: Callable[[],
     if "+" in spec.text:
         from attncheck.backends.paired import Paired
 
-        return _prepared(Paired(*(load_backend(BackendSpec.parse(n), device) for n in spec.text.split("+"))), device)
+        return _prepared(Paired(*(_load(BackendSpec.parse(n), device, imported) for n in spec.text.split("+"))), device)
     try:
         return _prepared(_instance(load_object(spec.entry.target), spec), device)
     except Unsupported:
@@ -129,29 +154,12 @@ def _instance(target: Any, spec: BackendSpec) -> Backend:
 
 
 def _prepared(backend: Backend, device: torch.device) -> Backend:
+    from attncheck.backends.base import validate_declarations
+
+    validate_declarations(backend)
     if device.type not in backend.devices:
         raise Unsupported(f"runs on {' or '.join(backend.devices)}, not on {device.type}")
     backend.device = device
     backend.setup()
+    validate_declarations(backend)
     return backend
-
-
-def user_sources() -> list[Path]:
-    """The source files of every imported module that is not part of an installed package or of Python."""
-    import sysconfig
-
-    installed = (*(sysconfig.get_path(n) for n in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
-    names = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
-    files = {name for name in names if isinstance(name, str) and not name.startswith(installed)}
-    return sorted(Path(name) for name in files if "site-packages" not in name and Path(name).is_file())
-
-
-def source_hash(spec: BackendSpec) -> str:
-    """Changes whenever the code behind a loaded backend does, the files that it imported included."""
-    if spec.built_in:
-        package = Path(__file__).parents[1]
-        files = sorted(package.glob("kernels/*.py")) if "triton" in spec.text.split("+") else []
-    else:
-        files = user_sources()
-    digests = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files)
-    return hashlib.sha256(b"".join([spec.pickled, *digests])).hexdigest()[:16]

@@ -66,6 +66,7 @@ class Case:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        self.__dict__.update(_read_values(self.__dict__))
         self._settle()
         self.validated()
 
@@ -133,7 +134,9 @@ class Case:
     def replace(self, **changes: Any) -> Case:
         if unknown := changes.keys() - DEFAULTS.keys():
             raise TypeError(f"not axes of a case: {sorted(unknown)}")
-        return Case.draft({axis: x for axis, x in self.__dict__.items() if axis in DEFAULTS} | changes).validated()
+        return Case.draft(
+            {axis: x for axis, x in self.__dict__.items() if axis in DEFAULTS} | _read_values(changes)
+        ).validated()
 
     @property
     def group(self) -> int:
@@ -198,6 +201,14 @@ class Case:
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Case)}
 # An id without these would tell a reader too little.
 _ALWAYS_SHOWN = {axis: DEFAULTS[axis] for axis in ("dtype", "q_len", "kv_len", "dim")}
+
+
+def _read_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Reads Python values as a config's are read, so that `causal=False` means what it says."""
+    return {
+        axis: value if value == DEFAULTS[axis] and type(value) is type(DEFAULTS[axis]) else read_value(axis, value)
+        for axis, value in values.items()
+    }
 
 
 def _read_pair(pair: str) -> tuple[str, Any]:

@@ -3,10 +3,9 @@
 import traceback
 from collections.abc import Callable
 
-from attncheck.backends.refusal import describe
 from attncheck.checks import accuracy, bounds, determinism, dropout, invariance, mask, merge, refusal, runtime
 from attncheck.checks.trial import BackendError, Outcome, Trial
-from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
+from attncheck.errors import CannotJudge, OutOfMemory, Unsupported, is_out_of_memory
 from attncheck.inputs.storage import Malformed
 
 __all__ = ["CHECKS", "Outcome", "Trial", "run_check"]
@@ -39,15 +38,15 @@ def run_check(trial: Trial, name: str) -> Outcome:
     except Unsupported as reason:
         return Outcome("unsupported", str(reason))
     except CannotJudge as reason:
-        return Outcome("skipped", str(reason))
+        return Outcome("skipped", str(reason), out_of_memory=isinstance(reason, OutOfMemory))
     except Malformed as reason:
         return Outcome("fail", str(reason))
     except BackendError as wrapped:
         error = wrapped.error
         # The first frames are the harness's own.
         frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        return Outcome("error", describe(error), traceback="".join(frames)[-4000:])
-    except (RuntimeError, MemoryError) as error:
+        return Outcome("error", str(wrapped), traceback="".join(frames)[-4000:])
+    except (RuntimeError, MemoryError, OSError) as error:
         if not is_out_of_memory(error):
             raise
-        return Outcome("skipped", "not enough memory for the inputs and the reference")
+        return Outcome("skipped", "not enough memory for the inputs and the reference", out_of_memory=True)

@@ -1,5 +1,7 @@
 """`forward`, `lse` and `backward`: the results are within the rule."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -14,8 +16,8 @@ from attncheck.tolerance import Rule
 
 def forward(trial: Trial) -> Outcome:
     outcome = Outcome.of(trial.judge(trial.plain), trial.plain, trial.expected)
-    if outcome.status == "pass":
-        require_evidence(trial.expected, trial.rule, trial.precision)
+    if outcome.status == "pass" and (doubt := proves_nothing(trial.expected, trial.rule, trial.precision, ["out"])):
+        raise CannotJudge(doubt)
     return outcome
 
 
@@ -38,8 +40,8 @@ def backward(trial: Trial) -> Outcome:
         return outcome
     if change := _output_change(trial, got, "when gradients are asked for"):
         return change
-    if trial.rule.once(_zero_gradients_pass, trial.expected, trial.precision, tuple(names)):
-        raise CannotJudge("proves nothing: all-zero gradients would pass too")
+    if doubt := proves_nothing(trial.expected, trial.rule, trial.precision, names):
+        raise CannotJudge(doubt)
     return outcome
 
 
@@ -65,10 +67,13 @@ def _wrong_dead_lse(trial: Trial, got: Tensor) -> str:
     return f"lse is {wrong[0].item():g} in rows without keys, where the backend's convention is {declared}"
 
 
-def require_evidence(expected: Expected, rule: Rule, precision: Precision) -> None:
-    """Raises `CannotJudge` if an output that took no attention at all would pass without being the true answer."""
-    if decoy := rule.once(_passing_decoy, expected, precision):
-        raise CannotJudge(f"proves nothing: {decoy} would pass too")
+def proves_nothing(expected: Expected, rule: Rule, precision: Precision, names: Collection[str]) -> str:
+    """Returns why a pass of these tensors would prove nothing, or "": a trivial wrong answer would pass too."""
+    if "out" in names and (decoy := rule.once(_passing_decoy, expected, precision)):
+        return f"proves nothing: {decoy} would pass too"
+    gradients = tuple(name for name in GRADIENTS if name in names)
+    zeros_pass = bool(gradients) and rule.once(_zero_gradients_pass, expected, precision, gradients)
+    return "proves nothing: all-zero gradients would pass too" if zeros_pass else ""
 
 
 def _zero_gradients_pass(rule: Rule, expected: Expected, precision: Precision, names: tuple[str, ...]) -> bool:

@@ -162,7 +162,7 @@ def _repeated_draws(trial: Trial, gradients: bool) -> Tensor:
     problem = probe_problem(trial.problem, 0)
     batch, heads, _, _ = problem.shape
     affordable = _CALL_BUDGET.get(problem.q.device.type, 0) // trial.case.scores
-    if trial.backend.max_scores < torch.inf:
+    if trial.backend.interpreted:
         affordable = min(affordable, _INTERPRETED_CALLS)
     calls = max(min(-(-DRAWS_PER_POSITION // (batch * heads)), affordable), 2)
     call = trial.store(problem, gradients=gradients)

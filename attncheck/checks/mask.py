@@ -17,7 +17,7 @@ def mask(trial: Trial) -> Outcome:
     if trial.case.scores > MAX_SCORES:
         raise CannotJudge("the mask is too large to read back")
     starts = list(block_starts(problem))
-    calls = _MAX_CALLS if trial.backend.max_scores == torch.inf else _MAX_INTERPRETED_CALLS
+    calls = _MAX_INTERPRETED_CALLS if trial.backend.interpreted else _MAX_CALLS
     if len(starts) > calls:  # evenly spread, the first and last block among them
         starts = [starts[i * (len(starts) - 1) // (calls - 1)] for i in range(calls)]
     kv_len, width = problem.shape[3], problem.v.shape[-1]

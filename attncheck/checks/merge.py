@@ -12,6 +12,7 @@ from attncheck.checks.trial import Outcome, Trial, first_failure
 from attncheck.errors import Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, gather
+from attncheck.inputs.storage import plain_tensor
 
 
 @dataclass
@@ -52,7 +53,7 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
 
 
 def _judged(trial: Trial, got: Outputs, expected: Expected, context: str) -> Outcome:
-    got = Outputs(**{name: x.detach() for name, x in got.tensors().items()})
+    got = Outputs(**{name: plain_tensor(x).detach() for name, x in got.tensors().items()})
     # The parts come back rounded to the output dtype, whatever the backend's class.
     verdict = trial.rule.judge(got, expected, trial.precision.replace(half_splits=True))
     return Outcome.of(verdict, got, expected, context)

@@ -44,12 +44,15 @@ def stream(trial: Trial) -> Outcome:
 
 @contextmanager
 def _optional(trial: Trial, check: str) -> Iterator[None]:
-    """To raise under graph capture or compilation is a clean refusal, unless the backend promised to work there."""
+    """To raise under graph capture or compilation is a clean refusal, unless the backend promised to work there.
+
+    A crash of the compiler, on code that it had agreed to trace, is none.
+    """
     try:
         with trial.blamed():
             yield
     except BackendError as wrapped:
-        if check in trial.backend.promises:
+        if check in trial.backend.promises or type(wrapped.error).__name__ == "InductorError":
             raise
         raise Unsupported(describe(wrapped.error)) from None
 

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from attncheck import fused_ref
 from attncheck.backends.base import Backend
+from attncheck.backends.refusal import describe
 from attncheck.cases import Case, Selector
-from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
+from attncheck.errors import CannotJudge, OutOfMemory, Unsupported, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
 from attncheck.inputs.storage import Malformed, bits
@@ -23,9 +25,20 @@ from attncheck.tolerance import Rule, Verdict
 class BackendError(Exception):
     """The backend raised something that is not a refusal."""
 
-    def __init__(self, error: BaseException) -> None:
-        super().__init__(error)
+    def __init__(self, error: BaseException, remark: str = "") -> None:
+        super().__init__(describe(error) + (f" ({remark})" if remark else ""))
         self.error = error
+
+
+class _NanWatch(TorchFunctionMode):
+    """Notices a kernel that tests for NaN and finds some. Zeros in, NaN out: the kernel made them itself."""
+
+    found_nan = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("isnan", "isfinite", "allclose", "isclose") and args:
+            self.found_nan |= not torch.compiler.is_compiling() and bool(torch.as_tensor(args[0]).isnan().any())
+        return func(*args, **kwargs or {})
 
 
 @dataclass
@@ -35,6 +48,7 @@ class Outcome:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     figures: dict[str, float | None] = field(default_factory=dict)
     traceback: str = ""
+    out_of_memory: bool = False  # why it was skipped; a fresh process may have room
     # For diagnosis: the outputs that were judged, and what they were judged against.
     got: Outputs | None = None
     expected: Expected | None = None
@@ -126,16 +140,19 @@ class Trial:
         """Runs the backend's code: what goes wrong in here, on the host or on the device, is the backend's doing."""
         self.announce(True)
         try:
-            yield
+            with self.backend._global_state.applied():
+                yield
             if self.backend.device.type == "cuda":
                 torch.cuda.synchronize(self.backend.device)
         except (CannotJudge, Malformed):
             raise
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
-                raise CannotJudge("the backend ran out of memory") from None
-            if isinstance(error, Exception) and (reason := self.backend.refusal(error, case or self.case)):
-                raise Unsupported(reason) from None
+                raise OutOfMemory("the backend ran out of memory") from None
+            with self.backend._global_state.applied():  # a bare function is called again to tell
+                reason = isinstance(error, Exception) and self.backend.refusal(error, case or self.case)
+            if reason:
+                raise Unsupported(reason) from error
             raise BackendError(error) from None
         finally:
             self.announce(False)
@@ -148,6 +165,27 @@ class Trial:
 
     def execute(self, call: Call, *, backward: bool = True) -> Outputs:
         """The backend's own outputs for a call, with gradients if the call has a dO."""
+        try:
+            return self._execute(call, backward)
+        except Unsupported as refusal:
+            if refusal.__cause__ and not self.backend.compiles_per_shape and self._takes_other_values(call, backward):
+                raise BackendError(refusal.__cause__, "it depends on the values, so it is no refusal") from None
+            raise
+
+    def _takes_other_values(self, call: Call, backward: bool) -> bool:
+        """Returns whether a call that was turned down gets past the kernel's checks once its inputs are zeros."""
+        for x in (call.q, call.k, call.v, call.do):
+            if x is not None:
+                bits(x).zero_()
+        watch = _NanWatch()
+        try:
+            with watch:
+                self._execute(call, backward)
+        except (Unsupported, BackendError, CannotJudge, Malformed):
+            return watch.found_nan
+        return True
+
+    def _execute(self, call: Call, backward: bool) -> Outputs:
         with self.blamed(call.case), torch.set_grad_enabled(call.do is not None):
             outputs = self.backend.forward(call)
             if not isinstance(outputs, Outputs) or not isinstance(outputs.out, torch.Tensor):

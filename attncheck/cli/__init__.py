@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from attncheck.cli import judge, listing, reports, repro, run, selftest
 from attncheck.cli.output import complain
 from attncheck.errors import UsageError
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
 app = typer.Typer(
     help="The conformance harness for attention kernels.\n\n"
@@ -49,6 +50,10 @@ def _options(
 
 
 def main() -> None:
+    # If a standard stream is closed, its number would go to the next file opened, such as a worker's pipe.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves a report too
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in workers, for the commands that compute in process
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log in ASCII has no ✓
@@ -61,9 +66,15 @@ def main() -> None:
         if not isinstance(ending.__context__, BrokenPipeError | typer.Abort):
             raise
     except Exception as error:  # never 1, which would blame the kernel
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             complain(f"cannot write {error.filename or 'the output'}: {error.strerror}")
-            os._exit(2)  # Python's own exit would try to flush it again
-        traceback.print_exc()
-        complain("attncheck itself failed; please report the traceback above")
+        else:
+            with suppress(OSError):
+                traceback.print_exc()
+            complain("attncheck itself failed; please report the traceback above")
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python's own exit would try again, and exit 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(2)

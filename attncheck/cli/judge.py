@@ -1,6 +1,5 @@
 """`attncheck judge`."""
 
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -70,11 +69,11 @@ def judge(
     """Judge your own tensors: is a difference rounding, a convention or a bug? Options override what a file says."""
     if backend and (device == "cpu" or not (shutil.which("nvidia-smi") or shutil.which("rocm-smi"))):
         os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch may import Triton
-    from attncheck.backends.registry import BackendSpec
+    from attncheck.backends.registry import read_specs
     from attncheck.judge.command import Request, judge_files
     from attncheck.run.settings import read_args
 
-    specs = [dataclasses.replace(BackendSpec.parse(text), args=read_args(arg or ())) for text in backend or ()]
+    specs = read_specs(backend or (), read_args(arg or ()))
     files = {name: text for name, text in {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}.items() if text}
     call = {
         "layout": layout,

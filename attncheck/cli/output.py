@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import typer
@@ -28,7 +29,8 @@ def complain(message: str) -> None:
 
     # A long line quotes a long value: its start names the place, and its end the remedy.
     lines = (line if len(line) <= 2 * _KEPT else f"{line[:_KEPT]} ... {line[-_KEPT:]}" for line in message.splitlines())
-    print("error:", "\n".join(map(one_line, lines)), file=sys.stderr)
+    with suppress(OSError):  # the exit status still says it
+        print("error:", "\n".join(map(one_line, lines)), file=sys.stderr)
 
 
 def machine(environment: Environment) -> str:

@@ -1,5 +1,7 @@
 """`attncheck run`."""
 
+import dataclasses
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -69,7 +71,7 @@ def run(
         timeout=timeout,
         max_failures=max_failures,
         diagnosis_seconds=diagnosis_seconds,
-        out=out or default_folder(config or ("replay" if baseline else "quick"), resume=resume),
+        out=out,
         baseline=baseline,
         known=known or (),
         write_known=write_known,
@@ -77,7 +79,9 @@ def run(
         resume=resume,
         ray=ray,
     )
-    plan = make_plan(settings)
-    with Progress(plan.suite.name) as progress:
-        report = Session(plan, progress).run()
-    conclude(report, settings.out, plan.baseline)
+    name = config or ("replay" if baseline else "quick")
+    with nullcontext(out) if out else default_folder(name, resume=resume) as folder:
+        plan = make_plan(dataclasses.replace(settings, out=folder))
+        with Progress(plan.suite.name) as progress:
+            report = Session(plan, progress).run()
+    conclude(report, folder, plan.baseline)

@@ -1,6 +1,5 @@
 """The keys that a kernel really saw, beside those asked for."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -71,7 +70,7 @@ def read_keys(trial: Trial) -> KeysSeen | None:
         return None
     problem = trial.problem
     starts = list(block_starts(problem))
-    calls = _MAX_CALLS if trial.backend.max_scores == math.inf else _MAX_INTERPRETED_CALLS
+    calls = _MAX_INTERPRETED_CALLS if trial.backend.interpreted else _MAX_CALLS
     if len(starts) > calls:
         starts = [starts[i] for i in torch.linspace(0, len(starts) - 1, calls).round().long().tolist()]
     keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]

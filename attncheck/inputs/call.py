@@ -68,7 +68,7 @@ class Call:
 
     @property
     def is_causal(self) -> bool:
-        return self.causal != "none"
+        return self.causal not in ("none", False, None)
 
     @property
     def softmax_scale(self) -> float:

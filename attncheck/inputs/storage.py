@@ -29,6 +29,14 @@ def bits(x: Tensor) -> Tensor:
     return x.detach().view(_SAME_SIZE_INTEGER[x.element_size()])
 
 
+def plain_tensor(x: Tensor) -> Tensor:
+    """Returns the values of a tensor subclass as an ordinary tensor, so that its overrides cannot sway a verdict."""
+    if type(x) is Tensor:
+        return x
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
+
+
 def store(
     problem: Problem,
     case: Case,
@@ -193,6 +201,7 @@ def gather(outputs: Outputs, call: Call, problem: Problem) -> Outputs:
 def _validated(name: str, x: object, shape: torch.Size, call: Call, problem: Problem) -> Tensor:
     if not isinstance(x, Tensor):
         raise Malformed(f"{name} is missing" if x is None else f"{name} is a {type(x).__name__}, not a tensor")
+    x = plain_tensor(x)
     if x.shape != shape:
         raise Malformed(f"{name} has shape {tuple(x.shape)}, expected {tuple(shape)}")
     if x.device != call.q.device:

@@ -16,6 +16,7 @@ from attncheck.backends.function.roles import ROLE_OF_NAME
 from attncheck.cases.axes import read_value
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES
+from attncheck.inputs.storage import plain_tensor
 from attncheck.inputs.tensor_files import from_array
 from attncheck.judge.axes import read_layout
 
@@ -53,6 +54,7 @@ def _tensor(name: str, value: Any) -> Tensor:
         value = _converted(name, value)
     if value.is_nested or value.layout != torch.strided or value.is_meta:
         raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
+    value = plain_tensor(value)
     if value.dtype not in _DTYPES and not (name in ("q", "k", "v", "out") and value.dtype in DTYPES.values()):
         fp8 = "; only q, k and v may be e4m3 or e5m2" * (value.is_floating_point() and value.dtype.itemsize == 1)
         raise UsageError(f"{name} has dtype {value.dtype}, which cannot be judged{fp8}")

@@ -11,7 +11,6 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.backends.devices import read_device
-from attncheck.backends.refusal import describe as describe_error
 from attncheck.backends.registry import BackendSpec, load_backend
 from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
@@ -25,6 +24,7 @@ from attncheck.judge.reading import Reading
 from attncheck.judge.replay import replay
 from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located
 from attncheck.judge.storing import MANIFEST, Manifest, decode
+from attncheck.loading import prefer_siblings
 from attncheck.report.text import count, figure, one_line
 from attncheck.tolerance import Verdict
 
@@ -132,9 +132,10 @@ class _Session:
             reading = read(call)
             judge = judge or Judge(reading, explain=explain)
             findings.append(judge.finding(name, reading.outputs(), call))
-        for name, backend in self.backends.items():
+        for spec in self.request.backends:
+            prefer_siblings(spec.text)
             reading = read(given, outputs=False)
-            findings.append(_replayed(name, backend, reading, saved, explain=explain))
+            findings.append(_replayed(spec.name, self.backends[spec.name], reading, saved, explain=explain))
         return reading, findings
 
     def _arguments(self, saved: Saved) -> tuple[Arguments, Arguments]:
@@ -172,7 +173,7 @@ def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, ex
     except (Unsupported, CannotJudge) as error:
         return Finding(name, Verdict(), [("reason", str(error))], empty=True)
     except (BackendError, Malformed) as error:
-        reason = f"raised {describe_error(error.error)}" if isinstance(error, BackendError) else str(error)
+        reason = f"raised {error}" if isinstance(error, BackendError) else str(error)
         return Finding(name, Verdict(failures={"out": reason}), [("reason", reason)])
     return Judge(reading, precision=backend.precision, explain=explain).finding(name, got)
 

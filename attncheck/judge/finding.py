@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attncheck.checks.accuracy import require_evidence
+from attncheck.checks.accuracy import proves_nothing
 from attncheck.diagnose import explain
-from attncheck.errors import CannotJudge, UsageError, is_out_of_memory
+from attncheck.errors import UsageError, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
 from attncheck.judge.arguments import Arguments
@@ -35,7 +35,7 @@ class Finding:
     expected: Expected | None = None
     convention: str = ""  # under which a failed output conforms, if there is one
     warnings: list[str] = field(default_factory=list)
-    empty: bool = False  # no element was judged
+    empty: bool = False  # nothing was judged, or the pass proves nothing
 
     @property
     def ok(self) -> bool:
@@ -99,10 +99,9 @@ class Judge:
             finding.empty, finding.lines = True, []
             finding.warnings.append("this proves nothing: no element of the output could be judged")
             return
-        try:
-            require_evidence(expected, self.rule, self.precision)
-        except CannotJudge as error:
-            finding.warnings.append(f"this {error}")
+        if doubt := proves_nothing(expected, self.rule, self.precision, finding.verdict.measurements):
+            finding.empty = True
+            finding.warnings.append(f"this {doubt}")
         if wild := int(expected.budget(self.precision).wild.any(1).sum()):
             note = (
                 f"in {count(wild, 'row')} rounding alone can move scores by over 1, so only PyTorch's error is a limit"

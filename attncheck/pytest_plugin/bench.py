@@ -10,7 +10,7 @@ from attncheck.config import Work
 from attncheck.report.model import BackendInfo, Environment, Report, Result
 from attncheck.run.crew import Crew, Seat
 from attncheck.run.plan import Cases, Plan, make_tasks
-from attncheck.run.protocol import Task
+from attncheck.run.protocol import Loaded, Task
 from attncheck.run.session import held_to, investigate, require_runnable, setup_of, start_crew
 from attncheck.run.settings import Settings
 
@@ -42,11 +42,11 @@ class Bench:
             self.infos = infos
 
     def run(self, backend: str, cases: Cases) -> list[Result]:
-        results: list[Result] = []
+        messages: list[Result | Loaded] = []
         for task in make_tasks({backend: cases}, self.plan.specs):
             with self._room_for(task):
-                self.crew.stations[0].run(task, results.append)
-        return results
+                self.crew.stations[0].run(task, messages.append)
+        return [message for message in messages if isinstance(message, Result)]
 
     def top_up(self, backend: str) -> Cases:
         """The work that the backend gets beyond what could be known at collection."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.cases import Case
+from attncheck.checks.accuracy import proves_nothing
 from attncheck.diagnose import explain
 from attncheck.errors import UsageError
 from attncheck.expected import Expected
@@ -49,7 +50,8 @@ class CaseUnderTest:
     def assert_close(self, out: Tensor, *, lse: Tensor | None = None, precision: str = "eager") -> None:
         """Asserts that `out`, indexed like the queries, answers the last `inputs()` up to legitimate rounding.
 
-        If those asked for gradients, this runs the backward from `do` and judges the gradients too.
+        If those asked for gradients, this runs the backward from `do` and judges the gradients too. The test is
+        skipped if a trivial wrong answer would pass too.
         """
         __tracebackhide__ = True
         if self._call is None:
@@ -67,6 +69,8 @@ class CaseUnderTest:
             lines = [(name, measured(verdict.measurements[name])) for name in verdict.failures]
             lines += [("where", diagnosis.location), ("cause", diagnosis.text)]
             raise AssertionError(as_text(heading, [(label, one_line(text)) for label, text in lines if text]))
+        if doubt := proves_nothing(expected, self._rule, allowed, verdict.measurements):
+            pytest.skip(doubt)
 
 
 def _with_gradients(outputs: Outputs, call: Call) -> Outputs:

@@ -9,7 +9,7 @@ import msgspec
 
 from attncheck.errors import UsageError
 from attncheck.report.model import Environment, Result
-from attncheck.run.protocol import Finding, Setup
+from attncheck.run.protocol import Finding, Loaded, Setup
 from attncheck.run.shipping import Parcel
 from attncheck.run.station import Health, Station, worker_env
 
@@ -30,7 +30,7 @@ class Outpost:
         vars(self._health).update({name: counts.copy() for name, counts in vars(health).items()})
         try:
             if method == "run":
-                results: list[Result] = []
+                results: list[Result | Loaded] = []
                 self._station.run(args[0], results.append)
                 answer = [self._as_at_home(result) for result in results]
             else:
@@ -44,6 +44,9 @@ class Outpost:
         match value:
             case str():
                 return value.replace(self._root, "")
+            case Loaded(backend, files):  # the node's own libraries are not on the machine that resumes
+                shipped = {path: text for path, text in files.items() if path.startswith(self._root) or path[0] != "/"}
+                return Loaded(backend, {self._as_at_home(path): text for path, text in shipped.items()})
             case Finding():
                 return Finding(**{name: self._as_at_home(part) for name, part in vars(value).items()})
             case msgspec.Struct():

@@ -26,7 +26,7 @@ from attncheck.errors import UsageError
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.run.actor import Outpost
 from attncheck.run.crew import Crew, Vanished, default_workers, worthwhile_workers
-from attncheck.run.protocol import Finding, Setup, Task
+from attncheck.run.protocol import Emit, Finding, Setup, Task
 from attncheck.run.shipping import Parcel
 from attncheck.run.station import Health, Station, Stopped
 
@@ -266,7 +266,7 @@ class RemoteStation(Station):
     def investigate(self, result: Result, seconds: float) -> Finding:
         return self._call(str(result.key), "investigate", result, seconds, otherwise=lambda _: Finding(result))
 
-    def run(self, task: Task, emit: Callable[[Result], None]) -> None:
+    def run(self, task: Task, emit: Emit) -> None:
         def skipped(why: str) -> list[Result]:
             return [job.result(check, "skipped", why, harness_fault=True) for job in task.jobs for check in job.checks]
 

@@ -6,10 +6,11 @@ import platform
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ import attncheck
 from attncheck import diagnose
 from attncheck.backends.base import Backend
 from attncheck.backends.refusal import describe
-from attncheck.backends.registry import BackendSpec, load_backend, source_hash
+from attncheck.backends.registry import BackendSpec, load_backend
 from attncheck.cases import Case, Selector
 from attncheck.cases.features import features_of
 from attncheck.checks import Outcome, Trial, run_check
@@ -31,8 +32,10 @@ from attncheck.precision import Precision
 from attncheck.report.known import matcher
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.run import top_up
+from attncheck.run.arithmetic import ArithmeticWatch
+from attncheck.run.loaded_files import signature, source_hash
 from attncheck.run.phase import Phase
-from attncheck.run.protocol import Finding, Job, Setup
+from attncheck.run.protocol import Emit, Finding, Job, Loaded, Setup
 from attncheck.tolerance import Rule
 
 _IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
@@ -47,14 +50,23 @@ class DeviceLost(Exception):
     """After an illegal access, every later CUDA call of this process fails."""
 
 
+class _NoRoom(Exception):
+    """Memory ran out in a worker in which earlier calls may have leaked some."""
+
+
 class Executor:
     def __init__(
         self,
         setup: Setup,
-        send: Callable[[Result], None] = lambda result: None,
+        send: Emit = lambda message: None,
         post: Callable[[Phase], None] = lambda phase: None,
+        newly_loaded: Callable[[], dict[str, str]] = dict,
     ) -> None:
-        self.setup, self._send, self._post = setup, send, post
+        self.setup, self._send, self._post, self._newly_loaded = setup, send, post, newly_loaded
+        self._files: dict[str, str] = {}  # all that were loaded
+        self._files_sent: Counter[str] = Counter()  # how many of them, by backend
+        self._is_fresh = True  # no check has run yet, so no kernel can have leaked memory
+        self._arithmetic = ArithmeticWatch()
         self.tainted = False
         self._backends: dict[str, Backend] = {}
         self._is_known: dict[str, Callable[[Result], bool]] = {}  # by backend
@@ -102,19 +114,29 @@ class Executor:
             backend = self._backends[spec.name] = self._load(spec)
         except Unsupported as reason:
             return replace(info, unavailable=str(reason))
+        self._arithmetic.verify(spec.name)
         info = replace(
             info,
             versions=backend.versions(),
             precision=backend.precision and str(Precision.parse(backend.precision)),
             conventions=backend.conventions(),
             notes=backend.notes(),
-            source_hash=source_hash(spec),
+            source_hash=self._source_hash(spec),
         )
         self._is_known[spec.name] = matcher(self.setup.known, info, self._environment)
         return info
 
+    def _source_hash(self, spec: BackendSpec) -> str:
+        self._files |= self._newly_loaded()
+        if not spec.entry.target.startswith("attncheck."):
+            return source_hash(spec.pickled, self._files)
+        ours = Path(attncheck.__file__).parent.glob("kernels/*.py") if "triton" in spec.text.split("+") else ()
+        return source_hash(b"", {path.name: signature(str(path)) for path in ours})
+
     def _load(self, spec: BackendSpec) -> Backend:
         device = self.device
+        if not spec.built_in or spec.entry.worker:
+            self._arithmetic.start(device)
         self._post(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
         try:
             return load_backend(
@@ -161,6 +183,7 @@ class Executor:
             self._run_on_one_reference(list(together))
             if self.tainted:
                 return
+        self._arithmetic.verify(jobs[-1].backend, if_due=True)
         if self.device.type == "cuda" and torch.cuda.memory_reserved() > _RELEASE_BYTES:
             torch.cuda.empty_cache()
 
@@ -170,10 +193,21 @@ class Executor:
         for job in jobs:
             trial = self.trial(job.backend, job.case, shared, gradients=gradients)
             for check in job.checks:
-                self._send(self.check(trial, job, check))
+                try:
+                    self._report(self.check(trial, job, check))
+                except _NoRoom:
+                    trial.tainted = True  # with no result, so that a fresh worker is given the same check
+                self._is_fresh = False
                 if trial.tainted:
                     self.tainted = True
                     return
+
+    def _report(self, result: Result) -> None:
+        self._files |= self._newly_loaded()
+        if len(self._files) > (sent := self._files_sent[result.backend]):
+            self._send(Loaded(result.backend, dict(islice(self._files.items(), sent, None))))
+            self._files_sent[result.backend] = len(self._files)
+        self._send(result)
 
     def _has_backward(self, job: Job) -> bool:
         backend = self._backends.get(job.backend)
@@ -191,6 +225,8 @@ class Executor:
         except Exception as error:
             self._require_device()
             return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
+        if outcome.out_of_memory and not self._is_fresh:
+            raise _NoRoom
         if outcome.status != "pass" or check == "refusal":
             self._require_device()
         result = job.result(

@@ -14,8 +14,9 @@ from attncheck.report.known_writing import write_known
 from attncheck.report.model import FAULTS, BackendInfo, Environment, Report, Result, RunInfo
 from attncheck.report.store import Journal
 from attncheck.report.summary import finish
-from attncheck.run import folder, shipping
+from attncheck.run import folder
 from attncheck.run.plan import Cases, Plan
+from attncheck.run.protocol import Loaded
 
 
 class Observer:
@@ -57,6 +58,7 @@ class Ledger:
         self._journal: Journal | None = None
         self._stack, self._lock = ExitStack(), threading.Lock()
         self._faults = 0
+        self._dependencies: dict[str, folder.Dependencies] = {}
 
     def begin(
         self, environment: Environment, infos: Mapping[str, BackendInfo], cases: Mapping[str, Cases]
@@ -65,26 +67,24 @@ class Ledger:
         report, out = self.report, self.plan.settings.out
         self._infos, report.environment, report.backends = infos, environment, list(infos.values())
         if out:
-            case_files = shipping.digest(self.plan.case_files)
-            marks = {name: self._fingerprint(name, case_files) for name in cases}
+            self._stack.enter_context(folder.locked(out))
+            autotune = self.plan.settings.autotune
+            self._dependencies = {
+                name: folder.Dependencies(folder.setup_hash(report.run, environment, infos[name], autotune))
+                for name in cases
+            }
             if self.plan.settings.resume:
-                earlier, stale = folder.reusable(out, marks)
+                earlier, stale = folder.reusable(out, self._dependencies)
                 report.warnings += [
                     f"--resume reused nothing of {n}: its source or the setup has changed" for n in stale
                 ]
                 done = {result.key: result for result in earlier}
                 cases = {name: self._reuse(name, own, done) for name, own in cases.items()}
-            folder.begin(out, marks, report.results)
+            folder.begin(out, self._dependencies, report.results)
             self._journal = self._stack.enter_context(Journal(out / folder.JOURNAL))
         left, reused = sum(len(work.checks) for own in cases.values() for work in own.values()), len(report.results)
         self._observer.started(environment, report.backends, left + reused, reused)
         return cases
-
-    def _fingerprint(self, name: str, case_files: str) -> str:
-        """The worker's own hash misses what a kernel imports only when it is called, and the files in case ids."""
-        plan, report = self.plan, self.report
-        sources = shipping.digest(shipping.references(spec for spec in plan.specs if spec.name == name)) + case_files
-        return folder.fingerprint(report.run, report.environment, self._infos[name], plan.settings.autotune, sources)
 
     def _reuse(self, name: str, cases: Cases, done: Mapping[tuple[str, str, str], Result]) -> Cases:
         left = {}
@@ -94,7 +94,19 @@ class Ledger:
                 left[case] = work if checks == work.checks else Work(checks, work.rationed)
         return left
 
-    def record(self, result: Result) -> None:
+    def _note_files(self, loaded: Loaded) -> None:
+        """The first signature of a file stays, so that an edit during the run counts as a change."""
+        with self._lock:
+            if (out := self.plan.settings.out) and not loaded.files.keys() <= (
+                known := self._dependencies[loaded.backend]
+            ).files.keys():
+                known.files = {**loaded.files, **known.files}
+                folder.save_dependencies(out, self._dependencies)
+
+    def record(self, result: Result | Loaded) -> None:
+        if isinstance(result, Loaded):
+            self._note_files(result)
+            return
         plan, report = self.plan, self.report
         with self._lock:
             if 0 < plan.settings.max_failures <= self._faults:
@@ -114,7 +126,6 @@ class Ledger:
     def conclude(self, investigate: Callable[[Report], Report] | None) -> Report:
         """Writes the reports. No result is lost if `investigate` is interrupted or its workers cannot start."""
         plan, report = self.plan, self.report
-        self.close()
         if investigate and plan.settings.diagnosis_seconds:
             try:
                 report = investigate(apply_known(report, plan.known))
@@ -126,6 +137,7 @@ class Ledger:
             folder.end(plan.settings.out, report, plan.baseline)
         if plan.settings.write_known:
             write_known(report, plan.settings.write_known)
+        self.close()
         return report
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from itertools import chain, groupby
 
 from msgspec.structs import replace
 
-from attncheck.backends.registry import BackendSpec, entries
+from attncheck.backends.registry import BackendSpec, entries, read_specs
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import names_file
 from attncheck.cases.checks import checks_for, read_checks
@@ -147,7 +147,7 @@ def make_plan(settings: Settings) -> Plan:
     known_names = entries()
     inherited = [b.spec for b in baseline.backends if b.spec in known_names and not b.unavailable] if baseline else []
     asked = settings.backends or suite.backends or inherited
-    specs = _specs(asked or list(known_names), {**suite.args, **settings.args}, settings.autotune)
+    specs = read_specs(asked or list(known_names), {**suite.args, **settings.args}, settings.autotune)
     if baseline:
         if asked and settings.backends and len(baseline.backends) > 1:
             baseline = _only(baseline, {spec.name for spec in specs})
@@ -164,16 +164,6 @@ def make_plan(settings: Settings) -> Plan:
         narrowing = f" that matches {plan.select}" if plan.select.text else ""
         raise UsageError(f"{suite.name} has no case{narrowing} to which the checks apply")
     return plan
-
-
-def _specs(asked: Iterable[str | BackendSpec], args: Mapping[str, object], autotune: str) -> list[BackendSpec]:
-    parsed = [BackendSpec.parse(each) if isinstance(each, str) else each for each in asked]
-    specs = list({(spec.text, spec.pickled): spec for spec in parsed}.values())
-    times = Counter(spec.name for spec in specs)  # two folders may each have a kernel.py
-    return [
-        dataclasses.replace(spec, name=spec.text if times[spec.name] > 1 else spec.name, args=args, autotune=autotune)
-        for spec in specs
-    ]
 
 
 def _only(baseline: Report, names: Collection[str]) -> Report:

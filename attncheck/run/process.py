@@ -10,8 +10,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -22,12 +23,13 @@ from attncheck.report.disk import explained
 from attncheck.report.model import Result
 from attncheck.run import phase
 from attncheck.run.phase import Board, Phase
-from attncheck.run.protocol import Broken, Done, Refused, Setup
+from attncheck.run.protocol import Broken, Done, Emit, Loaded, Refused, Setup
 
 FIRST_CALL_FACTOR = 4  # times the timeout, for a call that may compile
 _HARNESS_SECONDS = 3600.0  # for the harness's own steps, such as the reference of a long case
 _POLL_SECONDS = 0.1
 _LOG_TAIL = 4000  # bytes
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.run.worker import main; main()"
 
 
@@ -40,6 +42,7 @@ class Lost(Exception):
     inside: bool  # it was in the backend's code
     entry: Phase | None  # with which it last entered that code, since its last result
     log: str
+    killed: bool = False  # by a signal that another process sends, such as the system's when memory is short
 
     def __str__(self) -> str:
         return self.reason
@@ -56,8 +59,7 @@ class WorkerProcess:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
-        with explained("write", "a worker's log"):
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with explained("write", "a worker's temporary file"):
             board = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             board.write(bytes(phase.SIZE))
         ours, theirs = socket.socketpair()
@@ -71,14 +73,24 @@ class WorkerProcess:
                     env={**os.environ, **env},
                     pass_fds=shared,
                     stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
                     start_new_session=True,  # Ctrl-C is for the parent to handle, and the group can be ended as one
                 )
                 .result()
             )
         self._pipe = Connection(ours.detach())
+        self._log = b""
+        self._log_reader = threading.Thread(target=self._read_log, name="attncheck-log", daemon=True)
+        self._log_reader.start()
         self._setup: Setup | None = None  # as the worker knows it
+
+    def _read_log(self) -> None:
+        """Keeps only the end of what the worker prints, so that no amount of it can fill a disk."""
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            while chunk := os.read(stream.fileno(), 2**16):
+                self._log = (self._log + chunk)[-_LOG_TAIL:]
 
     def is_up(self) -> bool:
         """Whether it has finished importing, or has died of it. Waits a moment if not."""
@@ -92,7 +104,7 @@ class WorkerProcess:
         method: str,
         *args: Any,
         patient: bool = True,
-        on_result: Callable[[Result], None] = lambda result: None,
+        emit: Emit = lambda message: None,
     ) -> Any:
         """Calls a method of the worker's `Executor`. Only a `patient` request allows extra time for compiling."""
         try:
@@ -101,8 +113,8 @@ class WorkerProcess:
             while True:
                 self._wait(setup.timeout, FIRST_CALL_FACTOR if patient else 1)
                 match self._pipe.recv():
-                    case Result() as result:
-                        on_result(result)
+                    case Result() | Loaded() as message:
+                        emit(message)
                     case Done(value, retire):
                         if retire:
                             self.close()
@@ -141,16 +153,16 @@ class WorkerProcess:
         return f"the process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
 
     def _lost(self, reason: str, *, hung: bool = False) -> Lost:
-        notice = self._board.read()
+        notice, killed = self._board.read(), -(self._process.poll() or 0) in _OUTSIDE_SIGNALS
         if hung:  # the worker's fault handler then writes where it is stuck
             self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.1)
         self.kill()
         self._process.wait()
-        self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LOG_TAIL, 0))
-        log = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0]
+        self._log_reader.join(1)  # a daemon that the kernel started may hold the pipe open
+        log = self._log.decode(errors="replace").partition("\nExtension modules:")[0]
         self.close()
-        return Lost(reason, hung, notice.phase.inside, notice.entry, log)
+        return Lost(reason, hung, notice.phase.inside, notice.entry, log, killed)
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""
@@ -163,4 +175,3 @@ class WorkerProcess:
         self.kill()
         self._process.wait()
         self._pipe.close()
-        self._log.close()

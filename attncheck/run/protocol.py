@@ -1,6 +1,6 @@
 """What a station and its workers say to each other. Everything here can be pickled and holds no torch object."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.backends.registry import BackendSpec
@@ -50,7 +50,17 @@ class Finding:
     script: str = ""  # source text
 
 
-# A worker answers a request with any number of `Result` messages, and then one of these.
+@dataclass(frozen=True)
+class Loaded:
+    """Files that a worker has loaded, and on which this backend's later results may depend."""
+
+    backend: str
+    files: Mapping[str, str]  # path to signature
+
+
+Emit = Callable[[Result | Loaded], None]
+
+# A worker answers a request with any number of `Result` and `Loaded` messages, and then one of these.
 
 
 @dataclass(frozen=True)

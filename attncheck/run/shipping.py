@@ -4,7 +4,6 @@ Imports are read from the source and never run, since the machine that starts a 
 """
 
 import ast
-import hashlib
 import os
 import sys
 import sysconfig
@@ -51,15 +50,6 @@ def local_files(named: Iterable[str]) -> set[Path]:
         else:
             found |= _with_imports(_module_files(where, roots), roots)
     return {path for path in found if path.is_file()}
-
-
-def digest(named: Iterable[str]) -> str:
-    """Of the contents of `local_files`, wherever they lie."""
-    parts = []
-    for path in local_files(named):
-        with explained("read", path), path.open("rb") as file:
-            parts.append(hashlib.file_digest(file, "sha256").digest())
-    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
 
 
 def _absolute(path: str | Path) -> Path:

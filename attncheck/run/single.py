@@ -22,7 +22,7 @@ from attncheck.run.plan import make_plan
 from attncheck.run.protocol import Job
 from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
-from attncheck.run.station import worker_env
+from attncheck.run.station import only_gpu
 
 _SHRINK_SECONDS = 60.0
 
@@ -34,7 +34,7 @@ class Reproduction:
         self._job = Job(self._spec.name, case, work.checks)
         os.environ.update(self._spec.entry.env)
         if settings.device.startswith("cuda:"):
-            os.environ["CUDA_VISIBLE_DEVICES"] = worker_env(int(settings.device[5:]), 1)["CUDA_VISIBLE_DEVICES"]
+            os.environ.update(only_gpu(int(settings.device[5:])))
         # Whoever asks for one case wants to see it fail, and why, even if the fault is a known one.
         setup = dataclasses.replace(setup_of(self._plan, [self._spec]), known=[], diagnosis_seconds=math.inf)
         self._executor = Executor(setup)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from attncheck.config import Work
 from attncheck.errors import UsageError
 from attncheck.report.model import BackendInfo, Environment, Result
 from attncheck.run.process import Lost, WorkerProcess
-from attncheck.run.protocol import Finding, Job, Setup, Task
+from attncheck.run.protocol import Emit, Finding, Job, Loaded, Setup, Task
 
 MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
@@ -51,9 +51,18 @@ def worker_env(gpu: int | None, threads: int) -> dict[str, str]:
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | _KEEP_FREED_MEMORY | _NO_SPINNING
     env = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if gpu is not None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        env["CUDA_VISIBLE_DEVICES"] = str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
+        env |= only_gpu(gpu)
     return env
+
+
+def only_gpu(gpu: int) -> dict[str, str]:
+    """Returns the variables that leave a process just one of the GPUs that this one sees. ROCm prefers its own."""
+    chosen = {
+        name: "".join(os.environ[name].split(",")[gpu : gpu + 1])
+        for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+        if name in os.environ
+    }
+    return chosen or {"CUDA_VISIBLE_DEVICES": str(gpu)}
 
 
 class Station:
@@ -83,6 +92,15 @@ class Station:
         return worker
 
     def _ask(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
+        """A request without results is made once more if its worker was killed from outside."""
+        try:
+            return self._ask_once(backend, method, *args, **options)
+        except Lost as lost:
+            if not lost.killed or method == "run":
+                raise
+        return self._ask_once(backend, method, *args, **options)
+
+    def _ask_once(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
         try:
             return self.start(backend).ask(self.setup, method, *args, **options)
         except Lost:
@@ -132,29 +150,35 @@ class Station:
                 continue
         return Finding(result)
 
-    def run(self, task: Task, emit: Callable[[Result], None]) -> None:
+    def run(self, task: Task, emit: Emit) -> None:
         """Emits exactly one result for each job and check, whatever happens to the workers."""
         pending = list(task.jobs)
         self._health.cases.update(job.backend for job in pending)
 
-        def received(result: Result) -> None:
-            pending[0] = dataclasses.replace(pending[0], checks=pending[0].checks[1:])
-            if not pending[0].checks:
-                del pending[0]
-            emit(result)
+        def received(message: Result | Loaded) -> None:
+            if isinstance(message, Result):
+                pending[0] = dataclasses.replace(pending[0], checks=pending[0].checks[1:])
+                if not pending[0].checks:
+                    del pending[0]
+            emit(message)
 
         while pending := self._still_wanted(pending, emit):
             patient = not any(self._health.hangs[job.backend] for job in pending)
             try:
-                self._ask(pending[0].backend, "run", list(pending), patient=patient, on_result=received)
+                self._ask(pending[0].backend, "run", list(pending), patient=patient, emit=received)
             except Lost as lost:
-                if pending:
-                    job = pending.pop(0)
-                    self._lost_by = job.backend
-                    emit(self._blame(job, lost))
+                if not pending:
+                    break
+                job, self._lost_by = pending[0], pending[0].backend
+                result = self._blame(job, lost, emit)
+                if result.status in ("crash", "timeout", "skipped"):
+                    del pending[0]
+                    emit(result)
                     _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
+                else:
+                    received(result)
 
-    def _still_wanted(self, jobs: list[Job], emit: Callable[[Result], None]) -> list[Job]:
+    def _still_wanted(self, jobs: list[Job], emit: Emit) -> list[Job]:
         """Skips the jobs of backends that have been given up."""
         reasons = {job.backend: self._health.given_up(job.backend) for job in jobs}
         for job in jobs:
@@ -162,23 +186,27 @@ class Station:
                 _skip(job, job.checks, reasons[job.backend], emit)
         return [job for job in jobs if not reasons[job.backend]]
 
-    def _blame(self, job: Job, lost: Lost) -> Result:
+    def _blame(self, job: Job, lost: Lost, emit: Emit) -> Result:
         """Runs the check that was under way once more, alone in a fresh worker."""
         check = job.checks[0]
         again: list[Result] = []
-        if lost.entry and lost.entry.known and not lost.hung:  # it needs no proof, and is no reason to give up
-            return job.result(check, "crash", str(lost), traceback=lost.log)
+        if lost.entry and lost.entry.known and not (lost.hung or lost.killed):
+            return job.result(check, "crash", str(lost), traceback=lost.log)  # it is no reason to give up
+
+        def received(message: Result | Loaded) -> None:
+            again.append(message) if isinstance(message, Result) else emit(message)
+
         try:
             alone = dataclasses.replace(job, checks=(check,))
-            self._ask(job.backend, "run", [alone], patient=not lost.hung, on_result=again.append)
+            self._ask(job.backend, "run", [alone], patient=not lost.hung, emit=received)
         except Lost as repeated:
             lost, again = repeated, []
-        if not lost.inside and "SIGKILL" in str(lost):
-            return again[0] if again else job.result(check, "skipped", "the system ended the worker: out of memory")
+        if again and (lost.killed or not (lost.inside or lost.entry)):
+            return again[0]
+        if lost.killed and not lost.inside:
+            return job.result(check, "skipped", "the system ended the worker: out of memory")
         if not lost.inside and not lost.entry:
-            return (
-                again[0] if again else job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
-            )
+            return job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
         (self._health.hangs if lost.hung else self._health.crashes)[job.backend] += 1
         reason = f"{lost}; order-dependent: it did not recur alone in a fresh process" if again else str(lost)
         status = "timeout" if lost.hung else "crash"
@@ -199,6 +227,6 @@ class Station:
             worker.close()
 
 
-def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Callable[[Result], None]) -> None:
+def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Emit) -> None:
     for check in checks:
         emit(job.result(check, "skipped", reason))

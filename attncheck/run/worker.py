@@ -10,6 +10,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from attncheck.errors import UsageError
+from attncheck.run.loaded_files import LoadedFiles
 from attncheck.run.phase import Board
 from attncheck.run.protocol import Broken, Done, Refused
 
@@ -30,6 +31,8 @@ def main() -> None:
         pipe.send(message)
         board.clear()
 
+    # A .pyc is trusted if its source has the same size and second, so it can hide a quick edit.
+    sys.dont_write_bytecode = True
     executor = None
     board.clear()  # it is up
     while True:
@@ -37,7 +40,7 @@ def main() -> None:
             setup, method, args = pipe.recv()
         except EOFError:
             os._exit(0)
-        executor = executor or Executor(setup, send, board.post)
+        executor = executor or Executor(setup, send, board.post, LoadedFiles().take)
         executor.setup = setup or executor.setup  # it is sent only when it has changed
         try:
             send(Done(getattr(executor, method)(*args), retire=executor.tainted))

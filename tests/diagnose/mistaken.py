@@ -221,7 +221,7 @@ class Mistaken(Backend):
 def failure(bug, case, check="forward", when=lambda case: True):
     trial = Trial(Mistaken(bug, when), Case.parse(case))
     if trial.case.dropout:  # a size limit also limits the calls that the statistics take
-        trial.backend.max_scores = 2**20
+        trial.backend.interpreted = True
     outcome = run_check(trial, check)
     assert outcome.status in ("fail", "error"), (outcome.status, outcome.reason)
     return trial, check, outcome

@@ -85,7 +85,7 @@ def test_a_crash_is_written_without_calling_the_backend(monkeypatch):
 
 
 def test_other_checks_run_through_attncheck_and_say_so(monkeypatch):
-    monkeypatch.setattr(Mistaken, "max_scores", 2**20)
+    monkeypatch.setattr(Mistaken, "interpreted", True)
     found = failure("no_rescale", SMALL + ",dropout=0.2", "dropout")
     script = write_script(*found, spec=SPEC)
     assert "needs attncheck" in script

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from run.ci_project import RUN, finished, started, survivors, wait_for, write_project
@@ -42,14 +41,12 @@ def test_shipping_follows_local_imports_without_running_them(tmp_path, monkeypat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [])
     specs = [BackendSpec.parse("src/kernel.py:f"), BackendSpec.parse("sdpa-math")]
     named = shipping.references(specs, [Case(mask="masks.py:band"), Case(values="layer.pt"), Case(mask="random")])
     files = shipping.local_files(named)
     assert {str(path.relative_to(tmp_path)) for path in files} == set(shipped)
 
-    before = shipping.digest(named)
-    Path("layer.pt").write_text("edited")
-    assert shipping.digest(named) != before
     monkeypatch.setattr(shipping, "MAX_BYTES", 10)
     with pytest.raises(UsageError, match=r"exceed the limit.*kernel\.py"):
         shipping.Parcel.pack(named)

@@ -170,4 +170,4 @@ def test_a_station_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
         assert not crew.ready(station)
         crew.each([sound], lambda station, task: station.run(task, results.append))
         assert crew.ready(station)
-    assert [result.status for result in results] == ["crash", "pass"]
+    assert [result.status for result in results if hasattr(result, "status")] == ["crash", "pass"]

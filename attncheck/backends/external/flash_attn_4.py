@@ -74,7 +74,13 @@ class FlashAttention4(Backend):
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     backward_limits = {"dtype=e4m3|e5m2": "has no backward for fp8"}  # noqa: RUF012
     # What each GPU generation lacks, such as splits on Hopper, is left to the library's own messages.
-    refusals = ("not supported", "only support", "does not support", r"SM\d+ .*(requires|need)")
+    refusals = (
+        "not supported",
+        "only support",
+        "does not support",
+        "Unsupported compute capability",
+        r"SM\d+ .*(requires|need)",
+    )
     precision = "fused+fast_tanh"
     deterministic_backward = "flag"
     differentiable_lse = True

@@ -77,17 +77,13 @@ class TritonLibrary(Backend):
         raise NotImplementedError
 
     @property
-    def interpreted(self) -> bool:
-        return self.device.type == "cpu"
-
-    @property
     def off_rocm(self) -> bool:
         return self.written_for_amd and (self.interpreted or not ON_ROCM)
 
     def setup(self) -> None:
         if importlib.util.find_spec(self.module) is None:  # before Triton is imported, which takes seconds
             raise ModuleNotFoundError(f"No module named {self.module!r}")
-        if self.interpreted:
+        if self.device.type == "cpu":
             from attncheck.kernels import interpreter
 
             if not interpreter.active():

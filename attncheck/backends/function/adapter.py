@@ -1,8 +1,11 @@
 """The `Backend` that calls a bare function."""
 
 import contextlib
+import functools
 import importlib
+import itertools
 import math
+import traceback
 import zlib
 from typing import Any
 
@@ -20,13 +23,21 @@ from attncheck.backends.function.launching import Launcher
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer, define
 from attncheck.backends.function.target import resolve
-from attncheck.backends.refusal import describe, is_breakdown, is_deliberate, works_in_place
+from attncheck.backends.refusal import Origin, describe, origin_of, says_unsupported
 from attncheck.backends.registry import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
 from attncheck.errors import Unsupported, UsageError, suggest
-from attncheck.inputs import Call, Outputs
+from attncheck.inputs import Call, Outputs, build_problem, store
 
 _CONFIGS_DISAGREE = 0.05  # relative; two right configs differ by rounding, which in bf16 is about 0.005
+# Classes of calls that plain code may not foresee, and the axes that put a call in each.
+_UNFORESEEN = {
+    "group>1": ["heads", "kv_heads"],
+    "v_dim!=dim": ["dim", "v_dim"],
+    "q_len!=kv_len": ["q_len", "causal"],
+    "layout!=contiguous": ["layout"],
+    "": ["dtype"],
+}
 
 
 def from_callable(target: Any, spec: BackendSpec) -> Backend:
@@ -144,7 +155,7 @@ class Function(Backend):
         try:
             return self._launcher.run(action, self._turn(call), repeatable=repeatable and not call.dropout)
         finally:
-            if self._launcher.interpreted and self.max_scores > interpreted.MAX_SCORES:
+            if self._launcher.interpreted and not self.interpreted:
                 interpreted.mark_interpreted(self)
 
     def _odd_one_out(self, program: Program, call: Call, usual: tuple[Tensor, Tensor | None, Any]) -> Any:
@@ -166,28 +177,61 @@ class Function(Backend):
         return judged
 
     def refusal(self, error: Exception, case: Case) -> str:
-        if isinstance(error, Unsupported):
+        origin = origin_of(error)
+        if isinstance(error, Unsupported) or origin is Origin.DEVICE:
             return super().refusal(error, case)
-        if works_in_place(error):
+        if origin is Origin.IN_PLACE:
             hand_written = self._found["backward"] == "custom" and self._found["probe"] != CRASHED
             return "" if hand_written else "has no backward here: it works in place"
-        if is_breakdown(error):
+        if origin is Origin.COMPILER:
             return ""
-        if is_deliberate(error):
+        if origin is Origin.CHECK:
             declared = ["dtype"] * bool(self._declaration.dtypes) + ["dim"] * bool(self._declaration.dims)
-            return "" if self._refuses_plain(case, declared) else describe(error)
+            if declared and self._raises_on_probe(case, declared):
+                return ""
+            if _from_backward(error) and not says_unsupported(error) and self._backward_never_runs:
+                return ""
+            return describe(error)
         if case.empty or case.lengths == "empty":
             return describe(error)
-        # Code that knows nothing of groups runs out of KV heads in a loop, or cannot broadcast them in numpy.
-        mismatch = isinstance(error, IndexError | ValueError)
-        lacks_groups = mismatch and case.group > 1 and "enable_gqa" not in self._binding
-        return describe(error) if lacks_groups and self._refuses_plain(case, ["heads", "kv_heads"]) else ""
+        # Code that knows nothing of a whole class of calls cannot broadcast, reshape or index their tensors.
+        if origin in (Origin.MISMATCH, Origin.NATIVE) or isinstance(error, IndexError | ValueError):
+            classes = [axes for selector, axes in _UNFORESEEN.items() if Selector(selector).matches(case)]
+            if any(self._raises_on_probe(case, axes) for axes in classes if not self._claims(axes)):
+                return describe(error)
+        return ""
 
-    def _refuses_plain(self, case: Case, axes: list[str]) -> bool:
-        """Whether it also raises on its probe, changed to the case in these axes alone: then they are the cause."""
-        if not axes or self._found["probe"] in ("", CRASHED):
+    def _claims(self, axes: list[str]) -> bool:
+        return "heads" in axes and "enable_gqa" in self._binding
+
+    @functools.cached_property
+    def _backward_never_runs(self) -> bool:
+        """Whether the backward raises on the plainest calls of every dtype. Then it checks nothing: it is broken."""
+        if self._found["probe"] in ("", CRASHED):
             return False
-        plain = Case.parse(self._found["probe"]).replace(v_dim=0, **{axis: getattr(case, axis) for axis in axes})
+        probe = Case.parse(self._found["probe"])
+        for dtype, dim, causal in itertools.product(Backend.dtypes, (probe.dim, 128), ("none", "top_left")):
+            case = probe.replace(dtype=dtype, dim=dim, v_dim=dim, causal=causal)
+            if not self.unsupported(case, gradients=True):
+                call = store(build_problem(case, self.device), case, self.layout, gradients=True)
+                with contextlib.suppress(Exception), torch.enable_grad():
+                    self.backward(call, self.forward(call))
+                    return False
+        return True
+
+    def _raises_on_probe(self, case: Case, axes: list[str]) -> bool:
+        """Returns whether it also raises on its probe, changed to the case in these axes alone."""
+        if self._found["probe"] in ("", CRASHED):
+            return False
+        probe = Case.parse(self._found["probe"])
+        changes: dict[str, Any] = {"v_dim": 0} | {axis: getattr(case, axis) for axis in axes}
+        if "q_len" in axes:  # whole tiles, so that only their inequality can be the cause
+            longer = "q_len" if case.q_len > case.kv_len else "kv_len"
+            changes |= {"q_len": probe.kv_len, "kv_len": probe.kv_len, longer: 2 * probe.kv_len}
+        try:
+            plain = probe.replace(**changes)
+        except UsageError:
+            return False
         if plain not in self._refuses:
             self._refuses[plain] = False
             try:
@@ -231,3 +275,7 @@ class Function(Backend):
         if self._launcher.autotunes:
             parts.append(script.pin_autotuners({name: index for name, (index, _) in self._launcher.chosen.items()}))
         return "\n".join([*parts, script.loader(references), text, call])
+
+
+def _from_backward(error: Exception) -> bool:
+    return any(frame.f_code is Function.backward.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))

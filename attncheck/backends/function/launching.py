@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from attncheck.backends import interpreted
+from attncheck.backends.refusal import asserts_statically
 
 _Result = TypeVar("_Result")
 _running: list["Launcher"] = []  # an autotuner that runs outside a launcher is left alone
@@ -51,7 +52,7 @@ class Launcher:
         return True
 
     def tune(self, tuner: Any, launch: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from triton.runtime.errors import OutOfResources
+        from triton.runtime.errors import OutOfResources, PTXASError
 
         self.autotunes, configs = True, tuner.configs
         try:
@@ -66,8 +67,9 @@ class Launcher:
                 tuner.configs = [config]
                 try:
                     return launch()
-                except OutOfResources:  # native tuning passes over such a config too
-                    continue
+                except Exception as error:  # native tuning passes over such a config too
+                    if not isinstance(error, OutOfResources | PTXASError) and not asserts_statically(error):
+                        raise
             tuner.configs = [last]
             return launch()
         finally:

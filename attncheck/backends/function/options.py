@@ -9,7 +9,7 @@ from attncheck.backends.function.bench import FITS, Bench, Failed, attempt, clos
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
 from attncheck.backends.function.roles import MATRIX_ROLES
-from attncheck.backends.refusal import describe, is_deliberate
+from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
 from attncheck.inputs import Problem
 
@@ -73,7 +73,7 @@ class Options:
             try:
                 got = self.bench.output(self.conventions, case, problem)
             except Failed as failure:
-                refused &= is_deliberate(failure.error)
+                refused &= origin_of(failure.error) in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)
                 continue
             rows = slice(-case.kv_len, None)  # these see a key under either alignment
             sides = ("top_left", "bottom_right")

@@ -19,7 +19,7 @@ from attncheck.backends.function.conventions import CRASHED, Conventions, storag
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.first_call import Found, Search, likely_layout, sizes_of
 from attncheck.backends.function.options import Options, usual_window
-from attncheck.backends.refusal import describe, works_in_place
+from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
@@ -207,7 +207,7 @@ def _backward(bench: Bench, conventions: Conventions, case: Case) -> str:
         with bench.guarded():
             torch.autograd.grad(out, [call.q, call.k, call.v], call.do, allow_unused=True)
     except Failed as failure:
-        return "none" if works_in_place(failure.error) else "custom"
+        return "none" if origin_of(failure.error) is Origin.IN_PLACE else "custom"
     return "autograd"
 
 

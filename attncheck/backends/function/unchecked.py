@@ -10,7 +10,7 @@ from attncheck.backends.function import support
 from attncheck.backends.function.bench import FITS, Bench, Failed
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
-from attncheck.backends.refusal import is_deliberate
+from attncheck.backends.refusal import Origin, origin_of
 from attncheck.cases import Case, Selector
 
 _DTYPES = ("fp32", "fp16", "bf16")
@@ -69,4 +69,4 @@ class _Limits:
         try:
             return not self.bench.distance(self.conventions, case, self.bench.problem(case)) < FITS
         except Failed as failure:
-            return not is_deliberate(failure.error)
+            return origin_of(failure.error) not in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)

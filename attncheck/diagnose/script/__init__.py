@@ -1,8 +1,6 @@
 """A standalone script that reproduces a failure: inputs, a naive reference, the kernel's call and a verdict."""
 
 import ast
-import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,8 +48,7 @@ def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str
         f"# case:    {one_line(trial.case.id)}",
         f"# {check + ':':<8} {one_line(found, 300)}",
     ]
-    interpreted = trial.backend.max_scores < math.inf and os.environ.get("TRITON_INTERPRET") == "1"
-    switch = _INTERPRET if interpreted else ""
+    switch = _INTERPRET if trial.backend.interpreted else ""
     # Python looks for a source encoding in the first two lines, so no text of a user's stands there.
     return "\n".join([header[0], "#", *header[1:]]) + f"\n\n{switch}import torch\n\n{body}\n"
 
