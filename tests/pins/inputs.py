@@ -1,0 +1,42 @@
+"""Checksums of a case's inputs: of its logical problem, and of the calls that a backend is handed."""
+
+import hashlib
+
+import torch
+
+from attncheck.config import load_suite
+from attncheck.inputs import build_problem, store
+
+_PROBLEM = "q k v do dtype lengths causal window chunk mask scale softcap bias bias_grad alibi sinks dropout"
+_PROBLEM += " descales quantize independent_rows"
+_CALL = "q k v do lengths return_lse causal window chunk mask scale softcap bias alibi sinks dropout cu_seqlens_q"
+_CALL += " cu_seqlens_k kv_lens kv_starts page_table q_descale k_descale v_descale k_scale v_scale"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _encoded(x, *, placed):
+    """Returns a value as bytes. `placed` adds where a tensor's elements lie in memory."""
+    if isinstance(x, tuple | list):
+        return b"(" + b",".join(_encoded(part, placed=placed) for part in x) + b")"
+    if not isinstance(x, torch.Tensor):
+        return repr(x).encode()
+    place = (x.stride(), x.storage_offset(), x.requires_grad) if placed else ()
+    elements = x.detach().view(_INTEGERS[x.element_size()]).cpu().contiguous().numpy().tobytes()
+    return repr((x.dtype, tuple(x.shape), place)).encode() + elements
+
+
+def _checksum(holder, names, *, placed):
+    values = [(name, getattr(holder, name)) for name in names.split()]
+    return hashlib.sha256(_encoded(values, placed=placed)).hexdigest()[:12]
+
+
+def summarise(case):
+    """Returns checksums of the problem, of an inference call in one memory order and of a training call in another."""
+    problem = build_problem(case)
+    inference = _checksum(store(problem, case, "bshd", return_lse=True), _CALL, placed=True)
+    training = _checksum(store(problem, case, "bhsd", gradients=problem.do is not None), _CALL, placed=True)
+    return {"problem": _checksum(problem, _PROBLEM, placed=False), "bshd": inference, "bhsd": training}
+
+
+def current():
+    return {case.id: summarise(case) for case in load_suite("quick").cases}
