@@ -1,9 +1,11 @@
 import pytest
 import torch
+from pins import catches, stored
 
 from attncheck.cases import Case
 from attncheck.checks import CHECKS, Trial, run_check
 from attncheck.checks.trial import Shared, differing
+from attncheck.config import load_suite
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 
 CLASSES = {
@@ -20,24 +22,7 @@ CLASSES = {
     "Ignored options",
 }
 GPU_CHECKS = {"stream", "graph"}
-DROPOUT = "dtype=bf16,batch=4,q_len=16,kv_len=16,heads=8,dim=16,dropout=0.25"
-
-# Check, fault, case, and words from the reason.
-CATCHES = [
-    ("forward", "one-padding-key", "dtype=bf16,q_len=4,kv_len=65,dim=32,values=low", "out"),
-    ("lse", "lse-in-base2", "dtype=bf16,q_len=4,kv_len=20,dim=32", "lse"),
-    ("backward", "backward-other-alignment", "dtype=fp16,q_len=8,kv_len=20,dim=32,causal=bottom_right", "dq"),
-    ("dropout", "heads-share-mask", DROPOUT, "heads"),
-    ("mask", "window-one-long", "dtype=bf16,q_len=40,kv_len=40,dim=32,window=8:0", "hidden keys"),
-    ("determinism", "plan-keeps-scale", "dtype=fp16,q_len=8,kv_len=20,dim=32", "another scale"),
-    ("bounds", "dq-accumulator-not-cleared", "dtype=fp16,q_len=8,kv_len=20,dim=32", "recycled memory"),
-    ("bounds", "q-scaled-in-place", "dtype=fp16,q_len=8,kv_len=20,dim=32,scale=0.3,storage=paged", "overwrote q"),
-    ("invariance", "decode-groups-round-robin", "dtype=fp16,q_len=8,kv_len=20,heads=4,kv_heads=2,dim=32", "chunks"),
-    ("merge", "merge-of-empty-parts-nan", "dtype=fp16,q_len=8,kv_len=20,dim=32", "not finite"),
-    ("compile", "traced-path-scales-twice", "dtype=fp32,q_len=8,kv_len=20,dim=32", "torch.compile"),
-    ("checkpoint", "seed-ignores-generator", DROPOUT, "generator"),
-    ("refusal", "short-v-accepted", "dtype=fp16,q_len=8,kv_len=20,dim=32", "unequal length"),
-]
+CATCHES = stored.read("catches")
 
 # Between them, these use every feature of a call.
 VARIED = [
@@ -64,17 +49,18 @@ def test_the_catalogue_is_large_and_covers_every_class():
 
 
 def test_every_cpu_check_has_a_catch():
-    assert {check for check, *_ in CATCHES} == CHECKS.keys() - GPU_CHECKS
+    assert {catch["check"] for catch in CATCHES.values()} == CHECKS.keys() - GPU_CHECKS
 
 
-@pytest.mark.parametrize(("check", "name", "case", "words"), CATCHES, ids=[f"{c[0]}-{c[1]}" for c in CATCHES])
-def test_a_fault_fails_the_check_that_its_base_passes(check, name, case, words):
-    fault, case = FAULTS[name], Case.parse(case)
-    base = run_check(Trial(CORRECT[fault.base](), case), check)
-    assert base.status == "pass", base.reason
-    outcome = run_check(Trial(fault.backend(), case), check)
-    assert outcome.status == "fail"
-    assert words in outcome.reason
+def test_every_fault_has_a_catch_that_standard_runs():
+    planned = {(case.id, check) for case, work in load_suite("standard").cases.items() for check in work.checks}
+    held = [name for name, catch in CATCHES.items() if (catch["case"], catch["check"]) in planned]
+    assert held == catches.CPU_FAULTS, "run: python -m tests.pins catches"
+
+
+@pytest.mark.parametrize("name", CATCHES)
+def test_a_fault_fails_the_check_that_its_base_passes(name):
+    assert catches.why_not_caught(name, Case.parse(CATCHES[name]["case"]), CATCHES[name]["check"]) == ""
 
 
 @pytest.mark.gpu
