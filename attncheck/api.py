@@ -5,14 +5,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from attncheck.files import as_list
-from attncheck.report.model import Report
+from attncheck.report.terminal import report_text
+from attncheck.results.model import Report
 from attncheck.run.pickling import sendable
 from attncheck.run.plan import make_plan
 from attncheck.run.session import Session
 from attncheck.run.settings import DEFAULT_TIMEOUT, Settings
 
 _Path = str | os.PathLike[str]
+
+
+class CheckReport(Report):
+    """A report that prints as the summary of `attncheck run`, in a notebook and in a failed assert."""
+
+    def __repr__(self) -> str:
+        return report_text(self).rstrip()
 
 
 def check(
@@ -52,4 +62,4 @@ def check(
         known=[Path(path) for path in as_list(known)],
         out=None if out is None else Path(out),
     )
-    return Session(make_plan(settings)).run()
+    return CheckReport(*astuple(Session(make_plan(settings)).run()))

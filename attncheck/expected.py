@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attncheck import fused_ref, noise, ref
+from attncheck import fused_ref, ref
+from attncheck.budget import noise
+from attncheck.budget.precision import Precision
 from attncheck.inputs import Outputs, Problem
-from attncheck.precision import Precision
 
 if TYPE_CHECKING:
     from attncheck.fused_ref.reference import Reference
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Expected:
     problem: Problem
-    common: bool = False  # the run has many problems of this dtype and head size
+    worth_fusing: bool = False  # the run has many problems of this dtype and head size
 
     def __post_init__(self) -> None:
         self._budgets: dict[Precision, noise.Budget] = {}
@@ -28,7 +29,7 @@ class Expected:
 
     @cached_property
     def fused(self) -> "Reference | None":
-        return fused_ref.reference_for(self.problem, common=self.common)
+        return fused_ref.reference_for(self.problem, worth_fusing=self.worth_fusing)
 
     @cached_property
     def truth(self) -> Outputs:
@@ -39,9 +40,9 @@ class Expected:
         return self.fused.baseline() if self.fused else ref.baseline(self.problem)
 
     @cached_property
-    def live(self) -> Tensor:
+    def has_keys(self) -> Tensor:
         """bool (B, H, Sq): the queries that see a key."""
-        return ref.live_rows(self.problem)
+        return ref.rows_with_keys(self.problem)
 
     def budget(self, precision: Precision) -> noise.Budget:
         if (known := self._budgets.get(precision)) is not None:
@@ -61,17 +62,17 @@ class Expected:
     def bound(self, name: str, precision: Precision) -> Tensor:
         """σ of one tensor, and infinity wherever a wild row reaches it."""
         budget = self.budget(precision)
-        sigma, wild = getattr(budget.sigma, name), budget.wild
-        if not budget.any_wild:
+        sigma, unbounded_rows = getattr(budget.sigma, name), budget.unbounded_rows
+        if not budget.any_unbounded:
             return sigma
         if name in ("out", "dq"):
-            reached = wild.transpose(1, 2)[..., None]
+            reached = unbounded_rows.transpose(1, 2)[..., None]
         elif name in ("dk", "dv"):
-            reached = wild.unflatten(1, (-1, self.problem.group)).flatten(2).any(-1)[:, None, :, None]
+            reached = unbounded_rows.unflatten(1, (-1, self.problem.group)).flatten(2).any(-1)[:, None, :, None]
         elif name == "dbias":
-            reached = wild[..., None].sum_to_size((*sigma.shape[:3], 1)) > 0
+            reached = unbounded_rows[..., None].sum_to_size((*sigma.shape[:3], 1)) > 0
         else:
-            reached = wild if name == "lse" else wild.any(2).any(0)
+            reached = unbounded_rows if name == "lse" else unbounded_rows.any(2).any(0)
         return sigma.masked_fill(reached, torch.inf)
 
     def judged(self, name: str) -> Tensor:

@@ -149,18 +149,18 @@ def visibility(problem: Problem) -> Tensor:
     return mask
 
 
-def live_rows(problem: Problem) -> Tensor:
+def rows_with_keys(problem: Problem) -> Tensor:
     """bool (B, H, Sq): the queries that see a key."""
-    live = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
+    has_keys = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
     if problem.mask is None and problem.bias is None and not problem.chunk:  # the live rows are one run
         lengths = problem.lengths
         for sequence, (queries, keys) in enumerate(lengths) if len(set(lengths)) != 1 else [(slice(None), lengths[0])]:
             lowest, highest = band(problem, queries, keys)
-            live[sequence, :, max(-highest, 0) : max(min(keys - lowest, queries), 0) if keys else 0] = True
-        return live
+            has_keys[sequence, :, max(-highest, 0) : max(min(keys - lowest, queries), 0) if keys else 0] = True
+        return has_keys
     for block in blocks(problem):
-        live[block.at_rows] = block.visible.any(-1)
-    return live
+        has_keys[block.at_rows] = block.visible.any(-1)
+    return has_keys
 
 
 def operands(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -314,11 +314,11 @@ def _plain_block(block: Block, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | N
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
     for term in (bias, block.alibi(torch.float32)):
         scores = scores if term is None else scores + term.to(dtype)
-    live = block.visible.any(-1, keepdim=True)
+    has_keys = block.visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~block.visible, -math.inf)
     if sinks is None:
         lse = scores.detach().float().logsumexp(-1)
-        p = scores.masked_fill(~live, 0).softmax(-1) * live
+        p = scores.masked_fill(~has_keys, 0).softmax(-1) * has_keys
     else:
         scores = torch.cat((scores, sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)), -1)
         lse = scores.detach().float().logsumexp(-1)

@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from attncheck.budget.precision import EAGER, Precision
 from attncheck.errors import UsageError, suggest
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
-from attncheck.precision import EAGER, Precision
-from attncheck.report.model import Measurement
+from attncheck.results.model import Measurement
 
 SIGMAS = 6.0  # the default limit for an element, in units of its σ
 Answer = TypeVar("Answer")

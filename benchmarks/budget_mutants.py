@@ -24,14 +24,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-SOURCES = ("attncheck/noise.py", "attncheck/twins.py")  # globs, from the repository's root
+SOURCES = ("attncheck/budget/noise.py", "attncheck/budget/near_duplicates.py")  # globs, from the repository's root
 
 _ONLY_SPEED = "it sets only how many rows are compared at a time"
 # Mutants that cannot change σ, by a part of their label, with the reason.
 EQUIVALENT = {
     "exact.z is None, always false": "without dropout, P ∘ Z is P",
-    **dict.fromkeys(("_BLOCK_PAIRS: ", "(batch * heads * sampled), ", "find_twins: 16, "), _ONLY_SPEED),
-    **dict.fromkeys(("find_twins: start, times 10", "find_twins: step, times 10"), _ONLY_SPEED),
+    **dict.fromkeys(("_BLOCK_PAIRS: ", "(batch * heads * sampled), ", "find_near_duplicates: 16, "), _ONLY_SPEED),
+    **dict.fromkeys(("find_near_duplicates: start, times 10", "find_near_duplicates: step, times 10"), _ONLY_SPEED),
 }
 
 _TERM = {"removed": "({}) * 0", "times 10": "({}) * 10"}

@@ -20,17 +20,17 @@ from unittest import mock
 
 import torch
 
+from attncheck.attention.problem import DTYPES
 from attncheck.backends.registry import load_backend
 from attncheck.cases import Case
 from attncheck.inputs import Call
-from attncheck.inputs.problem import DTYPES
-from attncheck.run.crew import Crew, cores
-from attncheck.run.executor import Executor
 from attncheck.run.plan import make_plan, make_tasks
-from attncheck.run.protocol import Job
-from attncheck.run.session import setup_of, start_crew
+from attncheck.run.session import setup_of, start_pool
 from attncheck.run.settings import Settings
-from attncheck.run.station import worker_env
+from attncheck.workers.executor import Executor
+from attncheck.workers.messages import Job
+from attncheck.workers.pool import WorkerPool, cores
+from attncheck.workers.supervisor import worker_env
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = {"cuda": ["torch-flash", "triton", "sdpa-flash"], "cpu": ["sdpa-flash", "sdpa-math"]}
@@ -125,16 +125,16 @@ def our_passes(names, select):
     plan = plan_of(names, select)
     tasks = make_tasks({spec.name: plan.core for spec in plan.specs}, plan.specs)
 
-    def one_pass(station):
+    def one_pass(supervisor):
         results = []
         for task in tasks:
-            station.run(task, results.append)
+            supervisor.run(task, results.append)
         print("   ", dict(Counter(result.status for result in results)), flush=True)
         return len({(result.backend, result.case) for result in results if result.status in ("pass", "fail")})
 
-    with closing(Crew()) as crew:
-        start_crew(crew, plan)
-        return timed(one_pass, crew.stations[0]), timed(one_pass, crew.stations[0])
+    with closing(WorkerPool()) as pool:
+        start_pool(pool, plan)
+        return timed(one_pass, pool.supervisors[0]), timed(one_pass, pool.supervisors[0])
 
 
 def in_a_fresh_process(function, *args):

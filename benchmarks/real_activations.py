@@ -24,7 +24,7 @@ import attncheck
 from attncheck.inputs import Outputs
 from attncheck.judge import save_call
 from attncheck.judge.command import Request, judge_files
-from attncheck.judge.finding import Judge, on_device
+from attncheck.judge.judgement import Judge, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.saved import load_call
 
@@ -71,9 +71,9 @@ def judge_layer(file, device):
     do = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.dtype)
     reading = read(on_device(saved.arguments | {"out": out, "do": do}, device))
     judge = Judge(reading, explain=False)
-    yield "captured", judge.finding(file.stem, reading.outputs())
+    yield "captured", judge.judgement(file.stem, reading.outputs())
     for variant in VARIANTS:
-        yield variant.__name__, judge.finding(file.stem, run_variant(variant, reading.problem))
+        yield variant.__name__, judge.judgement(file.stem, run_variant(variant, reading.problem))
 
 
 @torch.no_grad()
@@ -125,7 +125,7 @@ def main():
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    findings = defaultdict(list)  # (dtype, variant) to (ok, worst σ, whether a warning was given)
+    judgements = defaultdict(list)  # (dtype, variant) to (ok, worst σ, whether a warning was given)
     for dtype in args.dtypes:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[dtype], attn_implementation="sdpa")
         model.to(args.device).eval()
@@ -141,7 +141,7 @@ def main():
                             sigmas = max(
                                 math.inf if m.sigmas is None else m.sigmas for m in found.verdict.measurements.values()
                             )
-                            findings[dtype, variant].append((found.ok, sigmas, bool(found.warnings)))
+                            judgements[dtype, variant].append((found.ok, sigmas, bool(found.warnings)))
                             label = f"{dtype}-{kind}-{phase}-{variant}-{file.stem}"
                             if not found.ok:
                                 print(f"false alarm: {label}: {found.verdict.reason}", flush=True)
@@ -150,7 +150,7 @@ def main():
 
     print(f"{args.model}, {args.tokens} tokens, {args.device}, torch {torch.__version__}\n")
     print("| Dtype | Attention | Judged runs | False alarms | Empty passes | Worst σ |\n|---|---|---|---|---|---|")
-    for (dtype, variant), rows in findings.items():
+    for (dtype, variant), rows in judgements.items():
         oks, sigmas, warned = zip(*rows, strict=True)
         print(f"| {dtype} | {variant} | {len(rows)} | {oks.count(False)} | {sum(warned)} | {max(sigmas):.2f} |")
 

@@ -12,11 +12,11 @@ import torch
 from kernel import milliseconds
 from triton.errors import TritonError
 
+from attncheck.budget.precision import FUSED
 from attncheck.cases import Case
 from attncheck.fused_ref import baseline, budget, tiles, truth
 from attncheck.fused_ref.tiles import Operands, Tiling
 from attncheck.inputs import build_problem
-from attncheck.precision import FUSED
 
 CASE = "dtype=bf16,batch=4,heads=6,causal=bottom_right,dim={},q_len={length},kv_len={length}"
 LENGTH = 4096

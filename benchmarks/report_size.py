@@ -18,12 +18,14 @@ import time
 from pathlib import Path
 
 from attncheck.cases import Case
-from attncheck.report import html, ids, junit, markdown
-from attncheck.report.diff import diff
-from attncheck.report.groups import failure_groups
-from attncheck.report.model import BackendInfo, Measurement, Picture, Report, Result
-from attncheck.report.store import load_report, write_report
-from attncheck.report.summary import finish
+from attncheck.report import html, junit, markdown
+from attncheck.report.store import write_report
+from attncheck.results import ids
+from attncheck.results.diff import diff
+from attncheck.results.groups import failure_groups
+from attncheck.results.model import BackendInfo, Measurement, Picture, Report, Result
+from attncheck.results.store import load_report
+from attncheck.results.summary import finish
 
 TENSORS = {"forward": ["out"], "lse": ["lse"], "backward": ["dq", "dk", "dv"]}
 FAULTS = [

@@ -8,7 +8,8 @@ import textwrap
 import torch
 
 from attncheck.backends.base import Backend
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
 from attncheck.checks import Trial, run_check
 from attncheck.inputs import Outputs

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from attncheck import config, files
-from attncheck.cases import Case, Selector, grid
+from attncheck import files
+from attncheck.cases import Case, Selector, config, grid
 from attncheck.cases.axes import AXES, WINDOW_SIDES, Choice
 from attncheck.cases.case import MAX_ELEMENTS
 from attncheck.cases.checks import APPLIES
+from attncheck.cases.config import Work, load_suite, shipped_names
 from attncheck.cases.selector import DERIVED, MAX_LENGTH
-from attncheck.config import Work, load_suite, shipped_names
 from attncheck.errors import UsageError
 
 TOML = """checks = ["forward"]
@@ -180,7 +180,7 @@ def test_a_case_that_comes_twice_gets_the_checks_of_both():
     suite = load_suite({"checks": "backward, forward", "cases": "dim=32", "grid": grids})
     assert suite.cases == {
         Case(): Work(("forward", "backward", "mask")),
-        Case(dim=8): Work(("forward", "backward"), rationed=True),
+        Case(dim=8): Work(("forward", "backward"), skip_if_costly=True),
         Case(dropout=0.1): Work(("dropout",)),
     }
 
@@ -194,7 +194,7 @@ def test_includes_are_narrowed_by_checks_and_by_every_selector(load):
 
 def test_compile_share_keeps_about_that_share():
     cases = load_suite({"compile_share": 0.2, "grid": {"q_len": range(1, 1001)}}).cases
-    assert 150 < sum(not work.rationed for work in cases.values()) < 250
+    assert 150 < sum(not work.skip_if_costly for work in cases.values()) < 250
 
 
 RANGES = "[[grid]]\nq_len = {min = 1, max = 2000}\nkv_len = {min = 1, max = 2000}\n"

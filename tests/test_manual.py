@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 import attncheck
 from attncheck import pytest_plugin
 from attncheck.cli import app
-from attncheck.report.known_file import load_known
-from attncheck.report.model import Report
-from attncheck.report.store import load_report
+from attncheck.results.known_file import load_known
+from attncheck.results.model import Report
+from attncheck.results.store import load_report
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("configs", "ci", "reports")}

@@ -7,11 +7,11 @@ import torch
 from kit import Simple, named, outcome, scores_of
 
 from attncheck import ref
+from attncheck.budget.precision import EAGER, FUSED, Precision
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
 from attncheck.inputs.values import FAMILIES
-from attncheck.precision import EAGER, FUSED, Precision
 from attncheck.selftest.catalogue import CORRECT
 from attncheck.tolerance import Rule
 

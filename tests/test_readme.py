@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from attncheck.report.known import apply_known
-from attncheck.report.known_file import load_known, shipped_known_path
-from attncheck.report.store import load_report
+from attncheck.results.known import apply_known
+from attncheck.results.known_file import load_known, shipped_known_path
+from attncheck.results.store import load_report
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")

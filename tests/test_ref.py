@@ -123,7 +123,7 @@ def test_truth_and_baseline_match_autograd_on_a_naive_version(monkeypatch, score
         torch.testing.assert_close(ref.truth(problem).tensors(), expected, rtol=1e-11, atol=1e-11)
         torch.testing.assert_close(ref.baseline(problem).tensors(), expected, rtol=1e-4, atol=1e-4, check_dtype=False)
         assert torch.equal(ref.visibility(problem), visible)
-        assert torch.equal(ref.live_rows(problem), visible.any(-1))
+        assert torch.equal(ref.rows_with_keys(problem), visible.any(-1))
         seen |= expected.keys() | {"dead" if not visible.any(-1).all() else "live" if visible.numel() else "empty"}
     assert seen >= {"dbias", "dsinks", "dead", "live"}
 
@@ -263,7 +263,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("reference", [ref.truth, ref.baseline, ref.live_rows])
+@pytest.mark.parametrize("reference", [ref.truth, ref.baseline, ref.rows_with_keys])
 def test_no_tensor_grows_with_both_lengths(monkeypatch, reference):
     force_blocks(monkeypatch, 1, 16)
     options = "causal=bottom_right,alibi=head,softcap=5,sinks=true,bias=b11k,bias_grad=true,mask=padding"

@@ -9,8 +9,8 @@ import pytest
 
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
+from attncheck.cases.config import load_suite, shipped_names
 from attncheck.cases.features import FEATURES, features_of
-from attncheck.config import load_suite, shipped_names
 
 NAMES = "aiter decode dropout flash-attn-3 fp8 full long-context models quick standard xformers"
 suite = functools.cache(load_suite)
@@ -50,7 +50,7 @@ def test_flash_attn_3_has_the_2304_half_precision_cases_of_the_original():
 def test_another_process_plans_the_same_cases_without_torch(hash_seed):
     names = ("quick", "xformers")
     script = (
-        "import sys; from attncheck.config import load_suite\n"
+        "import sys; from attncheck.cases.config import load_suite\n"
         f"for name in {names}: print(list(load_suite(name).cases.items()))\n"
         "assert 'torch' not in sys.modules"
     )

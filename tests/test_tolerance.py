@@ -4,12 +4,12 @@ import pytest
 import torch
 from kit import Simple, outcome, scores_of
 
+from attncheck.budget.precision import EAGER, FUSED
 from attncheck.cases import Case
-from attncheck.config import load_suite
+from attncheck.cases.config import load_suite
 from attncheck.errors import UsageError
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
-from attncheck.precision import EAGER, FUSED
 from attncheck.tolerance import RULES, Rule
 
 

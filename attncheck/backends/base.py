@@ -21,7 +21,7 @@ from attncheck.errors import Unsupported, UsageError, suggest
 from attncheck.inputs import DTYPES, Call, Outputs
 
 # A kernel may turn these down with any clean exception.
-AWKWARD = Selector(
+UNUSUAL_LAYOUTS = Selector(
     "layout=sbhd|broadcast|v_transposed|strided|unaligned|huge_batch|huge_seq|huge_head;"
     "do_layout=strided|broadcast; scores=0"
 )
@@ -119,7 +119,7 @@ class Backend:
             return str(error) or "refused"
         listed = any(re.search(pattern, str(error)) for pattern in self.refusals)
         is_clean = origin in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)
-        return describe(error) if listed or (is_clean and AWKWARD.matches(case)) else ""
+        return describe(error) if listed or (is_clean and UNUSUAL_LAYOUTS.matches(case)) else ""
 
     def dispatched(self) -> str:
         """The kernel that served the last call, where the library chooses between several."""

@@ -5,7 +5,7 @@ import re
 import torch
 
 from attncheck.errors import UsageError
-from attncheck.report.text import count
+from attncheck.text import count
 
 
 def read_device(text: str) -> torch.device:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Entry:
+class BackendEntry:
     """What is known of a backend before it is imported."""
 
     target: str  # module:class, under attncheck.backends for built-in ones
@@ -30,11 +30,11 @@ _UNTESTED = {
 }
 
 
-def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, Entry]:
+def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, BackendEntry]:
     """A library's backends share one worker, and no other library does: imports can clash, and shims are global."""
     requires = _PACKAGES.get(module, module)
     return {
-        name: Entry(
+        name: BackendEntry(
             f"external.{module}:{cls}", install, module, env, requires=requires, untested=_UNTESTED.get(name, "")
         )
         for name, cls in classes.items()
@@ -44,7 +44,7 @@ def _library(module: str, classes: Mapping[str, str], install: str, **env: str) 
 _FLASH_ATTN = "pip install flash-attn --no-build-isolation"
 _AMD_TRITON = f"export FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE, then {_FLASH_ATTN}"
 
-LIBRARIES: dict[str, Entry] = {
+LIBRARIES: dict[str, BackendEntry] = {
     **_library("flash_attn_2", {"flash-attn-2": "Compiled"}, _FLASH_ATTN),
     **_library(
         "flash_attn_2", {"flash-attn-2-triton": "Triton", "flash-attn-2-triton-decode": "TritonDecode"}, _AMD_TRITON
@@ -55,14 +55,14 @@ LIBRARIES: dict[str, Entry] = {
     **_library("flash_attn_4", {"flash-attn-4": "FlashAttention4"}, "pip install --pre flash-attn-4"),
     **_library(
         "xformers",
-        {"xformers-flash": "Flash", "xformers-cutlass": "Cutlass", "xformers-splitk": "SplitK"},
+        {"xformers-flash": "XformersFlash", "xformers-cutlass": "Cutlass", "xformers-splitk": "XformersSplitK"},
         "pip install xformers",
         XFORMERS_ENABLE_TRITON="1",
         MSLK_PYTHON_ONLY="1",  # none of these ops is in mslk's compiled library
     ),
     **_library(
         "aiter",
-        {"aiter-mha": "Mha", "aiter-mha-v3": "MhaV3", "aiter-decode": "Decode", "aiter-unified": "Unified"},
+        {"aiter-mha": "Mha", "aiter-mha-v3": "MhaV3", "aiter-decode": "AiterDecode", "aiter-unified": "Unified"},
         "pip install amd-aiter",
     ),
     **_library(
@@ -78,7 +78,7 @@ LIBRARIES: dict[str, Entry] = {
     **_library("sage", {"sage": "Sage"}, "pip install sageattention"),
     **_library(
         "jax",
-        {"jax-xla": "Xla", "jax-cudnn": "Cudnn"},
+        {"jax-xla": "Xla", "jax-cudnn": "JaxCudnn"},
         "pip install jax, or 'jax[cuda13]' for a GPU",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",  # it would take three quarters of the GPU's memory
     ),

@@ -3,9 +3,9 @@
 import math
 
 from attncheck.backends.base import Backend
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case
 from attncheck.inputs import Call, Outputs
-from attncheck.precision import Precision
 
 
 class Paired(Backend):

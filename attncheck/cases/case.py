@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from attncheck.cases.axes import AXES, OPEN, axis_named, join_window, read_value, require_once, write_value
-from attncheck.cases.sense import IDLE_UNLESS, NONSENSE
+from attncheck.cases.constraints import IDLE_UNLESS, NONSENSE
 from attncheck.errors import UsageError
 
 MAX_ELEMENTS = 2**32  # in one input tensor: 8 GiB in half precision
@@ -17,7 +17,7 @@ _MODE_AXES = ("bias_layout", "deterministic", "splits")
 _MAY_BE_IDLE = {axis for axes, _, _ in IDLE_UNLESS for axis in axes}
 
 
-class Nonsense(UsageError):
+class InvalidCase(UsageError):
     """The axes contradict each other. Grids leave such combinations out."""
 
 
@@ -97,7 +97,7 @@ class Case:
             if axis in state and state[axis] != DEFAULTS[axis]:
                 for contradicts, reason in rules:
                     if contradicts(self):
-                        raise Nonsense(reason)
+                        raise InvalidCase(reason)
         if self.causal == "true":
             raise UsageError(
                 "causal: true is ambiguous when queries and keys differ in length; say top_left or bottom_right"

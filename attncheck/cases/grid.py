@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from attncheck.cases.axes import OPEN, WINDOW_SIDES
-from attncheck.cases.case import DEFAULTS, Case, Nonsense
+from attncheck.cases.case import DEFAULTS, Case, InvalidCase
+from attncheck.cases.constraints import IDLE_UNLESS
 from attncheck.cases.covering import Row, covering_rows
 from attncheck.cases.rng import Rng
 from attncheck.cases.selector import Selector
-from attncheck.cases.sense import IDLE_UNLESS
 from attncheck.errors import UsageError
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Grid:
     def why_empty(self) -> str:
         try:
             Case.draft(_merged([levels[0] for levels in self.factors])).validated()
-        except Nonsense as reason:
+        except InvalidCase as reason:
             return str(reason)
         except UsageError:
             pass  # `where` left this case out
@@ -78,7 +78,7 @@ class Grid:
         case = Case.draft(_merged(levels))
         try:
             return case.validated() if self.where.matches(case) else None
-        except Nonsense:
+        except InvalidCase:
             return None
 
     def _random(self) -> Iterator[Case]:

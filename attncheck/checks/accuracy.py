@@ -5,17 +5,17 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from attncheck.attention.problem import GRADIENTS
+from attncheck.budget.precision import Precision
 from attncheck.checks.trial import Outcome, Trial, differing
 from attncheck.errors import CannotJudge
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
-from attncheck.inputs.problem import GRADIENTS
-from attncheck.precision import Precision
 from attncheck.tolerance import Rule
 
 
 def forward(trial: Trial) -> Outcome:
-    outcome = Outcome.of(trial.judge(trial.plain), trial.plain, trial.expected)
+    outcome = Outcome.of(trial.judge(trial.inference_outputs), trial.inference_outputs, trial.expected)
     if outcome.status == "pass" and (doubt := proves_nothing(trial.expected, trial.rule, trial.precision, ["out"])):
         raise CannotJudge(doubt)
     return outcome
@@ -33,7 +33,7 @@ def lse(trial: Trial) -> Outcome:
 
 
 def backward(trial: Trial) -> Outcome:
-    got = trial.trained
+    got = trial.training_outputs
     names = [name for name in GRADIENTS if name in got.tensors()]
     outcome = Outcome.of(trial.judge(got, names), got, trial.expected)
     if outcome.status != "pass":
@@ -47,10 +47,10 @@ def backward(trial: Trial) -> Outcome:
 
 def _output_change(trial: Trial, got: Outputs, context: str) -> Outcome | None:
     """A failure if the output is wrong here and right in an inference call; libraries have a path for each."""
-    if "plain" in vars(trial) and not differing(got, trial.plain):
+    if "inference_outputs" in vars(trial) and not differing(got, trial.inference_outputs):
         return None
     verdict = trial.judge(got, ["out"])
-    if verdict.ok or not trial.judge(trial.plain).ok:
+    if verdict.ok or not trial.judge(trial.inference_outputs).ok:
         return None
     return Outcome.of(verdict, got, trial.expected, context)
 
@@ -59,7 +59,7 @@ def _wrong_dead_lse(trial: Trial, got: Tensor) -> str:
     allowed, problem = trial.backend.dead_lse, trial.problem
     if not allowed or problem.sinks is not None or problem.ignore_rows is not None:
         return ""
-    found = got[~trial.expected.live & problem.used_queries()[:, None]].float()
+    found = got[~trial.expected.has_keys & problem.used_queries()[:, None]].float()
     wrong = found[~torch.isin(found, found.new_tensor(allowed))]
     if not len(wrong):
         return ""
@@ -107,4 +107,4 @@ def _mean_of_v(expected: Expected) -> Tensor:
     else:
         used = problem.used_keys()[..., None, None]
         mean = problem.v.where(used, 0).sum(1, keepdim=True, dtype=torch.float64) / used.sum(1, True).clamp(min=1)
-    return mean.repeat_interleave(problem.group, 2) * expected.live.transpose(1, 2)[..., None]
+    return mean.repeat_interleave(problem.group, 2) * expected.has_keys.transpose(1, 2)[..., None]

@@ -23,7 +23,7 @@ def bounds(trial: Trial) -> Outcome:
 
 
 def _guarded(trial: Trial, gradients: bool) -> Outcome:
-    usual = trial.trained if gradients else trial.plain
+    usual = trial.training_outputs if gradients else trial.inference_outputs
     unused = math.nan if trial.backend.nan_in_unused_slots else -FILLER
     call = trial.store(gradients=gradients, guarded=True, unused=unused)
     watched = call.tensors() | {f"the memory around an input ({i})": x for i, x in enumerate(call.buffers)}

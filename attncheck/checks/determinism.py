@@ -13,7 +13,7 @@ _REPEATS = {"cuda": 6}  # races need a few tries; on a CPU, one repeat before an
 def determinism(trial: Trial) -> Outcome:
     promise = trial.backend.deterministic_backward
     gradients = (promise == "always" or (promise == "flag" and trial.case.deterministic)) and trial.has_gradients
-    first = trial.trained if gradients else trial.plain
+    first = trial.training_outputs if gradients else trial.inference_outputs
 
     def repeat(context: str) -> Outcome | None:
         names = differing(trial.run(gradients=gradients), first)
@@ -29,7 +29,7 @@ def determinism(trial: Trial) -> Outcome:
         if problem.shape == trial.problem.shape:
             expected = trial.expected if problem is trial.problem else Expected(problem)
             if not (verdict := trial.judge(got, expected=expected)).ok:
-                trial.require_right(trial.plain)
+                trial.require_right(trial.inference_outputs)
                 return Outcome.of(verdict, got, expected, f"in the next call, with {what}")
         if failure := repeat(f"after a call with {what}"):
             return failure
@@ -41,7 +41,11 @@ def _other_gradient_strides(trial: Trial) -> Outcome | None:
     if trial.case.do_layout != "contiguous" or not trial.has_gradients:
         return None
     got = trial.run_variant(trial.problem, {"gradients": True}, do_layout="permuted")
-    outcome = None if got is None else trial.agrees(got, trial.trained, "in the next call, with other strides for dO")
+    outcome = (
+        None
+        if got is None
+        else trial.agrees(got, trial.training_outputs, "in the next call, with other strides for dO")
+    )
     return outcome if outcome and outcome.status != "pass" else None
 
 

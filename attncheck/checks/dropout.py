@@ -59,7 +59,7 @@ def _has_backward(trial: Trial) -> bool:
     if trial.problem.do is None or trial.declined(trial.case, gradients=True):
         return False
     try:
-        return trial.trained.dq is not None
+        return trial.training_outputs.dq is not None
     except Unsupported:
         return False
 

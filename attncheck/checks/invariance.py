@@ -13,7 +13,7 @@ from attncheck.inputs import Outputs
 
 
 def invariance(trial: Trial) -> Outcome:
-    trial.require_right(trial.plain)
+    trial.require_right(trial.inference_outputs)
     return first_failure(_variants(trial))
 
 
@@ -24,7 +24,11 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
         yield _exactly(trial, got, "when pages are moved together with their table entries")
     if case.storage in ("paged", "gappy") or (case.storage == "packed" and case.lengths == "full"):
         got = trial.run_variant(trial.problem, storage="padded")
-        yield None if got is None else trial.agrees(got, trial.plain, f"with padded instead of {case.storage} keys")
+        yield (
+            None
+            if got is None
+            else trial.agrees(got, trial.inference_outputs, f"with padded instead of {case.storage} keys")
+        )
     if case.batch > 1 or case.storage != "dense":
         yield _sequence_alone(trial)
     if case.batch > 1 and case.cache == "none" and case.quantize == "none":
@@ -37,11 +41,15 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
 def _exactly(trial: Trial, got: Outputs | None, context: str) -> Outcome | None:
     if got is None:
         return None
-    return Outcome("pass") if same_bits(got.out, trial.plain.out) else Outcome("fail", f"out changes {context}")
+    return (
+        Outcome("pass")
+        if same_bits(got.out, trial.inference_outputs.out)
+        else Outcome("fail", f"out changes {context}")
+    )
 
 
 def _patched(trial: Trial, at: tuple[int | slice, ...], piece: Tensor) -> Outputs:
-    out = trial.plain.out.clone()
+    out = trial.inference_outputs.out.clone()
     out[at] = piece
     return Outputs(out)
 
@@ -54,8 +62,10 @@ def _sequence_alone(trial: Trial) -> Outcome | None:
     if got is None:
         return None
     whole = _patched(trial, (index, slice(queries)), got.out[0])
-    outcome = trial.agrees(whole, trial.plain, "when a sequence is run alone and dense")
-    outcome.figures["batch_invariant"] = float(same_bits(whole.out, trial.plain.out))  # reported, not required
+    outcome = trial.agrees(whole, trial.inference_outputs, "when a sequence is run alone and dense")
+    outcome.figures["batch_invariant"] = float(
+        same_bits(whole.out, trial.inference_outputs.out)
+    )  # reported, not required
     return outcome
 
 
@@ -67,7 +77,11 @@ def _other_neighbours(trial: Trial) -> Outcome | None:
     q, k, v = (torch.where(others, -x.flip(1), x) for x in (problem.q, problem.k, problem.v))
     got = trial.run_variant(problem.replace(q=q, k=k, v=v))
     context = "when the other sequences of the batch change"
-    return None if got is None else trial.agrees(_patched(trial, (index,), got.out[index]), trial.plain, context)
+    return (
+        None
+        if got is None
+        else trial.agrees(_patched(trial, (index,), got.out[index]), trial.inference_outputs, context)
+    )
 
 
 def _in_steps(trial: Trial) -> Outcome | None:
@@ -84,7 +98,9 @@ def _in_steps(trial: Trial) -> Outcome | None:
         if (got := trial.run_variant(step)) is None:
             return None
         pieces.append(got.out)
-    return trial.agrees(Outputs(torch.cat(pieces, 1)), trial.plain, "with the queries in chunks, the last one alone")
+    return trial.agrees(
+        Outputs(torch.cat(pieces, 1)), trial.inference_outputs, "with the queries in chunks, the last one alone"
+    )
 
 
 def _equal_keys(trial: Trial) -> Outcome | None:

@@ -27,7 +27,7 @@ def mask(trial: Trial) -> Outcome:
     seen, broken = (torch.cat(each, -1) for each in zip(*blocks, strict=True))
     asked = ref.visibility(problem)[..., keys]
     # What a row without keys gives is for `forward` to judge: NaN there would read as seeing everything.
-    wrong = (seen != asked) & trial.expected.live[..., None]
+    wrong = (seen != asked) & trial.expected.has_keys[..., None]
     figures: dict[str, float | None] = {"keys_read": len(keys)}
     if not wrong.any():
         remark = f"read {len(keys):,} of {kv_len:,} keys" if len(keys) < kv_len else ""

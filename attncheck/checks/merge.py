@@ -25,7 +25,7 @@ class _Part:
     def lse(self) -> Tensor:
         """With -inf in rows without keys, whatever the backend's own mark for those."""
         assert self.outputs.lse is not None
-        return self.outputs.lse.float().masked_fill(~ref.live_rows(self.problem), -math.inf)
+        return self.outputs.lse.float().masked_fill(~ref.rows_with_keys(self.problem), -math.inf)
 
 
 def merge(trial: Trial) -> Outcome:

@@ -12,7 +12,7 @@ _AWKWARD_LAYOUTS = ("strided", "unaligned", "v_transposed")
 
 
 def refusal(trial: Trial) -> Outcome:
-    trial.require_right(trial.plain)
+    trial.require_right(trial.inference_outputs)
     return first_failure(_variants(trial))
 
 
@@ -22,8 +22,8 @@ def _variants(trial: Trial) -> Iterator[Outcome]:
     for what, call in _unusual(trial):
         if (outputs := _attempt(trial, call)) is None:
             continue
-        outputs = Outputs(outputs.out.to(trial.plain.out))  # either input's dtype and device will do
-        yield trial.agrees(gather(outputs, call, trial.problem), trial.plain, f"with {what} and no error")
+        outputs = Outputs(outputs.out.to(trial.inference_outputs.out))  # either input's dtype and device will do
+        yield trial.agrees(gather(outputs, call, trial.problem), trial.inference_outputs, f"with {what} and no error")
 
 
 def _attempt(trial: Trial, call: Call) -> Outputs | None:

@@ -32,7 +32,7 @@ def _late_inputs(trial: Trial) -> tuple[Call, Callable[[], None]]:
 
 def stream(trial: Trial) -> Outcome:
     call, fill = _late_inputs(trial)
-    usual = trial.plain
+    usual = trial.inference_outputs
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         trial.execute(call)  # a stream's first allocations synchronise the device, which would hide the fault
@@ -59,7 +59,7 @@ def _optional(trial: Trial, check: str) -> Iterator[None]:
 
 def graph(trial: Trial) -> Outcome:
     call, fill = _late_inputs(trial)
-    usual = trial.plain
+    usual = trial.inference_outputs
     side, captured = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -77,7 +77,7 @@ def graph(trial: Trial) -> Outcome:
 
 def compiled(trial: Trial) -> Outcome:
     gradients = trial.has_gradients and not trial.case.fp8
-    usual = trial.trained if gradients else trial.plain
+    usual = trial.training_outputs if gradients else trial.inference_outputs
     call = trial.store(gradients=gradients)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def compiled(trial: Trial) -> Outcome:
 
 
 def checkpoint(trial: Trial) -> Outcome:
-    usual, expected = trial.trained, trial.expected
+    usual, expected = trial.training_outputs, trial.expected
     if trial.case.dropout:
         if not dropout.reseeding_repeats(trial, gradients=True):
             return Outcome("fail", "restoring torch's generator does not repeat the mask, which recomputation needs")

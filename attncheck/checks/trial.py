@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from attncheck import fused_ref
 from attncheck.backends.base import Backend
 from attncheck.backends.refusal import describe
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
 from attncheck.errors import CannotJudge, OutOfMemory, Unsupported, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
 from attncheck.inputs.storage import Malformed, bits
-from attncheck.precision import Precision
-from attncheck.report.model import Measurement, Status
+from attncheck.results.model import Measurement, Status
 from attncheck.tolerance import Rule, Verdict
 
 
@@ -60,24 +60,24 @@ class Outcome:
         return cls("pass" if verdict.ok else "fail", reason, verdict.measurements, got=got, expected=expected)
 
 
-class Shared:
+class CaseReference:
     """The problem and reference of one case. Trials of other backends, layouts and modes can use the same."""
 
-    def __init__(self, case: Case, device: torch.device, *, common: bool = False) -> None:
-        self.case, self.device, self._common = case.logical, device, common
+    def __init__(self, case: Case, device: torch.device, *, worth_fusing: bool = False) -> None:
+        self.case, self.device, self._worth_fusing = case.logical, device, worth_fusing
 
     @cached_property
     def problem(self) -> Problem:
-        return build_problem(self.case, self.device, fused_ref.source_for(self.device, common=self._common))
+        return build_problem(self.case, self.device, fused_ref.source_for(self.device, worth_fusing=self._worth_fusing))
 
     @cached_property
     def expected(self) -> Expected:
-        return Expected(self.problem, self._common)
+        return Expected(self.problem, self._worth_fusing)
 
     @cached_property
     def expected_forward(self) -> Expected:
         """Without gradients, which are two thirds of the cost."""
-        return Expected(self.problem.replace(do=None), self._common)
+        return Expected(self.problem.replace(do=None), self._worth_fusing)
 
 
 @dataclass(eq=False)
@@ -86,7 +86,7 @@ class Trial:
     case: Case
     rule: Rule = field(default_factory=Rule)
     assume: Selector = field(default_factory=Selector)  # the user's declared limits: no call is made outside them
-    shared: Shared | None = None
+    shared: CaseReference | None = None
     gradients_wanted: bool = True  # False where no check will judge them
     announce: Callable[[bool], None] = lambda inside: None  # told when the backend's code starts and ends
     tainted: bool = False  # set by a check that may have left this process unfit for more calls
@@ -97,7 +97,7 @@ class Trial:
 
     @cached_property
     def expected(self) -> Expected:
-        shared = self.shared or Shared(self.case, self.backend.device)
+        shared = self.shared or CaseReference(self.case, self.backend.device)
         return self.fitted(shared.expected if self.gradients_wanted else shared.expected_forward)
 
     @property
@@ -106,13 +106,13 @@ class Trial:
 
     def fitted(self, expected: Expected) -> Expected:
         """For a backend that declares rows without keys undefined: those rows are not judged and get no gradient."""
-        if self.backend.dead_output == "zero" or expected.live.all():
+        if self.backend.dead_output == "zero" or expected.has_keys.all():
             return expected
-        problem, dead = expected.problem, ~expected.live.transpose(1, 2)
+        problem, dead = expected.problem, ~expected.has_keys.transpose(1, 2)
         # One number stands for the whole of a broadcast dO, so no part of it can be cleared.
         keep_do = problem.do is not None and self.case.do_layout != "broadcast"
         do = problem.do.masked_fill(dead[..., None], 0) if keep_do and problem.do is not None else None
-        return Expected(problem.replace(ignore_rows=dead, do=do), expected.common)
+        return Expected(problem.replace(ignore_rows=dead, do=do), expected.worth_fusing)
 
     def declined(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self.assume.matches(case):
@@ -131,7 +131,7 @@ class Trial:
         if self.declined(self.case, gradients=True) or self.problem.do is None:
             return False
         try:
-            return self.trained.dq is not None
+            return self.training_outputs.dq is not None
         except (Unsupported, BackendError, Malformed):  # the `backward` check reports these
             return False
 
@@ -224,12 +224,12 @@ class Trial:
             return None
 
     @cached_property
-    def plain(self) -> Outputs:
+    def inference_outputs(self) -> Outputs:
         """The output of an inference call: no gradients, no LSE."""
         return self.run()
 
     @cached_property
-    def trained(self) -> Outputs:
+    def training_outputs(self) -> Outputs:
         """The output and gradients of a training call."""
         return self.run(gradients=True)
 

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
-from attncheck.precision import Precision
 from attncheck.tolerance import SIGMAS, Comparison, Rule
 
 TILES = (8, 16, 32, 64, 128, 256)  # the block sizes that kernels use

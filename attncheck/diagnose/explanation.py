@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from attncheck.budget.precision import Precision
 from attncheck.diagnose import mistakes
 from attncheck.diagnose.evidence import Evidence
 from attncheck.diagnose.fitting import Fit, fit
@@ -15,8 +16,7 @@ from attncheck.diagnose.pictures import error_pictures
 from attncheck.diagnose.rounding import undeclared_class
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
-from attncheck.precision import Precision
-from attncheck.report.model import Picture
+from attncheck.results.model import Picture
 from attncheck.tolerance import Rule
 
 _MIN_FITTED = 16  # wrong elements; a free number can be fitted to fewer by chance
@@ -45,10 +45,12 @@ def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
     plenty = sum(int((e.excess[name] > 1).sum()) for name in e.targets) >= _MIN_FITTED
     for tier in (mistakes.EXACT, mistakes.FITTED) if plenty else (mistakes.EXACT,):
         if hint:
-            hinted = best_of_each(fit(guess, e) for family in tier for guess in family(e) if guess.cause == hint)
+            hinted = best_of_each(
+                fit(hypothesis, e) for family in tier for hypothesis in family(e) if hypothesis.cause == hint
+            )
             if hinted and not any(mistakes.breakdowns.blank(e)):
                 return hinted
-        if fits := best_of_each(fit(guess, e) for family in tier for guess in family(e)):
+        if fits := best_of_each(fit(hypothesis, e) for family in tier for hypothesis in family(e)):
             return fits
     return best_of_each([undeclared_class(e)])
 

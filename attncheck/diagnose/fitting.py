@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attncheck import ref
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, Evidence, by_row, largest_at
-from attncheck.diagnose.guess import Guess, slab
+from attncheck.diagnose.hypothesis import Hypothesis, slab
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
 
@@ -27,19 +27,24 @@ class Fit:
     misfit: float  # the distance from the guess, as a share of the guess's distance from the truth
 
 
-def fit(guess: Guess, e: Evidence) -> Fit | None:
-    if guess.only and not set(e.targets) <= set(guess.only):
+def fit(hypothesis: Hypothesis, e: Evidence) -> Fit | None:
+    if hypothesis.only and not set(e.targets) <= set(hypothesis.only):
         return None
     # Rows that are unrelated under the right options need not be so under others.
-    changes = {"independent_rows": False, "do": guess.problem.do if e.backward else None}
-    if guess.problem is not e.problem:
-        guess = dataclasses.replace(guess, problem=guess.problem.replace(**changes))
-    if _screened(guess, e) and (misfit := _confirmed(guess, e)) is not None:
-        return Fit(guess.cause, _scope(guess, e) + guess.text, misfit)
-    if e.backward and guess.plain and guess.problem.shape == e.problem.shape and _screened(guess, e, saved=True):
-        stale = _from_saved(guess, e.expected.truth)
+    changes = {"independent_rows": False, "do": hypothesis.problem.do if e.backward else None}
+    if hypothesis.problem is not e.problem:
+        hypothesis = dataclasses.replace(hypothesis, problem=hypothesis.problem.replace(**changes))
+    if _screened(hypothesis, e) and (misfit := _confirmed(hypothesis, e)) is not None:
+        return Fit(hypothesis.cause, _scope(hypothesis, e) + hypothesis.text, misfit)
+    if (
+        e.backward
+        and hypothesis.plain
+        and hypothesis.problem.shape == e.problem.shape
+        and _screened(hypothesis, e, saved=True)
+    ):
+        stale = _from_saved(hypothesis, e.expected.truth)
         if (misfit := _confirmed(stale, e)) is not None:
-            return Fit(guess.cause, f"the forward is right; {_matches(e)} {guess.text}", misfit)
+            return Fit(hypothesis.cause, f"the forward is right; {_matches(e)} {hypothesis.text}", misfit)
     return None
 
 
@@ -47,21 +52,21 @@ def _matches(e: Evidence) -> str:
     return f"{', '.join(e.targets)} {'matches' if len(e.targets) == 1 else 'match'}"
 
 
-def _scope(guess: Guess, e: Evidence) -> str:
+def _scope(hypothesis: Hypothesis, e: Evidence) -> str:
     if not e.backward:
         return "matches "
-    forward = Expected(guess.problem.replace(do=None))
-    everywhere = guess.only or e.rule.passes("out", guess.undo("out", e.got.out), forward, e.precision)
+    forward = Expected(hypothesis.problem.replace(do=None))
+    everywhere = hypothesis.only or e.rule.passes("out", hypothesis.undo("out", e.got.out), forward, e.precision)
     return f"{_matches(e)} " if everywhere else f"the forward is right; {_matches(e)} "
 
 
-def _from_saved(guess: Guess, saved: Outputs) -> Guess:
+def _from_saved(hypothesis: Hypothesis, saved: Outputs) -> Hypothesis:
     """The guess for a backward that makes the mistake by itself, with the output and LSE of a right forward.
 
     Its P is r times the guess's own, with r = exp(L - saved L), which is the same as a dO that is r times as large.
     Its Δ comes from the saved output, which adds P · r · dO · (O - saved O) to dS.
     """
-    problem = guess.problem
+    problem = hypothesis.problem
     own = ref.truth(problem.replace(do=None))
     assert problem.do is not None and own.lse is not None and saved.lse is not None
     do = problem.do * by_row("lse", (own.lse - saved.lse).exp().nan_to_num(0, posinf=0))
@@ -78,7 +83,7 @@ def _from_saved(guess: Guess, saved: Outputs) -> Guess:
         dk[block.at_keys] += (ds.mT @ q[block.at_rows]).unflatten(1, (-1, problem.group)).sum(2)
     added = {"dq": dq.transpose(1, 2), "dk": dk.transpose(1, 2), "dbias": dbias}
     adjusted = {name: (-x).add for name, x in added.items()}
-    return dataclasses.replace(guess, problem=problem.replace(do=do), adjusted=adjusted)
+    return dataclasses.replace(hypothesis, problem=problem.replace(do=do), adjusted=adjusted)
 
 
 def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> bool:
@@ -86,16 +91,16 @@ def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> b
     return bool(remaining.isfinite() & (remaining <= _CLOSE * error))
 
 
-def _screened(guess: Guess, e: Evidence, *, saved: bool = False) -> bool:
+def _screened(hypothesis: Hypothesis, e: Evidence, *, saved: bool = False) -> bool:
     """Compares the worst rows of one tensor in float64, which costs little and rules out nearly every guess."""
-    name, problem = e.targets[0], guess.problem
+    name, problem = e.targets[0], hypothesis.problem
     if name not in BY_QUERY:
         return problem is e.problem or math.prod(problem.shape) <= _MAX_UNSCREENED.get(problem.q.device.type, 0)
-    excess = by_row(name, guess.move(name, e.excess[name]))
-    sequence, row = largest_at(excess)[:2] if name in guess.moved else e.worst[:2]
+    excess = by_row(name, hypothesis.move(name, e.excess[name]))
+    sequence, row = largest_at(excess)[:2] if name in hypothesis.moved else e.worst[:2]
     at = slice(sequence, sequence + 1), slice(max(row + 1 - _SCREEN_ROWS, 0), row + 1)
-    few = dataclasses.replace(guess, problem=slab(problem, sequence, at[1]))
-    got, truth = (by_row(name, guess.undo(name, x))[at] for x in (e.wrong[name].value, e.wrong[name].truth))
+    few = dataclasses.replace(hypothesis, problem=slab(problem, sequence, at[1]))
+    got, truth = (by_row(name, hypothesis.undo(name, x))[at] for x in (e.wrong[name].value, e.wrong[name].truth))
     if saved:
         whole = e.expected.truth
         assert whole.lse is not None
@@ -103,8 +108,8 @@ def _screened(guess: Guess, e: Evidence, *, saved: bool = False) -> bool:
         got, truth = few.undo(name, got), few.undo(name, truth)
     predicted = ref.truth(few.problem if e.backward else few.problem.replace(do=None))
     wrong = (excess[at] > 1) & ~_excused(name, got, predicted)
-    if name in guess.exempt:
-        wrong &= ~by_row(name, guess.exempt[name])[at]
+    if name in hypothesis.exempt:
+        wrong &= ~by_row(name, hypothesis.exempt[name])[at]
     return _is_close(got, by_row(name, predicted.tensors()[name]), truth, wrong)
 
 
@@ -114,21 +119,21 @@ def _excused(name: str, got: Tensor, predicted: Outputs) -> Tensor:
     return by_row("lse", predicted.lse == -math.inf) & (~got.isfinite() | (name == "lse"))
 
 
-def _confirmed(guess: Guess, e: Evidence) -> float | None:
+def _confirmed(hypothesis: Hypothesis, e: Evidence) -> float | None:
     """The misfit, if every target conforms under the guess and the truth would not."""
-    expected = e.expected if guess.problem is e.problem else Expected(guess.problem)
-    names = [name for name in e.targets if _comparable(name, guess.problem, e.problem, expected.truth)]
-    pairs = {name: _in_its_terms(name, guess, e, expected.truth) for name in names}
+    expected = e.expected if hypothesis.problem is e.problem else Expected(hypothesis.problem)
+    names = [name for name in e.targets if _comparable(name, hypothesis.problem, e.problem, expected.truth)]
+    pairs = {name: _in_its_terms(name, hypothesis, e, expected.truth) for name in names}
     if not names or not all(_is_close(*pair) for pair in pairs.values()):
         return None
     if not all(e.rule.passes(name, got, expected, e.precision) for name, (got, *_) in pairs.items()):
         return None
     # The LSE and the output come from one softmax.
-    if names == ["lse"] and not guess.only:
-        out = _in_its_terms("out", guess, e, expected.truth)[0]
+    if names == ["lse"] and not hypothesis.only:
+        out = _in_its_terms("out", hypothesis, e, expected.truth)[0]
         if not e.rule.passes("out", out, expected, e.precision):
             return None
-    if guess.exempt and guess.problem is e.problem:
+    if hypothesis.exempt and hypothesis.problem is e.problem:
         return 0.0
 
     distance = missed = 0.0
@@ -150,15 +155,17 @@ def _comparable(name: str, guessed: Problem, asked: Problem, predicted: Outputs)
     return name in predicted.tensors()
 
 
-def _in_its_terms(name: str, guess: Guess, e: Evidence, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _in_its_terms(
+    name: str, hypothesis: Hypothesis, e: Evidence, outputs: Outputs
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, the guess's prediction, the truth and the wrong elements, as the guess's problem arranges them.
 
     Where the guess has nothing to say, all three are the prediction.
     """
     predicted = outputs.tensors()[name]
-    got, truth = (guess.undo(name, x.tensors()[name]) for x in (e.got, e.expected.truth))
-    silent = ~guess.move(name, e.expected.judged(name)) | guess.exempt.get(name, False)
-    wrong = guess.move(name, e.excess[name]) > 1 if name in e.excess else torch.zeros_like(silent)
+    got, truth = (hypothesis.undo(name, x.tensors()[name]) for x in (e.got, e.expected.truth))
+    silent = ~hypothesis.move(name, e.expected.judged(name)) | hypothesis.exempt.get(name, False)
+    wrong = hypothesis.move(name, e.excess[name]) > 1 if name in e.excess else torch.zeros_like(silent)
     if name in BY_QUERY:
         excused = _excused(name, by_row(name, got), outputs)
         silent = silent | (excused[..., 0].transpose(1, 2) if name == "lse" else excused)

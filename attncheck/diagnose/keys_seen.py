@@ -16,7 +16,7 @@ from attncheck.diagnose.fitting import Fit
 from attncheck.diagnose.locate import spans
 from attncheck.diagnose.pictures import mask_picture
 from attncheck.inputs import Outputs
-from attncheck.report.model import Picture
+from attncheck.results.model import Picture
 
 _MAX_SCORES = 2**26  # several masks are held whole
 _MAX_CALLS = 32
@@ -51,16 +51,16 @@ class KeysSeen:
 
     def fitting_mistakes(self) -> list[Fit]:
         """The mistakes that give exactly this mask."""
-        trial, live = self.trial, self.trial.expected.live[..., None]
+        trial, has_keys = self.trial, self.trial.expected.has_keys[..., None]
         evidence = Evidence(Outputs(trial.problem.q), trial.expected, trial.rule, trial.precision)
         fits = []
-        for guess in (guess for family in mistakes.OF_THE_MASK for guess in family(evidence)):
-            visible = ref.visibility(guess.problem)
+        for hypothesis in (hypothesis for family in mistakes.OF_THE_MASK for hypothesis in family(evidence)):
+            visible = ref.visibility(hypothesis.problem)
             # NaN in a row that the mistake leaves without keys reads as seeing all of them.
             excused = ~visible.any(-1, keepdim=True) & self.seen.all(-1, keepdim=True)
-            predicted = visible[..., self.keys] & live
+            predicted = visible[..., self.keys] & has_keys
             if ((predicted == self.seen) | excused).all() and ((predicted != self.asked) & ~excused).any():
-                fits.append(Fit(guess.cause, f"matches {guess.text}", 0.0))
+                fits.append(Fit(hypothesis.cause, f"matches {hypothesis.text}", 0.0))
         return best_of_each(fits)
 
 
@@ -74,7 +74,7 @@ def read_keys(trial: Trial) -> KeysSeen | None:
     if len(starts) > calls:
         starts = [starts[i] for i in torch.linspace(0, len(starts) - 1, calls).round().long().tolist()]
     keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]
-    given = torch.cat(list(probe_outputs(trial, starts)), -1).masked_fill(~trial.expected.live[..., None], 0)
+    given = torch.cat(list(probe_outputs(trial, starts)), -1).masked_fill(~trial.expected.has_keys[..., None], 0)
     finite = given.isfinite()
     if (finite.any(-1) & ~finite.all(-1)).any():  # scattered NaN would read as keys that were seen
         return None

@@ -78,7 +78,7 @@ def _row_patterns(e: Evidence, name: str) -> Iterator[tuple[str, Tensor]]:
     position = torch.arange(problem.shape[2 + by_key], device=device).view(1, -1, 1)
     used = position < lengths
     if not by_key:
-        yield "rows with no keys", ~e.expected.live.transpose(1, 2) & used
+        yield "rows with no keys", ~e.expected.has_keys.transpose(1, 2) & used
     yield f"the last {noun}", position == lengths - 1
     yield f"the first {noun}", position == 0
     for tile in sorted(TILES, key=lambda tile: abs(tile - 64)):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, Evidence, by_row
-from attncheck.report.model import Picture
+from attncheck.results.model import Picture
 
 _MAX_CELLS = 64  # on each side
 _ERROR_MARKS = "0123456789x"

@@ -25,9 +25,11 @@ _LARGE_SCORES = 2**28  # one such problem takes the plain reference about as lon
 _TUNED_FOR = (9, 0)  # Hopper. Most other GPUs lack its shared memory or its float64 tensor cores
 
 
-def reference_for(problem: Problem, *, common: bool) -> "Reference | None":
+def reference_for(problem: Problem, *, worth_fusing: bool) -> "Reference | None":
     """None where the plain reference is to be used. Only a large or a `common` kind of problem repays compiling."""
-    if not (_wanted(problem.q.device, repays=common or math.prod(problem.shape) >= _LARGE_SCORES) and covers(problem)):
+    if not (
+        _wanted(problem.q.device, repays=worth_fusing or math.prod(problem.shape) >= _LARGE_SCORES) and covers(problem)
+    ):
         return None
     from attncheck.fused_ref.reference import Reference, build_error
 
@@ -36,9 +38,9 @@ def reference_for(problem: Problem, *, common: bool) -> "Reference | None":
     return None if error else Reference(problem)
 
 
-def source_for(device: torch.device, *, common: bool) -> type[Draw]:
+def source_for(device: torch.device, *, worth_fusing: bool) -> type[Draw]:
     """The quicker of two sources of the same inputs."""
-    if not _wanted(device, repays=common):
+    if not _wanted(device, repays=worth_fusing):
         return Draw
     from attncheck.fused_ref import draws
 

@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attncheck import noise, ref
+from attncheck import ref
+from attncheck.budget import noise
+from attncheck.budget.precision import Precision
 from attncheck.fused_ref import tiles, variances
 from attncheck.fused_ref.tiles import Head, Operands, Tiling
 from attncheck.fused_ref.variances import DOT32, Roundings, Row, product, square
 from attncheck.inputs import Outputs
-from attncheck.precision import Precision
 
 _FORWARD = {64: Tiling(64, 64, 4), 128: Tiling(64, 32, 4), 256: Tiling(32, 64, 4)}
 _DQ = {64: Tiling(64, 32, 4), 128: Tiling(32, 32, 4, 2), 256: Tiling(16, 32, 4)}
@@ -233,7 +234,7 @@ def _twins(x: Operands, precision: Precision) -> list[Tensor | None]:
     """The keys' counts, and the effective squares of K, V, Q and dO, laid out like the inputs."""
     if x.problem.independent_rows:
         return [None] * 5
-    keys, queries = noise.twins_of(x.problem, precision, *ref.operands(x.problem, torch.float64))
+    keys, queries = noise.near_duplicates_of(x.problem, precision, *ref.operands(x.problem, torch.float64))
     found = (keys.count, keys.first, keys.second, queries.first, queries.second)
     return [None if each is None else tiles.dense(each.transpose(1, 2)) for each in found]
 
@@ -241,11 +242,11 @@ def _twins(x: Operands, precision: Precision) -> list[Tensor | None]:
 def budget(x: Operands, precision: Precision, truth: Outputs) -> noise.Budget:
     u, (count, twin_k, twin_v, twin_q, twin_do) = _roundings(x, precision), _twins(x, precision)
     sigma = Outputs(**{name: torch.empty_like(t, dtype=torch.float32) for name, t in truth.tensors().items()})
-    rows, wild = tuple(x.rows(torch.float32) for _ in Row._fields), x.rows(torch.bool)
-    x.over_queries(forward_kernel, _FORWARD, u, count, twin_v, truth.out, rows, sigma.out, sigma.lse, wild)
+    rows, unbounded_rows = tuple(x.rows(torch.float32) for _ in Row._fields), x.rows(torch.bool)
+    x.over_queries(forward_kernel, _FORWARD, u, count, twin_v, truth.out, rows, sigma.out, sigma.lse, unbounded_rows)
     if x.do is not None:
         deltas = x.rows(torch.float32), x.rows(torch.float32)
         x.over_queries(dq_kernel, _DQ, u, x.do, count, twin_k, truth.out, truth.dq, rows, sigma.out, *deltas, sigma.dq)
         x.over_keys(dk_kernel, _DK, u, x.do, twin_q, truth.dk, rows, *deltas, sigma.dk)
         x.over_keys(dv_kernel, _DV, u, x.do, twin_do, truth.dv, rows, sigma.dv)
-    return noise.Budget(sigma, wild)
+    return noise.Budget(sigma, unbounded_rows)

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 
 import torch
 
+from attncheck.budget.noise import Budget
+from attncheck.budget.precision import FUSED, Precision
 from attncheck.fused_ref import baseline, budget, figures, tiles, truth
 from attncheck.fused_ref.tiles import Operands
 from attncheck.inputs import Outputs, Problem
-from attncheck.noise import Budget
-from attncheck.precision import FUSED, Precision
 
 _build_errors: dict[Hashable, str] = {}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attncheck import noise
+from attncheck.budget import noise
 from attncheck.fused_ref import tiles
 from attncheck.fused_ref.tiles import Head
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from attncheck.attention.problem import DTYPES, Problem
 from attncheck.cases import Case
 from attncheck.cases.checks import has_gradients
 from attncheck.cases.rng import Rng
 from attncheck.inputs import quantize
 from attncheck.inputs.masks import make_mask
-from attncheck.inputs.problem import DTYPES, Problem
 from attncheck.inputs.random import Draw
 from attncheck.inputs.values import Values, draw_values, rows_are_independent
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from attncheck.attention.problem import Predicate
 from attncheck.cases import Case
-from attncheck.inputs.problem import Predicate
 
 
 @dataclass(eq=False)

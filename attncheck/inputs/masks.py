@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from attncheck.attention.problem import Predicate
 from attncheck.cases import Case
 from attncheck.errors import UsageError
-from attncheck.inputs.problem import Predicate
 from attncheck.inputs.random import Draw
 from attncheck.loading import load_object
 

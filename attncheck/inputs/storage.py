@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention.problem import Outputs, Problem
 from attncheck.cases import Case
 from attncheck.cases.rng import Rng
 from attncheck.inputs import quantize
 from attncheck.inputs.build import shared_pages
 from attncheck.inputs.call import Call
 from attncheck.inputs.layouts import FILLER, Allocator
-from attncheck.inputs.problem import Outputs, Problem
 
 _SPARE_PAGES = 2
 _OPTIONS = ("causal", "window", "chunk", "predicate", "scale", "softcap", "dropout")

@@ -1,7 +1,7 @@
 """The user's own tensors: judging them, and capturing them from a model."""
 
 from attncheck.judge.assertion import assert_attention_close
-from attncheck.judge.capturing import capture
+from attncheck.judge.capturing.recorder import capture
 from attncheck.judge.storing import save_call
 
 __all__ = ["assert_attention_close", "capture", "save_call"]

@@ -8,7 +8,7 @@ import torch
 
 from attncheck.errors import UsageError
 from attncheck.judge.arguments import DESCALES, read_arguments
-from attncheck.judge.finding import Finding, Judge, describe, on_device
+from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
 
 Array = Any  # a torch tensor, or anything that numpy.asarray reads
@@ -77,17 +77,17 @@ def assert_attention_close(
     arguments = dict(locals())
     __tracebackhide__ = True
     try:
-        finding = _judge(arguments)
+        judgement = _judge(arguments)
     except UsageError as error:
         raise UsageError(str(error)) from None
-    if not finding.ok:
-        raise AssertionError(str(finding))
-    for warning in finding.warnings:
+    if not judgement.ok:
+        raise AssertionError(str(judgement))
+    for warning in judgement.warnings:
         warnings.warn(f"assert_attention_close: {warning}", stacklevel=2)
 
 
 @torch.inference_mode(False)
-def _judge(arguments: dict[str, Any]) -> Finding:
+def _judge(arguments: dict[str, Any]) -> Judgement:
     if (descales := arguments.pop("descales")) is not None:
         if not isinstance(descales, tuple | list) or len(descales) != len(DESCALES):
             raise UsageError("descales is (q_descale, k_descale, v_descale); each may be None")
@@ -96,4 +96,4 @@ def _judge(arguments: dict[str, Any]) -> Finding:
     gpus = (x.device for x in given.values() if isinstance(x, torch.Tensor) and x.is_cuda)
     given = on_device(given, next(gpus, torch.device("cpu")))  # the reference needs float64, which not all devices have
     reading = read(given)
-    return Judge(reading).finding(f"attention  {describe(reading.problem)}", reading.outputs(), given)
+    return Judge(reading).judgement(f"attention  {describe(reading.problem)}", reading.outputs(), given)

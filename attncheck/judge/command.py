@@ -11,21 +11,22 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.backends.devices import read_device
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 from attncheck.inputs.tensor_files import SUFFIXES
 from attncheck.judge.arguments import DESCALES, RESULTS, Arguments, name_of, read_arguments, resembled
 from attncheck.judge.comparing import conclusion
-from attncheck.judge.finding import Finding, Judge, describe, on_device
+from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.reading import Reading
 from attncheck.judge.replay import replay
 from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located
 from attncheck.judge.storing import MANIFEST, Manifest, decode
 from attncheck.loading import prefer_siblings
-from attncheck.report.text import count, figure, one_line
+from attncheck.text import count, figure, one_line
 from attncheck.tolerance import Verdict
 
 Show = Callable[[str], None]
@@ -85,15 +86,15 @@ class _Session:
 
     def one(self, saved: Saved) -> bool:
         with located(self.request.path):
-            reading, findings = self._judge(saved, explain=True)
+            reading, judgements = self._judge(saved, explain=True)
         self.show(one_line(" ".join(filter(None, (saved.header.layer, describe(reading.problem))))))
         for note in _notes(saved):
             self.show(note)
-        for finding in findings:
-            self.show(f"\n{finding}")
-        if len(judged := [finding for finding in findings if not finding.empty]) > 1:
+        for judgement in judgements:
+            self.show(f"\n{judgement}")
+        if len(judged := [judgement for judgement in judgements if not judgement.empty]) > 1:
             self.show(f"\n{one_line(conclusion(judged))}")
-        return _all_conform(findings)
+        return _all_conform(judgements)
 
     def several(self, calls: Iterable[tuple[Path, Saved]], remarks: list[str]) -> bool:
         if self.request.files or self.request.outputs:
@@ -102,41 +103,43 @@ class _Session:
                 " with one call"
             )
         notes = dict.fromkeys(remarks)
-        everything: list[Finding] = []
+        everything: list[Judgement] = []
         first_bad, bad, total = "", 0, 0
         for file, saved in calls:
             total, part = total + 1, f":{saved.part}" if saved.part else ""
             with located(f"{file}{part}"):
-                _, findings = self._judge(saved, explain=not bad)
+                _, judgements = self._judge(saved, explain=not bad)
             layer = saved.header.layer or saved.part or file.stem
-            for finding in findings:
-                self.show(_summary(finding, file.stem + part + (f"  {finding.name}" if len(findings) > 1 else "")))
-                finding.got = finding.expected = None  # a folder can be larger than memory
-            if wrong := [finding for finding in findings if not finding.ok]:
+            for judgement in judgements:
+                self.show(
+                    _summary(judgement, file.stem + part + (f"  {judgement.name}" if len(judgements) > 1 else ""))
+                )
+                judgement.got = judgement.expected = None  # a folder can be larger than memory
+            if wrong := [judgement for judgement in judgements if not judgement.ok]:
                 heading = one_line(f"The first bad layer is {layer}, in {file}")
                 first_bad, bad = first_bad or "\n".join([heading, *map(str, wrong)]), bad + 1
             notes |= dict.fromkeys(_notes(saved))
-            everything += findings
-        skipped = sum(finding.empty for finding in everything)
+            everything += judgements
+        skipped = sum(judgement.empty for judgement in everything)
         tally = f"{bad:,} of {count(total, 'call')} failed" + (f"; {skipped:,} not judged" if skipped else "")
         self.show("\n".join(["", *notes, f"{tally}.", *(["", first_bad] if first_bad else [])]))
         return _all_conform(everything)
 
-    def _judge(self, saved: Saved, *, explain: bool) -> tuple[Reading, list[Finding]]:
+    def _judge(self, saved: Saved, *, explain: bool) -> tuple[Reading, list[Judgement]]:
         given, outputs = self._arguments(saved)
-        findings: list[Finding] = []
+        judgements: list[Judgement] = []
         judge = None
         for name, out in outputs.items():
             # The LSE and the gradients belong to the first output.
             call = {key: x for key, x in given.items() if judge is None or key not in RESULTS} | {"out": out}
             reading = read(call)
             judge = judge or Judge(reading, explain=explain)
-            findings.append(judge.finding(name, reading.outputs(), call))
+            judgements.append(judge.judgement(name, reading.outputs(), call))
         for spec in self.request.backends:
             prefer_siblings(spec.text)
             reading = read(given, outputs=False)
-            findings.append(_replayed(spec.name, self.backends[spec.name], reading, saved, explain=explain))
-        return reading, findings
+            judgements.append(_replayed(spec.name, self.backends[spec.name], reading, saved, explain=explain))
+        return reading, judgements
 
     def _arguments(self, saved: Saved) -> tuple[Arguments, Arguments]:
         """The call, and its outputs by name. A replay takes the place of the outputs in the file."""
@@ -167,30 +170,30 @@ def _missing(names: list[str], saved: Saved, *, in_file: bool) -> str:
     return f"found no {', '.join(names)} among {held}.{asked} Use those keys, or pass {flags} as FILE:KEY"
 
 
-def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, explain: bool) -> Finding:
+def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, explain: bool) -> Judgement:
     try:
         got = replay(backend, reading, saved.header.strides)
     except (Unsupported, CannotJudge) as error:
-        return Finding(name, Verdict(), [("reason", str(error))], empty=True)
+        return Judgement(name, Verdict(), [("reason", str(error))], empty=True)
     except (BackendError, Malformed) as error:
         reason = f"raised {error}" if isinstance(error, BackendError) else str(error)
-        return Finding(name, Verdict(failures={"out": reason}), [("reason", reason)])
-    return Judge(reading, precision=backend.precision, explain=explain).finding(name, got)
+        return Judgement(name, Verdict(failures={"out": reason}), [("reason", reason)])
+    return Judge(reading, precision=backend.precision, explain=explain).judgement(name, got)
 
 
-def _all_conform(findings: list[Finding]) -> bool:
-    if not all(finding.ok for finding in findings):
+def _all_conform(judgements: list[Judgement]) -> bool:
+    if not all(judgement.ok for judgement in judgements):
         return False
-    if unjudged := sorted({f.name for f in findings} - {f.name for f in findings if not f.empty}):
+    if unjudged := sorted({f.name for f in judgements} - {f.name for f in judgements if not f.empty}):
         raise UsageError(f"nothing of {' or '.join(unjudged)} could be judged")
     return True
 
 
-def _summary(finding: Finding, label: str) -> str:
-    sigmas = [m.sigmas for m in finding.verdict.measurements.values() if m.sigmas is not None]
-    text = finding.verdict.reason or (f"worst {figure(max(sigmas))} sigma" if sigmas and not finding.empty else "")
-    remarks = [remark for kind, remark in finding.lines if finding.ok and kind in ("reason", "note")]
-    return one_line(f"{finding.status}  {label}  {'; '.join(filter(None, (text, *remarks, *finding.warnings)))}")
+def _summary(judgement: Judgement, label: str) -> str:
+    sigmas = [m.sigmas for m in judgement.verdict.measurements.values() if m.sigmas is not None]
+    text = judgement.verdict.reason or (f"worst {figure(max(sigmas))} sigma" if sigmas and not judgement.empty else "")
+    remarks = [remark for kind, remark in judgement.lines if judgement.ok and kind in ("reason", "note")]
+    return one_line(f"{judgement.status}  {label}  {'; '.join(filter(None, (text, *remarks, *judgement.warnings)))}")
 
 
 def _notes(saved: Saved) -> Iterator[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from attncheck import ref
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
-from attncheck.report.text import count
+from attncheck.text import count
 
 FINITE_MASK = -9984.0  # BERT's -10000 in bf16: the mildest of the numbers that models use for minus infinity
 
@@ -26,7 +26,7 @@ def hidden_rows(problem: Problem) -> Tensor | None:
     if problem.bias is None or not ((masked := problem.bias <= FINITE_MASK) & problem.bias.isfinite()).any():
         return None
     strict = problem.replace(bias=problem.bias.masked_fill(masked, -math.inf))
-    hidden = ref.live_rows(problem) & ~ref.live_rows(strict)
+    hidden = ref.rows_with_keys(problem) & ~ref.rows_with_keys(strict)
     return hidden.transpose(1, 2) if hidden.any() else None
 
 

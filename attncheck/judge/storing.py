@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from attncheck.disk import write_atomically
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
 from attncheck.inputs.quantize import to_codes
 from attncheck.judge.arguments import DESCALES, Arguments
-from attncheck.report.disk import write_atomically
 
 FORMAT = 1
 MANIFEST = "capture.json"

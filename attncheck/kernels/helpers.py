@@ -15,7 +15,7 @@ from attncheck.kernels.scores import INF, finite_or_zero
 
 
 @dataclass(frozen=True)
-class Block:
+class HelperConfig:
     """The compile-time constants of a helper kernel."""
 
     dtype: str
@@ -73,7 +73,11 @@ def join_kernel(
 def join_splits(parts: Tensor, part_lses: Tensor, out: Tensor, lse: Tensor, splits: int) -> None:
     """Fill `out` and `lse` from the float32 results of the splits."""
     tokens, heads, dim = out.shape[-3:]
-    cfg = Block(str(out.dtype), 128, 128, 4) if variants.enlarge_tiles() else Block(str(out.dtype), 1, 128, 32)
+    cfg = (
+        HelperConfig(str(out.dtype), 128, 128, 4)
+        if variants.enlarge_tiles()
+        else HelperConfig(str(out.dtype), 1, 128, 32)
+    )
     grid = (-(-lse.numel() // cfg.rows), -(-dim // cfg.channels))
     args = (parts, part_lses, out, lse, lse.numel() // (tokens * heads), tokens, heads, dim, splits)
     launch(join_kernel, grid, out.device, args, cfg)
@@ -93,7 +97,7 @@ def transpose_kernel(source: Operand, target: Operand, tokens: tl.tensor, heads:
 def keys_last(v: Tensor) -> Tensor:
     """A copy of fp8 `v` as (batch, dim, head, key): Hopper's fp8 instructions want the summed axis contiguous."""
     batch, tokens, heads, dim = v.shape
-    cfg = Block("uint8", rows=128, channels=dim, aligned=True, plain=True)
+    cfg = HelperConfig("uint8", rows=128, channels=dim, aligned=True, plain=True)
     tiles = -(-tokens // cfg.rows)
     target = v.new_empty((batch, heads, dim, tiles * cfg.rows), dtype=torch.uint8).transpose(1, 2)
     args = (operand(v.view(torch.uint8)), operand(target), tokens, heads)

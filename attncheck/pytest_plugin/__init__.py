@@ -2,61 +2,18 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Literal
 
 import pytest
+
+from attncheck.pytest_plugin.declaration import OPTIONS, REPEATABLE, SuiteDeclaration, suite
 
 if TYPE_CHECKING:
     from attncheck.pytest_plugin.fixture import CaseUnderTest
     from attncheck.pytest_plugin.suites import Suites
 
 __all__ = ["suite"]
-
-# Each is `--attncheck-NAME` on the command line and `attncheck_NAME` in an ini file.
-OPTIONS = {
-    "config": ("FILE|NAME", "run this suite, with one test for each backend and case"),
-    "backend": ("NAME|FILE.py:FUNC", "a backend to judge; repeatable"),
-    "select": ("SELECTOR", "only the cases that match"),
-    "assume": ("SELECTOR", "the backends' limits: other cases are unsupported"),
-    "rule": ("RULE", "the tolerance rule"),
-    "device": ("DEVICE", "auto, cpu, cuda or cuda:N"),
-    "timeout": ("SECONDS", "for one call of a kernel"),
-    "diagnosis_seconds": ("SECONDS", "time for explaining failures, and again for shrinking"),
-    "known": ("FILE", "known faults, which become xfails; repeatable"),
-    "baseline": ("REPORT", "replay this run and fail only on regressions"),
-    "out": ("DIR", "write the reports here"),
-}
-REPEATABLE = ("backend", "known")
-_Path = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Declaration:
-    backends: tuple[Any, ...]
-    options: Mapping[str, Any]
-
-
-def suite(
-    *backends: Any,
-    config: _Path | Mapping[str, Any] = "quick",
-    select: str = "",
-    assume: str = "",
-    checks: str | Sequence[str] = (),
-    args: Mapping[str, Any] | None = None,
-    rule: str = "",
-    known: _Path | Sequence[_Path] = (),
-    baseline: _Path | None = None,
-) -> Declaration:
-    """A suite that pytest collects once it is given a name in a test file: `test_mine = attncheck.suite(mine)`.
-
-    Each backend is a function, a `Backend` or a backend's name. The options are those of `attncheck run`, and paths
-    are relative to the test file.
-    """
-    options = dict(locals())
-    return Declaration(options.pop("backends"), options)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -71,10 +28,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     usage = "attncheck(config='quick', *, select=''): the cases for which the attncheck_case fixture runs a test"
     config.addinivalue_line("markers", usage)
-    config.pluginmanager.register(_Lookout(config), "attncheck-lookout")
+    config.pluginmanager.register(_SuiteWatcher(config), "attncheck-lookout")
 
 
-class _Lookout:
+class _SuiteWatcher:
     """Watches for the first sign of a suite."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -97,7 +54,7 @@ class _Lookout:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> pytest.Collector | None:
-        return self._suites().declared(collector, name, obj) if type(obj) is Declaration else None
+        return self._suites().declared(collector, name, obj) if type(obj) is SuiteDeclaration else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case
 from attncheck.checks.accuracy import proves_nothing
 from attncheck.diagnose import explain
@@ -13,11 +14,10 @@ from attncheck.errors import UsageError
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
 from attncheck.inputs.storage import Malformed
-from attncheck.precision import Precision
-from attncheck.pytest_plugin.options import option, seat_of
+from attncheck.pytest_plugin.options import option, slot_of
 from attncheck.report.failure import as_text, measured
-from attncheck.report.text import one_line
 from attncheck.run.settings import Settings
+from attncheck.text import one_line
 from attncheck.tolerance import Rule
 
 
@@ -25,7 +25,7 @@ class CaseUnderTest:
     def __init__(self, case: Case, config: pytest.Config) -> None:
         self.case = case
         self._rule = Rule.parse(option(config, "rule") or "default")
-        self._device = _device(Settings(device=option(config, "device") or "auto").device, seat_of(config).number)
+        self._device = _device(Settings(device=option(config, "device") or "auto").device, slot_of(config).number)
         self._call: Call | None = None
 
     def __repr__(self) -> str:
@@ -84,12 +84,12 @@ def _with_gradients(outputs: Outputs, call: Call) -> Outputs:
     return outputs.replace(**dict(zip(inputs, gradients, strict=True)))
 
 
-def _device(asked: str, seat: int) -> torch.device:
+def _device(asked: str, slot: int) -> torch.device:
     """xdist's workers take the GPUs in turn."""
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    index = int(asked[5:] or seat % max(count, 1))
+    index = int(asked[5:] or slot % max(count, 1))
     if index >= count:
         raise UsageError(f"device {asked} was asked for, but torch {torch.__version__} sees no such GPU")
     torch.cuda.set_device(index)  # Triton launches on the current device

@@ -7,24 +7,24 @@ from typing import Any
 import pytest
 
 from attncheck.errors import UsageError
-from attncheck.pytest_plugin.bench import Bench
 from attncheck.pytest_plugin.options import reported_as
 from attncheck.pytest_plugin.outcome import outcome_of
-from attncheck.report.model import Report, Result
-from attncheck.report.text import one_line, visible
-from attncheck.run.ledger import run_info
+from attncheck.pytest_plugin.runner import SuiteRunner
+from attncheck.results.model import Report, Result
 from attncheck.run.plan import Cases, make_tasks, why_absent
+from attncheck.run.recorder import run_info
+from attncheck.text import one_line, visible
 
 
 class SuiteNode(pytest.Collector):
-    def __init__(self, *, make_bench: Callable[[], Bench], **kwargs: Any) -> None:
+    def __init__(self, *, make_runner: Callable[[], SuiteRunner], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._make_bench, self.items = make_bench, 0
+        self._make_runner, self.items = make_runner, 0
 
     def collect(self) -> Iterator[pytest.Item]:
         with reported_as(self.CollectError):
-            self.bench = self._make_bench()
-        plan, self.items = self.bench.plan, 0
+            self.runner = self._make_runner()
+        plan, self.items = self.runner.plan, 0
         # An absent library that was asked for keeps its items, which say so.
         specs = [spec for spec in plan.specs if plan.named or not why_absent(spec)]
         cases = {spec.name: plan.cases_of(spec.name, {}) for spec in specs}
@@ -48,23 +48,23 @@ class CaseItem(pytest.Item):
         self.add_marker("attncheck")
 
     def runtest(self) -> None:
-        bench = self.suite.bench
-        if bench.broken:
+        runner = self.suite.runner
+        if runner.broken:
             pytest.skip("not run: the suite's first failure says why")
         try:
-            self.results = self._run(bench)
+            self.results = self._run(runner)
         except UsageError as error:
-            bench.broken = True
+            runner.broken = True
             raise _Failure(f"attncheck could not run as asked: {visible(str(error))}") from None
         except BaseException:  # Ctrl-C or a plugin's timeout: the worker may be in the middle of an answer
-            bench.rest()
+            runner.rest()
             raise
-        info = bench.infos[self._backend]
+        info = runner.infos[self._backend]
         if not self.results:
             pytest.skip(one_line(f"not available: {info.unavailable}") if info.unavailable else "it needs no top-up")
-        report = Report(environment=bench.crew.environment, run=run_info(bench.plan), backends=[info])
+        report = Report(environment=runner.pool.environment, run=run_info(runner.plan), backends=[info])
         report.results = self.results
-        match outcome_of(bench.plan, report):
+        match outcome_of(runner.plan, report):
             case "fail", text:
                 raise _Failure(text)
             case "xfail", reason:
@@ -72,11 +72,11 @@ class CaseItem(pytest.Item):
             case "skip", reason:
                 pytest.skip(reason)
 
-    def _run(self, bench: Bench) -> list[Result]:
-        bench.start()
-        if bench.infos[self._backend].unavailable:
+    def _run(self, runner: SuiteRunner) -> list[Result]:
+        runner.start()
+        if runner.infos[self._backend].unavailable:
             return []
-        return bench.run(self._backend, bench.top_up(self._backend) if self._cases is None else self._cases)
+        return runner.run(self._backend, runner.top_up(self._backend) if self._cases is None else self._cases)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         return str(excinfo.value) if excinfo.errisinstance(_Failure) else super().repr_failure(excinfo, style)

@@ -10,14 +10,14 @@ from typing import Any
 import pytest
 
 from attncheck.cases import Case, Selector
-from attncheck.config import load_suite
+from attncheck.cases.config import load_suite
 from attncheck.errors import UsageError
 from attncheck.files import as_list
-from attncheck.pytest_plugin import OPTIONS, Declaration
-from attncheck.report.text import visible
-from attncheck.run.crew import Seat
+from attncheck.pytest_plugin.declaration import OPTIONS, SuiteDeclaration
 from attncheck.run.pickling import sendable
 from attncheck.run.settings import Settings
+from attncheck.text import visible
+from attncheck.workers.pool import XdistSlot
 
 _PATHS = ("known", "baseline", "out")
 
@@ -50,9 +50,11 @@ def option(config: pytest.Config, name: str) -> Any:
     return config.getoption(f"attncheck_{name}") or _anchored(name, config.getini(f"attncheck_{name}"), folder)
 
 
-def seat_of(config: pytest.Config) -> Seat:
+def slot_of(config: pytest.Config) -> XdistSlot:
     worker = getattr(config, "workerinput", None)
-    return Seat(int(re.sub(r"\D", "", worker["workerid"]) or 0), worker["workercount"]) if worker else Seat(0, 1)
+    return (
+        XdistSlot(int(re.sub(r"\D", "", worker["workerid"]) or 0), worker["workercount"]) if worker else XdistSlot(0, 1)
+    )
 
 
 def _holds_suites(path: Path) -> bool:
@@ -97,7 +99,7 @@ def configured_settings(config: pytest.Config) -> Settings | None:
     return _settings(given)
 
 
-def declared_settings(config: pytest.Config, declaration: Declaration, file: Path, key: str) -> Settings:
+def declared_settings(config: pytest.Config, declaration: SuiteDeclaration, file: Path, key: str) -> Settings:
     """The options narrow a test file's suite, and give it a folder of its own within theirs."""
     given = {name: option(config, name) for name in OPTIONS}
     own = {name: _anchored(name, value, file.parent) for name, value in declaration.options.items()}

@@ -5,12 +5,12 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from attncheck.report.diff import REGRESSIONS, diff, entries
 from attncheck.report.failure import as_text, describe_failure
-from attncheck.report.known import apply_known
-from attncheck.report.model import FAULTS, PASSED, Report, Result
-from attncheck.report.text import one_line
+from attncheck.results.diff import REGRESSIONS, diff, entries
+from attncheck.results.known import apply_known
+from attncheck.results.model import FAULTS, PASSED, Report, Result
 from attncheck.run.plan import Plan
+from attncheck.text import one_line
 
 _MAX_REASON = 300  # characters, for a skip or an xfail
 

@@ -11,26 +11,26 @@ import pytest
 from msgspec.structs import replace
 
 from attncheck.errors import UsageError
-from attncheck.pytest_plugin import Declaration
-from attncheck.pytest_plugin.bench import Bench, Opening
+from attncheck.pytest_plugin.declaration import SuiteDeclaration
 from attncheck.pytest_plugin.items import CaseItem, SuiteNode
-from attncheck.pytest_plugin.options import configured_settings, declared_settings, reported_as, seat_of
-from attncheck.report.diff import diff
-from attncheck.report.model import FAULTS, Report
-from attncheck.report.summary import exit_status
+from attncheck.pytest_plugin.options import configured_settings, declared_settings, reported_as, slot_of
+from attncheck.pytest_plugin.runner import SuiteRunner, SuiteStart
 from attncheck.report.terminal import report_text
-from attncheck.report.text import one_line, visible
-from attncheck.run.ledger import Ledger
+from attncheck.results.diff import diff
+from attncheck.results.model import FAULTS, Report
+from attncheck.results.summary import exit_status
 from attncheck.run.plan import make_plan
+from attncheck.run.recorder import Recorder
 from attncheck.run.settings import Settings
+from attncheck.text import one_line, visible
 
 _CONFIGURED = "attncheck"  # the node id of the suite that the options ask for
 _PARTIAL = "pytest ran only some of the suite's tests"
 
 
 @dataclass
-class _Account:
-    ledger: Ledger
+class _SuiteRecord:
+    recorder: Recorder
     items: int
     finished: set[str] = field(default_factory=set)  # node ids; a test that is run again counts once
 
@@ -38,29 +38,29 @@ class _Account:
 class Suites:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._benches: dict[str, Bench] = {}  # by the suite's node id
-        self._busy: Bench | None = None
+        self._runners: dict[str, SuiteRunner] = {}  # by the suite's node id
+        self._busy: SuiteRunner | None = None
         self._announced: set[str] = set()
-        self._accounts: dict[str, _Account] = {}
+        self._records: dict[str, _SuiteRecord] = {}
         self._summaries: dict[str, str] = {}
 
-    def _bench(self, key: str, settings: Settings) -> Bench:
+    def _runner(self, key: str, settings: Settings) -> SuiteRunner:
         # xdist gives each worker a temporary folder within one of the controller's.
         temporary = self._config.getoption("basetemp") if hasattr(self._config, "workerinput") else None
         shared = Path(temporary).parent if temporary else None
-        self._benches[key] = Bench(make_plan(settings), seat_of(self._config), shared)
-        return self._benches[key]
+        self._runners[key] = SuiteRunner(make_plan(settings), slot_of(self._config), shared)
+        return self._runners[key]
 
     def configure(self) -> None:
         with reported_as(pytest.UsageError):
             if settings := configured_settings(self._config):
-                self._bench(_CONFIGURED, settings)
+                self._runner(_CONFIGURED, settings)
 
-    def declared(self, collector: pytest.Collector, name: str, declaration: Declaration) -> SuiteNode:
-        def make_bench() -> Bench:
-            return self._bench(node.nodeid, declared_settings(self._config, declaration, node.path, node.nodeid))
+    def declared(self, collector: pytest.Collector, name: str, declaration: SuiteDeclaration) -> SuiteNode:
+        def make_runner() -> SuiteRunner:
+            return self._runner(node.nodeid, declared_settings(self._config, declaration, node.path, node.nodeid))
 
-        node = SuiteNode.from_parent(collector, name=name, make_bench=make_bench)
+        node = SuiteNode.from_parent(collector, name=name, make_runner=make_runner)
         return node
 
     @pytest.hookimpl(wrapper=True)
@@ -68,58 +68,58 @@ class Suites:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        if isinstance(collector, pytest.Session) and (bench := self._benches.get(_CONFIGURED)):
-            node = SuiteNode.from_parent(collector, name=_CONFIGURED, nodeid=_CONFIGURED, make_bench=lambda: bench)
+        if isinstance(collector, pytest.Session) and (runner := self._runners.get(_CONFIGURED)):
+            node = SuiteNode.from_parent(collector, name=_CONFIGURED, nodeid=_CONFIGURED, make_runner=lambda: runner)
             report.result.append(node)
         return report
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if isinstance(item, CaseItem):
-            self._turn_to(item.suite.bench)
+            self._turn_to(item.suite.runner)
 
-    def _turn_to(self, bench: Bench | None) -> None:
+    def _turn_to(self, runner: SuiteRunner | None) -> None:
         """Only one suite's workers are alive at a time."""
-        if self._busy and self._busy is not bench:
+        if self._busy and self._busy is not runner:
             self._busy.rest()
-        self._busy = bench
+        self._busy = runner
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CaseItem) and item.results is not None and report.when == "call":
-            key, bench, opening = item.suite.nodeid, item.suite.bench, None
+            key, runner, start = item.suite.nodeid, item.suite.runner, None
             if key not in self._announced:
                 self._announced.add(key)
-                opening = Opening(bench.plan.settings, bench.crew.environment, bench.infos, item.suite.items)
+                start = SuiteStart(runner.plan.settings, runner.pool.environment, runner.infos, item.suite.items)
             # As text, since plugins write reports to JSON.
-            vars(report)["attncheck"] = base64.b64encode(pickle.dumps((key, opening, item.results))).decode()
+            vars(report)["attncheck"] = base64.b64encode(pickle.dumps((key, start, item.results))).decode()
             item.results = None
             if report.skipped and isinstance(report.longrepr, tuple):  # pytest would point at our own source
                 report.longrepr = (key.partition("::")[0], 1, report.longrepr[2])
         return report
 
     def receive(self, report: pytest.TestReport) -> None:
-        key, opening, results = pickle.loads(base64.b64decode(vars(report).pop("attncheck")))
+        key, start, results = pickle.loads(base64.b64decode(vars(report).pop("attncheck")))
         with reported_as(pytest.UsageError):
-            account = self._accounts.get(key) or self._open(key, opening)
-            if report.nodeid not in account.finished:
-                account.finished.add(report.nodeid)
+            record = self._records.get(key) or self._open(key, start)
+            if report.nodeid not in record.finished:
+                record.finished.add(report.nodeid)
                 for result in results:
-                    account.ledger.record(result)
+                    record.recorder.record(result)
 
-    def _open(self, key: str, opening: Opening) -> _Account:
-        ledger = Ledger((self._benches.get(key) or self._bench(key, opening.settings)).plan)
-        available = (name for name, info in opening.infos.items() if not info.unavailable)
-        ledger.begin(opening.environment, opening.infos, {name: {} for name in available})
-        self._accounts[key] = _Account(ledger, opening.items)
-        return self._accounts[key]
+    def _open(self, key: str, start: SuiteStart) -> _SuiteRecord:
+        recorder = Recorder((self._runners.get(key) or self._runner(key, start.settings)).plan)
+        available = (name for name, info in start.infos.items() if not info.unavailable)
+        recorder.begin(start.environment, start.infos, {name: {} for name in available})
+        self._records[key] = _SuiteRecord(recorder, start.items)
+        return self._records[key]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
         try:
-            for key, account in self._accounts.items():
+            for key, record in self._records.items():
                 try:
-                    self._summaries[key], ok = self._conclude(self._benches[key], account, interrupted)
+                    self._summaries[key], ok = self._conclude(self._runners[key], record, interrupted)
                 except UsageError as error:
                     self._summaries[key], ok = f"error: {visible(str(error))}\n", False
                 if not ok and session.exitstatus == pytest.ExitCode.OK:
@@ -127,23 +127,23 @@ class Suites:
         finally:
             self._turn_to(None)
 
-    def _conclude(self, bench: Bench, account: _Account, interrupted: bool) -> tuple[str, bool]:
+    def _conclude(self, runner: SuiteRunner, record: _SuiteRecord, interrupted: bool) -> tuple[str, bool]:
         """Writes a suite's reports. Returns its summary, and whether `attncheck run` would have exited 0."""
 
         def investigate(report: Report) -> Report:
             if not any(result.status in FAULTS for result in report.results):
                 return report
-            self._turn_to(bench)
-            return bench.investigate(report)
+            self._turn_to(runner)
+            return runner.investigate(report)
 
-        whole = len(account.finished) >= account.items
+        whole = len(record.finished) >= record.items
         if not whole:
-            account.ledger.report.run.stopped = _PARTIAL
-        report, baseline = account.ledger.conclude(None if interrupted else investigate), bench.plan.baseline
+            record.recorder.report.run.stopped = _PARTIAL
+        report, baseline = record.recorder.conclude(None if interrupted else investigate), runner.plan.baseline
         if not whole:
             report, baseline = _as_chosen(report, baseline)
         changes, colour = diff(baseline, report) if baseline else None, self._config.get_terminal_writer().hasmarkup
-        text = report_text(report, folder=bench.plan.settings.out, changes=changes, colour=colour)
+        text = report_text(report, folder=runner.plan.settings.out, changes=changes, colour=colour)
         return text, exit_status(report, changes) == 0
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:  # public from pytest 8.4

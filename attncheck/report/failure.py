@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attncheck.cases.checks import DEFAULT_CHECKS
-from attncheck.report.groups import Group
-from attncheck.report.ids import case_of
-from attncheck.report.model import BackendInfo, Measurement, Report, Result, RunInfo
-from attncheck.report.text import figure, one_line, visible
+from attncheck.results.groups import Group
+from attncheck.results.ids import case_of
+from attncheck.results.model import BackendInfo, Measurement, Report, Result, RunInfo
+from attncheck.text import figure, one_line, visible
 
 Line = tuple[str, str]  # a label and its text
 COMMANDS = ("rerun", "declare")  # labels of the lines that are meant to be pasted

@@ -17,14 +17,14 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from attncheck.report.diff import Diff, entries
 from attncheck.report.failure import COMMANDS, group_lines, rerun_options
-from attncheck.report.groups import Group, by_reason
-from attncheck.report.ids import case_of
 from attncheck.report.matrix import Matrix, build_matrix, columns_of
-from attncheck.report.model import FAULTS, Measurement, Picture, Report, Result
-from attncheck.report.summary import STATUSES, exit_status, verdict
-from attncheck.report.text import count, one_line, visible
+from attncheck.results.diff import Diff, entries
+from attncheck.results.groups import Group, by_reason
+from attncheck.results.ids import case_of
+from attncheck.results.model import FAULTS, Measurement, Picture, Report, Result
+from attncheck.results.summary import STATUSES, exit_status, verdict
+from attncheck.text import count, one_line, visible
 
 MAX_GROUPS = 300  # shown in full; the table of results holds the rest
 MAX_ROWS = 500  # of a list of reasons or changes

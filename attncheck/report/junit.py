@@ -3,12 +3,12 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from attncheck.report.diff import REGRESSIONS, Diff, entries
 from attncheck.report.failure import describe_failure
-from attncheck.report.groups import Group
-from attncheck.report.model import FAULTS, PASSED, BackendInfo, Report, Result
-from attncheck.report.summary import obstacles, tallies
-from attncheck.report.text import one_line
+from attncheck.results.diff import REGRESSIONS, Diff, entries
+from attncheck.results.groups import Group
+from attncheck.results.model import FAULTS, PASSED, BackendInfo, Report, Result
+from attncheck.results.summary import tallies
+from attncheck.text import one_line
 
 _MAX_MESSAGE = 500  # characters
 _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -59,7 +59,7 @@ def _describe(test: Element, result: Result, info: BackendInfo, report: Report, 
 
 def _add_gate(root: Element, report: Report, changes: Diff | None) -> None:
     """What makes the run fail and is no single result's fault."""
-    problems = obstacles(report)
+    problems = report.obstacles
     regressions = [entry for entry in entries(changes) if entry.label in REGRESSIONS] if changes else []
     if not problems and not regressions:
         return

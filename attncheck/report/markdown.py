@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from attncheck.cases.checks import DEFAULT_CHECKS
-from attncheck.report.diff import Diff, entries
 from attncheck.report.failure import as_text, group_lines
-from attncheck.report.groups import Group, by_reason
 from attncheck.report.matrix import Cell, Column, Matrix, build_matrix
-from attncheck.report.model import Report
-from attncheck.report.summary import STATUSES, exit_status, verdict
-from attncheck.report.text import count, one_line
+from attncheck.results.diff import Diff, entries
+from attncheck.results.groups import Group, by_reason
+from attncheck.results.model import Report
+from attncheck.results.summary import STATUSES, exit_status, verdict
+from attncheck.text import count, one_line
 
 MAX_BYTES = 1_000_000  # GitHub drops a step summary of over 1 MiB
 _MAX_GROUPS = 50

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from attncheck.cases.features import FEATURES, features_of
-from attncheck.report.ids import case_of
-from attncheck.report.model import FAULTS, PASSED, Report
-from attncheck.report.summary import Tally, check_order, tallies
-from attncheck.report.text import percent
+from attncheck.results.ids import case_of
+from attncheck.results.model import FAULTS, PASSED, Report
+from attncheck.results.summary import Tally, check_order, tallies
+from attncheck.text import percent
 
 DTYPES = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
 

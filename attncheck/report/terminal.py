@@ -10,12 +10,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from attncheck.report.diff import Diff, entries
 from attncheck.report.failure import COMMANDS, Line, group_lines
-from attncheck.report.groups import Group, by_reason, failure_groups
-from attncheck.report.model import Report, Result
-from attncheck.report.summary import STATUSES, Tally, exit_status, tallies, verdict
-from attncheck.report.text import count, one_line
+from attncheck.results.diff import Diff, entries
+from attncheck.results.groups import Group, by_reason, failure_groups
+from attncheck.results.model import Report, Result
+from attncheck.results.summary import STATUSES, Tally, exit_status, tallies, verdict
+from attncheck.text import count, one_line
 
 MAX_GROUPS = 20
 MAX_REASONS = 5  # of each kind: unsupported, skipped

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import msgspec
 
+from attncheck.disk import explained, require_writable, write_atomically
 from attncheck.errors import UsageError
-from attncheck.report.disk import explained, require_writable, write_atomically
-from attncheck.report.model import BackendInfo, Environment, Report, Result, RunInfo
-from attncheck.report.store import read_journal, write_report
-from attncheck.run.loaded_files import signature
+from attncheck.report.store import write_report
+from attncheck.results.model import BackendInfo, Environment, Report, Result, RunInfo
+from attncheck.results.store import read_journal
+from attncheck.workers.loaded_files import signature
 
 JOURNAL = "results.jsonl"
 _DEPENDENCIES = "resume.json"

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from attncheck.backends.registry import BackendSpec
+from attncheck.backends.spec import BackendSpec
 from attncheck.errors import UsageError
 
 

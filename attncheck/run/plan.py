@@ -11,22 +11,22 @@ from itertools import chain, groupby
 
 from msgspec.structs import replace
 
-from attncheck.backends.registry import BackendSpec, entries, read_specs
+from attncheck.backends.spec import BackendSpec, entries, read_specs
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import names_file
 from attncheck.cases.checks import checks_for, read_checks
+from attncheck.cases.config import Suite, Work, load_suite
 from attncheck.cases.grid import MAX_CASES
-from attncheck.config import Suite, Work, load_suite
+from attncheck.disk import require_writable
 from attncheck.errors import UsageError
-from attncheck.report.disk import require_writable
-from attncheck.report.known_file import KnownFault, load_known, shipped_known_path
-from attncheck.report.known_writing import require_extensible
-from attncheck.report.merge import shard_of
-from attncheck.report.model import Report, Result
-from attncheck.report.store import load_report
-from attncheck.run import shipping
-from attncheck.run.protocol import Job, Task
+from attncheck.results.known_file import KnownFault, load_known, shipped_known_path
+from attncheck.results.known_writing import require_extensible
+from attncheck.results.merge import shard_of
+from attncheck.results.model import Report, Result
+from attncheck.results.store import load_report
 from attncheck.run.settings import Settings, read_literal
+from attncheck.workers import shipping
+from attncheck.workers.messages import Job, Task
 
 Cases = Mapping[Case, Work]
 
@@ -76,7 +76,8 @@ class Plan:
     def suite_hash(self) -> str:
         digest = hashlib.sha256(repr(read_checks(self.settings.checks)).encode())
         for case, work in self.whole.items():
-            digest.update(f"{case.id} {work}\n".encode())
+            # Reports store this hash, so its text never changes.
+            digest.update(f"{case.id} Work(checks={work.checks}, rationed={work.skip_if_costly})\n".encode())
         return digest.hexdigest()[:16]
 
     @cached_property
@@ -97,7 +98,7 @@ class Plan:
         kept = {}
         for case, work in cases.items():
             if self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0]):
-                asked = Work(checks_for(case, wanted), work.rationed) if wanted else work
+                asked = Work(checks_for(case, wanted), work.skip_if_costly) if wanted else work
                 if asked.checks:
                     kept[case] = asked
         return kept
@@ -127,7 +128,7 @@ class Plan:
         cases = {**self.narrowed(top_up), **self.core}
         for case, work in self.replayed(backend).items():
             own = cases.get(case, work)
-            cases[case] = Work(read_checks(own.checks + work.checks), own.rationed and work.rationed)
+            cases[case] = Work(read_checks(own.checks + work.checks), own.skip_if_costly and work.skip_if_costly)
         return cases
 
 
@@ -195,11 +196,13 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
     """A task for each reference and worker, or for a few common ones, in the order that compiles least."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
     alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
-    common = {kind for kind, references in alike.items() if references >= _COMMON_REFERENCES}
+    worth_fusing = {kind for kind, references in alike.items() if references >= _COMMON_REFERENCES}
     for spec in specs:
         worker = spec.entry.worker
         for case, work in cases.get(spec.name, {}).items():
-            jobs[worker, case.logical].append(Job(spec.name, case, work.checks, work.rationed, _kind(case) in common))
+            jobs[worker, case.logical].append(
+                Job(spec.name, case, work.checks, work.skip_if_costly, _kind(case) in worth_fusing)
+            )
 
     def order(key: tuple[str, Case]) -> tuple[object, ...]:
         worker, case = key
@@ -209,6 +212,6 @@ def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list
     for (worker, kind), keys in groupby(sorted(jobs, key=order), lambda key: (key[0], _kind(key[1]))):
         # Unaligned input crashes most GPU kernels. Coming last, it leaves nothing to wait for a new worker.
         references = [sorted(jobs[key], key=lambda job: job.case.layout == "unaligned") for key in keys]
-        step = _REFERENCES_PER_TASK if kind in common else 1
+        step = _REFERENCES_PER_TASK if kind in worth_fusing else 1
         tasks += [Task(worker, tuple(chain(*references[i : i + step]))) for i in range(0, len(references), step)]
     return tasks

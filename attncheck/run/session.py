@@ -9,16 +9,17 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from attncheck.backends.registry import BackendSpec
+from attncheck.backends.spec import BackendSpec
 from attncheck.errors import UsageError
-from attncheck.report.groups import failure_groups
-from attncheck.report.model import BackendInfo, Report, Result
-from attncheck.run import folder, shipping
-from attncheck.run.crew import Crew
-from attncheck.run.ledger import Enough, Ledger, Observer
+from attncheck.results.groups import failure_groups
+from attncheck.results.model import BackendInfo, Report, Result
+from attncheck.run import folder
 from attncheck.run.plan import Cases, Plan, make_tasks, why_absent
-from attncheck.run.protocol import Setup
-from attncheck.run.station import Station
+from attncheck.run.recorder import MaxFailures, Observer, Recorder
+from attncheck.workers import shipping
+from attncheck.workers.messages import Setup
+from attncheck.workers.pool import WorkerPool
+from attncheck.workers.supervisor import Supervisor
 
 _MAX_SHRINK_SECONDS = 10.0  # for one group
 
@@ -37,7 +38,7 @@ def held_to(specs: Iterable[BackendSpec], infos: Mapping[str, BackendInfo]) -> l
     return [dataclasses.replace(spec, conventions=infos[spec.name].conventions) for spec in available]
 
 
-def start_crew(crew: Crew, plan: Plan) -> dict[str, BackendInfo]:
+def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
     """Starts the stations and loads every backend. Returns what was found of each, in the plan's order."""
     # The cluster's nodes may have what this machine lacks.
     absent = {spec.name: reason for spec in plan.specs if not plan.settings.ray and (reason := why_absent(spec))}
@@ -45,86 +46,86 @@ def start_crew(crew: Crew, plan: Plan) -> dict[str, BackendInfo]:
     specs = [spec for spec in plan.specs if spec.name not in absent]
     if specs:
         size = max(len(plan.core), len(plan.baseline.results) if plan.baseline else 0)
-        crew.start(setup_of(plan, specs), plan.settings.workers, size * len(specs))
+        pool.start(setup_of(plan, specs), plan.settings.workers, size * len(specs))
         by_worker = defaultdict(list)
         for spec in specs:
-            if plan.named or crew.environment.device in spec.entry.by_default_on:
+            if plan.named or pool.environment.device in spec.entry.by_default_on:
                 by_worker[spec.entry.worker].append(spec)
             else:
-                infos[spec.name].unavailable = f"runs on {crew.environment.device} only when it is named"
+                infos[spec.name].unavailable = f"runs on {pool.environment.device} only when it is named"
 
-        def describe(station: Station, together: list[BackendSpec]) -> None:
-            infos.update((spec.name, station.describe(spec)) for spec in together)
+        def describe(supervisor: Supervisor, together: list[BackendSpec]) -> None:
+            infos.update((spec.name, supervisor.describe(spec)) for spec in together)
 
-        crew.each(list(by_worker.values()), describe)
-        crew.share(setup_of(plan, held_to(specs, infos)))
+        pool.each(list(by_worker.values()), describe)
+        pool.share(setup_of(plan, held_to(specs, infos)))
     return infos
 
 
-def require_runnable(crew: Crew, plan: Plan, infos: Mapping[str, BackendInfo]) -> None:
+def require_runnable(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendInfo]) -> None:
     """The last checks of what was asked, before the run's folder is touched."""
     # A config may list backends for several kinds of machine; one that is asked for directly must run.
     missing = [info for info in infos.values() if info.unavailable]
     if len(missing) == len(infos) or (missing and plan.settings.backends):
         raise UsageError("; ".join(f"backend {info.name} is not available: {info.unavailable}" for info in missing))
     backend = next(name for name, info in infos.items() if not info.unavailable)
-    crew.each(plan.file_samples(), lambda station, case: station.try_inputs(backend, case))
+    pool.each(plan.file_samples(), lambda supervisor, case: supervisor.try_inputs(backend, case))
 
 
-def investigate(crew: Crew, plan: Plan, report: Report) -> Report:
+def investigate(pool: WorkerPool, plan: Plan, report: Report) -> Report:
     """Shrinks the first failure of each group and writes its script, for as long as the time budget lasts."""
     groups = sorted(failure_groups(report.results), key=lambda group: (group.check != "forward", -len(group.results)))
     budget, out = plan.settings.diagnosis_seconds, plan.settings.out
     deadline = time.monotonic() + budget
-    seconds = min(_MAX_SHRINK_SECONDS, max(budget * len(crew.stations) / max(len(groups), 1), 1.0))
+    seconds = min(_MAX_SHRINK_SECONDS, max(budget * len(pool.supervisors) / max(len(groups), 1), 1.0))
     found: dict[tuple[str, str, str], Result] = {}
 
-    def look(station: Station, first: Result) -> None:
+    def look(supervisor: Supervisor, first: Result) -> None:
         if (left := deadline - time.monotonic()) > 0:
-            finding = station.investigate(first, min(seconds, left))
-            script = folder.save_script(out, first, finding.script) if out and finding.script else ""
-            found[first.key] = replace(finding.result, script=script)
+            investigation = supervisor.investigate(first, min(seconds, left))
+            script = folder.save_script(out, first, investigation.script) if out and investigation.script else ""
+            found[first.key] = replace(investigation.result, script=script)
 
-    crew.each([group.first for group in groups], look)
+    pool.each([group.first for group in groups], look)
     return replace(report, results=[found.get(result.key, result) for result in report.results])
 
 
 class Session:
     def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
-        self._plan, self._ledger = plan, Ledger(plan, observer)
+        self._plan, self._recorder = plan, Recorder(plan, observer)
 
     def run(self) -> Report:
         """Ctrl-C, once cases have begun to run, gives a partial report instead of an exception."""
-        plan, ledger = self._plan, self._ledger
-        with closing(self._crew()) as crew, closing(ledger):
-            infos = start_crew(crew, plan)
-            require_runnable(crew, plan, infos)
-            cases = ledger.begin(crew.environment, infos, self._cases(crew, infos))
+        plan, recorder = self._plan, self._recorder
+        with closing(self._pool()) as pool, closing(recorder):
+            infos = start_pool(pool, plan)
+            require_runnable(pool, plan, infos)
+            cases = recorder.begin(pool.environment, infos, self._cases(pool, infos))
             try:
-                crew.each(make_tasks(cases, plan.specs), lambda station, task: station.run(task, ledger.record))
-            except Enough:
-                ledger.report.run.stopped = "--max-failures"
-                crew.revive()
+                pool.each(make_tasks(cases, plan.specs), lambda supervisor, task: supervisor.run(task, recorder.record))
+            except MaxFailures:
+                recorder.report.run.stopped = "--max-failures"
+                pool.revive()
             except KeyboardInterrupt:
-                ledger.report.run.stopped = "interrupted"
-                return ledger.conclude(None)
-            return ledger.conclude(partial(investigate, crew, plan))
+                recorder.report.run.stopped = "interrupted"
+                return recorder.conclude(None)
+            return recorder.conclude(partial(investigate, pool, plan))
 
-    def _crew(self) -> Crew:
+    def _pool(self) -> WorkerPool:
         plan = self._plan
         if not plan.settings.ray:
-            return Crew()
-        from attncheck.run.cluster import RayCrew
+            return WorkerPool()
+        from attncheck.workers.cluster import RayPool
 
-        return RayCrew(plan.settings.ray, shipping.references(plan.specs) | plan.case_files)
+        return RayPool(plan.settings.ray, shipping.references(plan.specs) | plan.case_files)
 
-    def _cases(self, crew: Crew, infos: Mapping[str, BackendInfo]) -> dict[str, Cases]:
+    def _cases(self, pool: WorkerPool, infos: Mapping[str, BackendInfo]) -> dict[str, Cases]:
         plan, extra = self._plan, {}
         names = [name for name, info in infos.items() if not info.unavailable]
 
-        def top_up(station: Station, name: str) -> None:
-            extra[name] = station.top_up(name, plan.whole)
+        def top_up(supervisor: Supervisor, name: str) -> None:
+            extra[name] = supervisor.top_up(name, plan.whole)
 
         if plan.suite.top_up:
-            crew.each(names, top_up)
+            pool.each(names, top_up)
         return {name: plan.cases_of(name, extra.get(name, {})) for name in names}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from attncheck.backends.registry import AUTOTUNE_MODES, BackendSpec
+from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.errors import UsageError, suggest
 
 DEFAULT_TIMEOUT = 30.0  # seconds for one call of a backend

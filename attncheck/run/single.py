@@ -8,21 +8,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from attncheck.checks.trial import BackendError
+from attncheck.disk import write_atomically
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs import Outputs, Problem
 from attncheck.inputs.storage import Malformed
-from attncheck.report.disk import write_atomically
 from attncheck.report.failure import describe_failure
-from attncheck.report.model import FAULTS, Report, Result
-from attncheck.report.summary import finish
-from attncheck.report.text import one_line
-from attncheck.run.executor import DeviceLost, Executor
-from attncheck.run.ledger import run_info
+from attncheck.results.model import FAULTS, Report, Result
+from attncheck.results.summary import finish
 from attncheck.run.plan import make_plan
-from attncheck.run.protocol import Job
+from attncheck.run.recorder import run_info
 from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
-from attncheck.run.station import only_gpu
+from attncheck.text import one_line
+from attncheck.workers.executor import DeviceLost, Executor
+from attncheck.workers.messages import Job
+from attncheck.workers.supervisor import only_gpu
 
 _SHRINK_SECONDS = 60.0
 
@@ -53,10 +53,12 @@ class Reproduction:
                 break
         first = next((i for i, result in enumerate(report.results) if result.status in FAULTS), None)
         if first is not None and (shrink or script):
-            finding = self._executor.investigate(report.results[first], _SHRINK_SECONDS * shrink)
-            if script and finding.script:
-                write_atomically(script, finding.script.encode())
-            report.results[first] = replace(finding.result, script=str(script) if script and finding.script else "")
+            investigation = self._executor.investigate(report.results[first], _SHRINK_SECONDS * shrink)
+            if script and investigation.script:
+                write_atomically(script, investigation.script.encode())
+            report.results[first] = replace(
+                investigation.result, script=str(script) if script and investigation.script else ""
+            )
         elif script:
             report.warnings.append("no script was written, since nothing failed")
         return finish(report)
@@ -79,7 +81,7 @@ class Reproduction:
     def tensors(self) -> tuple[Problem, Outputs]:
         trial = self._trial
         try:
-            return trial.problem, trial.trained if trial.has_gradients else trial.plain
+            return trial.problem, trial.training_outputs if trial.has_gradients else trial.inference_outputs
         except (Unsupported, CannotJudge, Malformed, BackendError) as error:
             raise UsageError(f"nothing to save: the backend gave no output ({error})") from None
 

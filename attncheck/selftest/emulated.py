@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention.problem import GRADIENTS
 from attncheck.backends.base import Backend
 from attncheck.cases.features import FEATURES
 from attncheck.inputs import DTYPES, Call, Outputs
-from attncheck.inputs.problem import GRADIENTS
 from attncheck.selftest.kernel import Kernel, Partial
 
 

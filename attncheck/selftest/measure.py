@@ -10,14 +10,14 @@ import torch
 
 from attncheck.backends.devices import read_device
 from attncheck.cases import Case
-from attncheck.config import load_suite
+from attncheck.cases.config import load_suite
 from attncheck.errors import UsageError, suggest
 from attncheck.ref import true_float32
-from attncheck.selftest.campaign import Campaign, cost
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 from attncheck.selftest.faults.fault import Fault
 from attncheck.selftest.peers import PEERS, sample
 from attncheck.selftest.scores import Score, SelftestReport
+from attncheck.selftest.suite_pass import SuitePass, cost
 
 Progress = Callable[[str, int, int], None]  # the suite, cases done and cases in all
 _TURNS = 4  # correct kernels drawn for each case; all of them would take most of the run's time
@@ -35,15 +35,15 @@ class _Plan:
         """Fills in the scores, which are of one suite."""
         ordered = sorted(cases, key=cost)
         for passes, seed in enumerate(self.seeds):
-            campaign = Campaign([score.rule for score in scores], self.faults, self.correct, self.device)
+            suite_pass = SuitePass([score.rule for score in scores], self.faults, self.correct, self.device)
             for done, case in enumerate(ordered, passes * len(ordered) + 1):
-                campaign.run_case(case.replace(seed=case.seed + seed), cases[case], turns)
+                suite_pass.run_case(case.replace(seed=case.seed + seed), cases[case], turns)
                 self.progress(scores[0].suite, done, len(ordered) * len(self.seeds))
             for score in scores:
-                caught = campaign.caught[score.rule]
+                caught = suite_pass.caught[score.rule]
                 score.caught = {n: first for n, first in score.caught.items() if n in caught} if passes else caught
-                score.false_alarms += campaign.false_alarms[score.rule]
-                score.judged += campaign.judged[score.rule]
+                score.false_alarms += suite_pass.false_alarms[score.rule]
+                score.judged += suite_pass.judged[score.rule]
         return scores
 
     def on_own_grid(self, rule: str) -> Score:

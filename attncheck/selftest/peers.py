@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attncheck.cases import Case
+from attncheck.cases.config import load_suite
 from attncheck.cases.rng import Rng
-from attncheck.config import load_suite
-from attncheck.selftest.campaign import cost
 from attncheck.selftest.faults.fault import Fault
+from attncheck.selftest.suite_pass import cost
 
 PEERS = {"flash-attn": "flash-attn-3", "xformers": "xformers", "aiter": "aiter"}  # rule to shipped suite
 _PEER_CHECKS = ("forward", "backward", "dropout")  # under dropout, `dropout` stands in for the other two

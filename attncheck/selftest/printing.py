@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from attncheck.report.text import count, one_line, percent
 from attncheck.selftest.catalogue import FAULTS
-from attncheck.selftest.scores import REQUIRED_SHARE, Finding, Score, SelftestReport
+from attncheck.selftest.scores import REQUIRED_SHARE, Alarm, Score, SelftestReport
+from attncheck.text import count, one_line, percent
 
 _LISTED = 10  # findings; the JSON report has them all
 
@@ -36,12 +36,12 @@ def print_selftest(report: SelftestReport, console: Console) -> None:
 
     say("")
     if len(report.faults) <= _LISTED:
-        for finding in ours.caught.values():
-            say(f"caught       {_described(finding)}")
+        for alarm in ours.caught.values():
+            say(f"caught       {_described(alarm)}")
     for name in report.escapes(ours):
         say(f"escaped      {name}: {FAULTS[name].description}", "yellow")
-    for finding in ours.false_alarms[:_LISTED]:
-        say(f"false alarm  {_described(finding)}", "red")
+    for alarm in ours.false_alarms[:_LISTED]:
+        say(f"false alarm  {_described(alarm)}", "red")
     for score in report.same_cases[1:]:
         if names := [name for name in report.escapes(score) if name in ours.caught]:
             say(f"Also escaped the {score.rule} rule on the same cases: {', '.join(names)}", "dim")
@@ -52,8 +52,8 @@ def print_selftest(report: SelftestReport, console: Console) -> None:
     say(f"{'PASS' if report.ok else 'FAIL'}  {verdict}", "bold green" if report.ok else "bold red")
 
 
-def _described(finding: Finding) -> str:
-    return one_line(f"{finding.kernel}: {finding.check} on {finding.case}: {finding.reason}")
+def _described(alarm: Alarm) -> str:
+    return one_line(f"{alarm.kernel}: {alarm.check} on {alarm.case}: {alarm.reason}")
 
 
 def _table(report: SelftestReport, scores: list[Score]) -> Table:

@@ -5,7 +5,7 @@ import msgspec
 REQUIRED_SHARE = 0.95  # of the faults, under the default rule
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Alarm(msgspec.Struct, frozen=True):
     """A check that a kernel did not pass."""
 
     kernel: str
@@ -22,8 +22,8 @@ class Score(msgspec.Struct):
     suite: str
     cases: int  # that were run, for each seed
     suite_cases: int  # more than `cases` if those are a sample
-    caught: dict[str, Finding] = {}  # each fault that was caught under every seed, with the first evidence
-    false_alarms: list[Finding] = []
+    caught: dict[str, Alarm] = {}  # each fault that was caught under every seed, with the first evidence
+    false_alarms: list[Alarm] = []
     judged: int = 0  # checks of correct kernels that ended in a verdict
     untried: list[str] = []  # faults that only cases too large for the sample could show
 

@@ -19,10 +19,10 @@ def core(q, k, v, causal=False, scale=None, *, visible=None, bias=None, window=(
     left, right = window[0], 0 if causal else window[1]
     seen = (scores > -math.inf) & ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
     seen = seen if visible is None else seen & visible
-    live = seen.any(-1, keepdim=True)
-    scores = scores.masked_fill(~seen, -math.inf).masked_fill(~live, 0)
-    out = (scores.softmax(-1) * live) @ v
-    return out.to(dtype), scores.logsumexp(-1).masked_fill(~live[..., 0], -math.inf)
+    has_keys = seen.any(-1, keepdim=True)
+    scores = scores.masked_fill(~seen, -math.inf).masked_fill(~has_keys, 0)
+    out = (scores.softmax(-1) * has_keys) @ v
+    return out.to(dtype), scores.logsumexp(-1).masked_fill(~has_keys[..., 0], -math.inf)
 
 
 def t(*tensors):

@@ -4,7 +4,7 @@ import cloudpickle
 import torch
 
 from attncheck.backends.function import from_callable
-from attncheck.backends.registry import BackendSpec
+from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
 from attncheck.checks import Trial, run_check
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from kit import named, outcome
 
-from attncheck.backends import registry
-from attncheck.backends.registry import BackendSpec
+from attncheck.backends import spec
+from attncheck.backends.spec import BackendSpec
 from attncheck.errors import Unsupported, UsageError
 
 DENSE = "batch=2,q_len=37,kv_len=70,heads=4,kv_heads=2"
@@ -82,13 +82,13 @@ def test_bad_names(text, message):
 
 
 def test_an_entry_point_registers_a_backend(tmp_path, monkeypatch):
-    (tmp_path / "plugged.py").write_text("from attncheck.backends.sdpa import Math\nclass Mine(Math): pass")
+    (tmp_path / "plugged.py").write_text("from attncheck.backends.torch.sdpa import Math\nclass Mine(Math): pass")
     info = tmp_path / "plugged-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugged\nVersion: 1")
     (info / "entry_points.txt").write_text("[attncheck.backends]\nplugged = plugged:Mine")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "entries", registry.entries.__wrapped__)
+    monkeypatch.setattr(spec, "entries", spec.entries.__wrapped__)
     assert importlib.metadata.version("plugged") == "1"
     assert outcome(named("plugged"), DENSE).status == "pass"
 

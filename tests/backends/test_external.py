@@ -11,14 +11,15 @@ import torch
 from attncheck.backends.base import Backend
 from attncheck.backends.external import flashinfer, translate
 from attncheck.backends.libraries import LIBRARIES
-from attncheck.backends.registry import BackendSpec, entries, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec, entries
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
 from attncheck.cases.checks import APPLIES
 from attncheck.cases.features import FEATURES
 from attncheck.errors import Unsupported
 from attncheck.inputs import DTYPES, build_problem, store
 from attncheck.loading import load_object
-from attncheck.precision import Precision
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Setting up touches no GPU before the import has succeeded, so this works on any machine.

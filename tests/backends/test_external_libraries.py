@@ -73,7 +73,8 @@ def surprises(name):
     """The results that are not as expected, or the reason why the backend is unavailable."""
     import torch
 
-    from attncheck.backends.registry import BackendSpec, load_backend
+    from attncheck.backends.registry import load_backend
+    from attncheck.backends.spec import BackendSpec
     from attncheck.cases import Case
     from attncheck.checks import Trial, run_check
     from attncheck.errors import Unsupported

@@ -17,7 +17,8 @@ from backends.function_support import assert_statuses, case_of, load, outcome
 
 import attncheck
 from attncheck.backends.function.roles import ROLE_OF_NAME
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.checks import Trial
 from attncheck.errors import UsageError
 from attncheck.loading import load_object

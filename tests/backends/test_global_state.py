@@ -8,7 +8,7 @@ from kit import TEXTBOOK, named, outcome, write
 
 from attncheck import UsageError
 from attncheck.loading import prefer_siblings
-from attncheck.run.arithmetic import ArithmeticWatch
+from attncheck.workers.arithmetic import ArithmeticWatch
 
 CASE = "q_len=9,kv_len=9,dim=16"
 

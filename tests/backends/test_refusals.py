@@ -8,7 +8,8 @@ from kit import outcome as outcome_of
 
 import attncheck
 from attncheck import Case, UsageError
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 
 
 def textbook(q, k, v, causal=False):

@@ -7,13 +7,13 @@ from diagnose.mistaken import LISTED, UNLISTED, Mistaken, failure, with_axes
 from kit import Simple, scores_of
 
 from attncheck import ref
+from attncheck.budget.precision import EAGER, FUSED
 from attncheck.cases import Case
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.diagnose import diagnose, explain
-from attncheck.diagnose.inquiry import causes
+from attncheck.diagnose.follow_up import causes
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
-from attncheck.precision import EAGER, FUSED
 from attncheck.tolerance import Rule
 
 BASE = "dtype=fp16,q_len=40,kv_len=53,heads=2,dim=16"

@@ -7,11 +7,13 @@ import pytest
 import torch
 from diagnose.mistaken import Mistaken, failure, with_axes
 
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
 from attncheck.checks import Outcome, Trial, run_check
-from attncheck.diagnose import diagnose, shrink, write_script
+from attncheck.diagnose import diagnose, write_script
 from attncheck.inputs import Outputs
+from attncheck.search.shrinking import shrink
 
 SPEC = "diagnose.mistaken:Mistaken"
 SMALL = "dtype=fp16,q_len=20,kv_len=37,dim=16"

@@ -2,7 +2,7 @@ import pytest
 from diagnose.mistaken import failure
 
 from attncheck.cases import Selector
-from attncheck.diagnose import shrink
+from attncheck.search.shrinking import shrink
 
 BUSY = "dtype=bf16,batch=2,q_len=70,kv_len=203,heads=4,kv_heads=2,dim=32,softcap=30,alibi=head,layout=sliced,seed=5"
 

@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from attncheck.budget.precision import FUSED
 from attncheck.cases import Case
 from attncheck.fused_ref import draws, figures, tiles
 from attncheck.fused_ref.reference import Reference
 from attncheck.inputs import build_problem
-from attncheck.precision import FUSED
 
 SHARED_BYTES = 227 * 1024
 

@@ -10,13 +10,14 @@ import pytest
 import torch
 from kit import Simple, outcome, scores_of
 
-from attncheck import fused_ref, noise, ref
+from attncheck import fused_ref, ref
+from attncheck.budget import noise
+from attncheck.budget.precision import EAGER, FUSED, Precision
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
 from attncheck.inputs.random import Draw
 from attncheck.kernels import interpreter
-from attncheck.precision import EAGER, FUSED, Precision
 from attncheck.tolerance import Comparison
 
 pytest.importorskip("triton")
@@ -88,7 +89,7 @@ def test_it_computes_what_the_plain_reference_does(problem):
 
     for precision in (FUSED, Precision.parse("eager+half_grads+half_lse")):
         budget, plain = fused.budget(precision), noise.budget(problem, precision, truth)
-        assert torch.equal(budget.wild, plain.wild)
+        assert torch.equal(budget.unbounded_rows, plain.unbounded_rows)
         # Which rows without keys are granted a subnormal's error depends on how they fall into blocks.
         slack = 2 * noise.Units.of(problem, precision).out_tiny * math.sqrt(problem.group)
         # The fused budget takes P from float32 scores, whose rounding is a relative error of P.
@@ -144,21 +145,21 @@ def test_it_compiles_for_hopper(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_its_draws_have_the_same_bits(seed, device):
     shapes = {"q": (3, 7, 61), "k": (1,), "none": (2, 0), "v": (2, 1024)}
-    source = fused_ref.source_for(device, common=False)
+    source = fused_ref.source_for(device, worth_fusing=False)
     assert source is not Draw
     ours, plain = source(seed, device).normals(shapes), Draw(seed, torch.device("cpu")).normals(shapes)
     assert all(torch.equal(ours[name].cpu(), plain[name]) for name in shapes)
 
 
 @pytest.mark.parametrize(
-    ("setting", "common", "length", "fused"),
+    ("setting", "worth_fusing", "length", "fused"),
     [("", False, 8, False), ("", True, 8, True), ("", False, 2**15, True), ("0", True, 2**15, False)],
 )
-def test_it_is_used_where_it_repays_compiling(setting, common, length, fused, device, monkeypatch):
+def test_it_is_used_where_it_repays_compiling(setting, worth_fusing, length, fused, device, monkeypatch):
     monkeypatch.setenv("ATTNCHECK_FUSED_REF", setting)
     monkeypatch.setattr(fused_ref, "_is_tuned_for", lambda device: True)
     problem = build_problem(Case.parse(f"dtype=bf16,q_len={length},kv_len={length},heads=2,dim=16"), device)
-    assert bool(Expected(problem, common).fused) == fused
+    assert bool(Expected(problem, worth_fusing).fused) == fused
 
 
 def test_without_a_compiler_the_plain_reference_serves_unless_it_was_asked_for(device, monkeypatch):
@@ -168,4 +169,4 @@ def test_without_a_compiler_the_plain_reference_serves_unless_it_was_asked_for(d
     with pytest.raises(RuntimeError, match="no C compiler"):
         _ = Expected(problem).truth
     monkeypatch.delenv("ATTNCHECK_FUSED_REF")
-    assert torch.equal(Expected(problem, common=True).truth.out, ref.truth(problem).out)
+    assert torch.equal(Expected(problem, worth_fusing=True).truth.out, ref.truth(problem).out)

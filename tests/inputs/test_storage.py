@@ -9,7 +9,7 @@ import torch
 
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
-from attncheck.cases.case import Nonsense
+from attncheck.cases.case import InvalidCase
 from attncheck.inputs import Outputs, build_problem, gather, store
 from attncheck.inputs.layouts import FILLER
 from attncheck.inputs.storage import Malformed
@@ -30,7 +30,7 @@ def random_cases(count, **fixed):
         try:
             yield Case(**{axis: rng.choice(values) for axis, values in choices.items()} | fixed)
             count -= 1
-        except Nonsense:
+        except InvalidCase:
             pass
 
 
@@ -83,7 +83,7 @@ def assert_holds(call, problem):
 @pytest.mark.parametrize("storage", AXES["storage"].words)
 def test_stored_tensors_hold_the_problem(storage, cache):
     if storage == "packed" and cache != "none":
-        with pytest.raises(Nonsense):
+        with pytest.raises(InvalidCase):
             Case("fp16", storage=storage, cache=cache)
         return
     for n, case in enumerate(random_cases(50 if cache == "none" else 14, storage=storage, cache=cache)):

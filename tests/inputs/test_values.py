@@ -110,7 +110,7 @@ def test_bias_shapes_and_hidden_keys(bias):
         torch.float32,
     )
     assert (problem.bias[:, :, 0, :128] == -math.inf).all()
-    assert ref.live_rows(problem).all()
+    assert ref.rows_with_keys(problem).all()
 
 
 def test_alibi_slopes():

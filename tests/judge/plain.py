@@ -6,7 +6,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from attncheck.cli.judge import JudgeCommand, judge
+from attncheck.commands.judge import JudgeCommand, judge
 
 _app = typer.Typer()
 _app.command(cls=JudgeCommand)(judge)

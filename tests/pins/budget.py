@@ -7,10 +7,10 @@ import math
 
 import torch
 
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
-from attncheck.precision import Precision
 
 from .budget_cases import PINS
 

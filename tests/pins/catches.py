@@ -3,8 +3,8 @@
 import torch
 
 from attncheck.cases import Case
+from attncheck.cases.config import load_suite
 from attncheck.checks import Trial, run_check
-from attncheck.config import load_suite
 from attncheck.selftest import run_selftest
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 

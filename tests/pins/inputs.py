@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from attncheck.config import load_suite
+from attncheck.cases.config import load_suite
 from attncheck.inputs import build_problem, store
 
 _PROBLEM = "q k v do dtype lengths causal window chunk mask scale softcap bias bias_grad alibi sinks dropout"

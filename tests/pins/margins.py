@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
-from attncheck.backends.registry import BackendSpec, load_backend
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
+from attncheck.cases.config import load_suite
 from attncheck.checks import Trial, run_check
-from attncheck.config import load_suite
-from attncheck.report.store import load_report
+from attncheck.results.store import load_report
 from attncheck.selftest.catalogue import CORRECT
 
 BASELINE = Path(__file__).parents[2] / "reports/baseline"

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from attncheck.config import load_suite, shipped_names
+from attncheck.cases.config import load_suite, shipped_names
 
 
 def summarise(name):

@@ -4,7 +4,7 @@ import pytest
 from pins import inputs, stored, suites
 
 from attncheck.cases import Case
-from attncheck.config import shipped_names
+from attncheck.cases.config import shipped_names
 
 INPUTS = stored.read("inputs")
 

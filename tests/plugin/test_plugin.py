@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from run.ci_project import KERNEL, write_project
 
-from attncheck.report.store import load_report
+from attncheck.results.store import load_report
 
 QUICKLY = ("--attncheck-device", "cpu", "--attncheck-diagnosis-seconds", "0")
 SUITE = ("--attncheck-config", "ci.toml")
@@ -37,7 +37,7 @@ def test_it_costs_nothing_when_unused(project):
 
         def test_little_is_loaded(request):
             ours = {name for name in sys.modules if name.startswith("attncheck")}
-            assert ours == {"attncheck", "attncheck.errors", "attncheck.pytest_plugin"}
+            assert ours == {"attncheck", "attncheck.errors", "attncheck.pytest_plugin", "attncheck.pytest_plugin.declaration"}
             assert not {"torch", "numpy", "rich", "msgspec"} & set(sys.modules)
     """)
     run(project).assert_outcomes(passed=1)

@@ -3,8 +3,8 @@
 import itertools
 
 from attncheck.cases import Case
-from attncheck.report.model import BackendInfo, Environment, Measurement, Report, Result, RunInfo
-from attncheck.report.summary import finish
+from attncheck.results.model import BackendInfo, Environment, Measurement, Report, Result, RunInfo
+from attncheck.results.summary import finish
 
 LENGTHS = (1, 64, 113, 128, 192, 203, 640)
 CASES = [

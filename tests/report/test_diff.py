@@ -4,11 +4,11 @@ from msgspec.structs import replace
 from report.samples import CASES, good, report, result, results
 
 from attncheck.cases import Case
-from attncheck.report.diff import diff, entries
-from attncheck.report.merge import shard_of
-from attncheck.report.model import BackendInfo, Measurement
-from attncheck.run.ledger import run_info
+from attncheck.results.diff import diff, entries
+from attncheck.results.merge import shard_of
+from attncheck.results.model import BackendInfo, Measurement
 from attncheck.run.plan import make_plan
+from attncheck.run.recorder import run_info
 from attncheck.run.settings import Settings
 
 OLD = report(results())

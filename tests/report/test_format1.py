@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from attncheck.report.diff import diff
-from attncheck.report.known import apply_known
-from attncheck.report.known_file import load_known
-from attncheck.report.store import load_report, write_report
+from attncheck.report.store import write_report
+from attncheck.results.diff import diff
+from attncheck.results.known import apply_known
+from attncheck.results.known_file import load_known
+from attncheck.results.store import load_report
 
 FOLDER = Path(__file__).parent / "format1"
 

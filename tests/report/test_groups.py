@@ -8,8 +8,8 @@ from report.samples import CASES, report, result, results
 
 from attncheck.cases import Case, Selector
 from attncheck.report.failure import describe_failure, group_lines
-from attncheck.report.groups import failure_groups
-from attncheck.report.model import BackendInfo, RunInfo
+from attncheck.results.groups import failure_groups
+from attncheck.results.model import BackendInfo, RunInfo
 
 
 def off_tile(case):

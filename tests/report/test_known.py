@@ -5,11 +5,11 @@ from msgspec.structs import replace
 from report.samples import CASES, report, result, results
 
 from attncheck.errors import UsageError
-from attncheck.report.known import apply_known, matches_known
-from attncheck.report.known_file import KnownFault, load_known, shipped_known_path
-from attncheck.report.known_writing import write_known
-from attncheck.report.model import BackendInfo, Environment
-from attncheck.report.summary import exit_status
+from attncheck.results.known import apply_known, matches_known
+from attncheck.results.known_file import KnownFault, load_known, shipped_known_path
+from attncheck.results.known_writing import write_known
+from attncheck.results.model import BackendInfo, Environment
+from attncheck.results.summary import exit_status
 
 PLAIN = CASES[0]  # every other case of its dtype and lengths only adds axes to its id
 FAILING = report(results(lambda case: case.kv_len == 113 and case.group > 1))

@@ -6,11 +6,11 @@ from report.samples import CASES, report, result, results
 
 from attncheck.cases import Selector
 from attncheck.errors import UsageError
-from attncheck.report.known import apply_known
-from attncheck.report.known_file import KnownFault
-from attncheck.report.merge import copy_scripts, merge, shard_of, side_by_side
-from attncheck.report.model import BackendInfo
-from attncheck.report.summary import exit_status, finish
+from attncheck.results.known import apply_known
+from attncheck.results.known_file import KnownFault
+from attncheck.results.merge import copy_scripts, merge, shard_of, side_by_side
+from attncheck.results.model import BackendInfo
+from attncheck.results.summary import exit_status, finish
 
 SOME = CASES[::25]
 INFOS = [BackendInfo("mine", "mine", versions={"lib": "1"}, source_hash="a"), BackendInfo("other", "other")]

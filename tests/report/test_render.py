@@ -16,14 +16,15 @@ from msgspec.structs import replace
 from report.samples import CASES, good, report, result, results
 from rich.console import Console
 
-from attncheck.report.diff import diff
 from attncheck.report.failure import describe_failure
-from attncheck.report.model import BackendInfo, Environment, Picture
-from attncheck.report.store import load_report, write_report
+from attncheck.report.store import write_report
 from attncheck.report.terminal import print_diff, print_report
+from attncheck.results.diff import diff
+from attncheck.results.model import BackendInfo, Environment, Picture
+from attncheck.results.store import load_report
 
 # What a user's text may hold, and how it must read.
-AWKWARD = {
+UNUSUAL_LAYOUTS = {
     "script": ("</script><script>document.title='ran'</script><!--", None),
     "attribute": ('"><img src=x> &amp; {{ 1 + 1 }}', None),
     "cdata": ("]]>", None),
@@ -102,9 +103,9 @@ def harmless(tmp_path_factory):
     return views("harmless", tmp_path_factory.mktemp("harmless"))
 
 
-@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize("kind", UNUSUAL_LAYOUTS)
 def test_text_stays_text_in_every_report(kind, harmless, tmp_path):
-    text, reads = AWKWARD[kind]
+    text, reads = UNUSUAL_LAYOUTS[kind]
     for name, (structure, seen) in views(text, tmp_path).items():
         assert structure == harmless[name][0], name
         assert f"B{reads or text}B" in seen, name
@@ -215,7 +216,7 @@ document.title = JSON.stringify(seen);
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_works_in_a_browser(tmp_path):
-    name = AWKWARD["script"][0] + AWKWARD["attribute"][0]
+    name = UNUSUAL_LAYOUTS["script"][0] + UNUSUAL_LAYOUTS["attribute"][0]
     listed = results(lambda case: case.kv_len == 113, pictures=PICTURES)
     listed += results(lambda case: case == CASES[2], "error", backend=name, reason=name)
     infos = [BackendInfo("mine", "mine"), BackendInfo(name, "k.py:f")]

@@ -11,9 +11,10 @@ import pytest
 from report.samples import CASES, report, result, results
 
 from attncheck.errors import UsageError
-from attncheck.report import store
-from attncheck.report.model import Measurement, Picture
-from attncheck.report.store import Journal, load_report, read_journal, schema, write_report
+from attncheck.report.store import schema, write_report
+from attncheck.results import store
+from attncheck.results.model import Measurement, Picture
+from attncheck.results.store import Journal, load_report, read_journal
 
 FILES = ["junit.xml", "report.html", "report.json", "summary.md"]
 SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
@@ -46,7 +47,7 @@ def test_damage_inside_a_journal_is_named(tmp_path):
 def test_a_journal_that_cannot_grow_says_so_and_stays_whole(tmp_path):
     code = """
 import resource, sys
-from attncheck.report.store import Journal, Result
+from attncheck.results.store import Journal, Result
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 with Journal(sys.argv[1]) as journal:
     for number in range(100):

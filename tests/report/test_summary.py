@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from report.samples import CASES, good, report, result, results
 
 from attncheck.report import markdown
-from attncheck.report.diff import diff
-from attncheck.report.model import BackendInfo
-from attncheck.report.summary import exit_status, finish, tallies
+from attncheck.results.diff import diff
+from attncheck.results.model import BackendInfo
+from attncheck.results.summary import exit_status, finish, tallies
 
 A, B = CASES[:2]
 TWO = [BackendInfo("mine", "mine"), BackendInfo("narrow", "narrow")]

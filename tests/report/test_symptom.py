@@ -12,14 +12,14 @@ from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
 from attncheck.pytest_plugin.outcome import outcome_of
-from attncheck.report.diff import diff, entries
-from attncheck.report.known import apply_known, matcher
-from attncheck.report.known_file import KnownFault, load_known, shipped_known_path
-from attncheck.report.known_writing import write_known
-from attncheck.report.model import Measurement
-from attncheck.report.store import load_report
-from attncheck.report.summary import tallies
 from attncheck.report.terminal import report_text
+from attncheck.results.diff import diff, entries
+from attncheck.results.known import apply_known, matcher
+from attncheck.results.known_file import KnownFault, load_known, shipped_known_path
+from attncheck.results.known_writing import write_known
+from attncheck.results.model import Measurement
+from attncheck.results.store import load_report
+from attncheck.results.summary import tallies
 from attncheck.tolerance import Rule
 
 CASE = Case(dtype="fp32", q_len=24, kv_len=40, heads=2, dim=32)

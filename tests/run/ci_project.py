@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from attncheck.report.store import load_report
+from attncheck.results.store import load_report
 
 KERNEL = """\
 import torch

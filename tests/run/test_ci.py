@@ -18,10 +18,11 @@ from typer.testing import CliRunner
 
 from attncheck.cli import app
 from attncheck.errors import UsageError
-from attncheck.report.model import BackendInfo, Environment, Report, Result
-from attncheck.report.store import load_report, read_journal, write_report
-from attncheck.run.ledger import Ledger
+from attncheck.report.store import write_report
+from attncheck.results.model import BackendInfo, Environment, Report, Result
+from attncheck.results.store import load_report, read_journal
 from attncheck.run.plan import make_plan
+from attncheck.run.recorder import Recorder
 from attncheck.run.settings import Settings
 
 QUICKLY = ("--diagnosis-seconds", "0")
@@ -84,7 +85,9 @@ if os.environ["NODE"] == "doomed" and q.requires_grad:
 while os.environ["NODE"] == "head" and not stuck.exists():
     time.sleep(0.05)
 """
-IMPATIENT = "from attncheck import cli; from attncheck.run import cluster; cluster.SCHEDULING_SECONDS = 1; cli.main()"
+IMPATIENT = (
+    "from attncheck import cli; from attncheck.workers import cluster; cluster.SCHEDULING_SECONDS = 1; cli.main()"
+)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -275,20 +278,20 @@ def test_results_survive_a_failure_to_shrink(tmp_path):
     def investigate(report):
         raise UsageError("a worker could not start")
 
-    ledger = Ledger(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
-    ledger.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
-    ledger.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", "fail", "wrong"))
-    ledger.conclude(investigate)
+    recorder = Recorder(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
+    recorder.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
+    recorder.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", "fail", "wrong"))
+    recorder.conclude(investigate)
     report = load_report(tmp_path)
     assert report.summary["fail"] == 1 and "failures were not shrunk: a worker could not start" in report.warnings
 
 
 def test_an_earlier_report_is_kept_until_a_whole_run_replaces_it(tmp_path):
     def run(status):
-        ledger = Ledger(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
-        ledger.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
-        ledger.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", status))
-        return ledger
+        recorder = Recorder(make_plan(Settings({"cases": "q_len=3"}, ["sdpa-math"], out=tmp_path)))
+        recorder.begin(Environment("cpu"), {"sdpa-math": BackendInfo("sdpa-math", "sdpa-math")}, {"sdpa-math": {}})
+        recorder.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", status))
+        return recorder
 
     first, previous = run("pass").conclude(None), tmp_path / "report.previous.json"
     run("fail").close()  # as when it is killed, or the disk is full

@@ -11,13 +11,13 @@ from collections import Counter
 import pytest
 from run.ci_project import RUN, finished, started, survivors, wait_for, write_project
 
-from attncheck.backends.registry import BackendSpec
+from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
 from attncheck.errors import UsageError
-from attncheck.report.model import Environment
-from attncheck.report.store import load_report
-from attncheck.run import cluster, crew, shipping
-from attncheck.run.protocol import Setup
+from attncheck.results.model import Environment
+from attncheck.results.store import load_report
+from attncheck.workers import cluster, pool, shipping
+from attncheck.workers.messages import Setup
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 SETUP = Setup({"sdpa-math": BackendSpec.parse("sdpa-math")})
@@ -49,35 +49,35 @@ def test_shipping_follows_local_imports_without_running_them(tmp_path, monkeypat
 
     monkeypatch.setattr(shipping, "MAX_BYTES", 10)
     with pytest.raises(UsageError, match=r"exceed the limit.*kernel\.py"):
-        shipping.Parcel.pack(named)
+        shipping.SourceBundle.pack(named)
 
 
 def test_the_last_item_of_a_lost_station_goes_to_an_idle_one():
     lost, taken, done = set(), threading.Event(), []
 
-    class Fading(crew.Crew):
-        def ready(self, station):
+    class Fading(pool.WorkerPool):
+        def ready(self, supervisor):
             time.sleep(0.001)
-            return station not in lost
+            return supervisor not in lost
 
-    def work(station, item):
-        if station == "doomed":
+    def work(supervisor, item):
+        if supervisor == "doomed":
             taken.set()
             while len(done) < 9:
                 time.sleep(0.001)
-            lost.add(station)
-            raise crew.Vanished
+            lost.add(supervisor)
+            raise pool.ActorLost
         taken.wait()
         done.append(item)
 
     team = Fading()
-    team.stations = ["steady", "doomed"]
+    team.supervisors = ["steady", "doomed"]
     team.each(range(10), work)
     assert lost and Counter(done) == Counter(range(10))
 
 
 def test_seats_spread_over_the_gpus_and_share_the_cores(monkeypatch):
-    class FourGpus(crew.Station):
+    class FourGpus(pool.Supervisor):
         def __init__(self, setup, env, health):
             super().__init__(setup, env, health)
             self.env = env
@@ -88,14 +88,14 @@ def test_seats_spread_over_the_gpus_and_share_the_cores(monkeypatch):
         def environment(self, backend):
             return Environment("cuda"), 4
 
-    monkeypatch.setattr(crew, "Station", FourGpus)
-    monkeypatch.setattr(crew, "cores", lambda: 24)
+    monkeypatch.setattr(pool, "Supervisor", FourGpus)
+    monkeypatch.setattr(pool, "cores", lambda: 24)
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    crews = [crew.Crew(crew.Seat(number, 8)) for number in range(8)]
-    for each in crews:
+    pools = [pool.WorkerPool(pool.XdistSlot(number, 8)) for number in range(8)]
+    for each in pools:
         each.start(SETUP, 1, 100)
-    envs = [station.env for each in crews for station in each.stations]
+    envs = [supervisor.env for each in pools for supervisor in each.supervisors]
     assert [env.get("CUDA_VISIBLE_DEVICES", "4") for env in envs] == list("45674567")
     assert {env["OMP_NUM_THREADS"] for env in envs} == {"3"}
 
@@ -103,7 +103,7 @@ def test_seats_spread_over_the_gpus_and_share_the_cores(monkeypatch):
 def test_ray_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(UsageError, match=r"--ray needs Ray.*`ray` extra"):
-        cluster.RayCrew("local").start(SETUP, 1, 1)
+        cluster.RayPool("local").start(SETUP, 1, 1)
 
 
 def test_an_address_that_does_not_answer():
@@ -111,13 +111,13 @@ def test_an_address_that_does_not_answer():
         silent.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(UsageError, match=f"no Ray cluster answers at {address}"):
-            cluster.RayCrew(address).start(SETUP, 1, 1)
+            cluster.RayPool(address).start(SETUP, 1, 1)
 
 
 @pytest.mark.parametrize("address", ["locl", "127.0.0.1:port", ":1", "127.0.0.1:99999"])
 def test_a_malformed_address(address):
     with pytest.raises(UsageError, match="--ray takes HOST:PORT, auto or local"):
-        cluster.RayCrew(address).start(SETUP, 1, 1)
+        cluster.RayPool(address).start(SETUP, 1, 1)
 
 
 def test_the_watcher_ends_its_processes_when_its_pipe_closes():

@@ -53,9 +53,9 @@ def test_each_kind_of_breakdown_gets_its_status_and_the_run_finishes(tmp_path):
 
 def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
     from attncheck import check
-    from attncheck.run import station
+    from attncheck.workers import supervisor
 
-    monkeypatch.setattr(station, "MAX_CRASHES", 1)
+    monkeypatch.setattr(supervisor, "MAX_CRASHES", 1)
     write(tmp_path / "k.py", "import os\ndef attention(q, k, v): os.abort()")
     report = check(f"{tmp_path}/k.py:attention", config(tmp_path, [8, 9, 10]), workers=1)
     assert [(r.status, "given up" in r.reason) for r in sorted(report.results, key=lambda r: r.status)] == [
@@ -89,7 +89,7 @@ def test_an_interrupt_leaves_a_partial_report_and_no_process(tmp_path, ending):
 
 def test_a_fault_of_the_harness_is_not_the_backends(monkeypatch):
     from attncheck import ref
-    from attncheck.report.summary import exit_status
+    from attncheck.results.summary import exit_status
     from attncheck.run.settings import Settings
     from attncheck.run.single import Reproduction
 
@@ -105,7 +105,7 @@ def test_running_out_of_memory_is_a_skip_that_leaves_the_worker_fit(monkeypatch,
     import torch
 
     from attncheck import ref
-    from attncheck.backends.sdpa import Math
+    from attncheck.backends.torch.sdpa import Math
     from attncheck.run.settings import Settings
     from attncheck.run.single import Reproduction
 
@@ -155,19 +155,19 @@ def test_a_crash_among_references_that_travel_together_costs_one_case(tmp_path, 
 def test_a_station_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
     from contextlib import closing
 
-    from attncheck.run.crew import Crew
     from attncheck.run.plan import make_plan, make_tasks
-    from attncheck.run.session import start_crew
+    from attncheck.run.session import start_pool
     from attncheck.run.settings import Settings
+    from attncheck.workers.pool import WorkerPool
 
     write(tmp_path / "k.py", TEXTBOOK, HOSTILE)
     plan = make_plan(Settings(config(tmp_path, [11, 20]), [f"{tmp_path}/k.py:attention"], workers=1))
     crashing, sound = make_tasks({plan.specs[0].name: plan.core}, plan.specs)
-    with closing(Crew()) as crew:
-        start_crew(crew, plan)
-        station, results = crew.stations[0], []
-        station.run(crashing, results.append)
-        assert not crew.ready(station)
-        crew.each([sound], lambda station, task: station.run(task, results.append))
-        assert crew.ready(station)
+    with closing(WorkerPool()) as pool:
+        start_pool(pool, plan)
+        supervisor, results = pool.supervisors[0], []
+        supervisor.run(crashing, results.append)
+        assert not pool.ready(supervisor)
+        pool.each([sound], lambda supervisor, task: supervisor.run(task, results.append))
+        assert pool.ready(supervisor)
     assert [result.status for result in results if hasattr(result, "status")] == ["crash", "pass"]

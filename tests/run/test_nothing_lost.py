@@ -7,7 +7,7 @@ import pytest
 from kit import TEXTBOOK, cli, results_in, write
 
 from attncheck import UsageError, check
-from attncheck.backends.registry import read_specs
+from attncheck.backends.spec import read_specs
 from attncheck.run import folder
 
 CONFIG = 'checks = ["forward", "backward"]\n[[grid]]\nq_len = 8\nkv_len = [8, 9, 10, 11]'

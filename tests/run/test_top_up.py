@@ -3,10 +3,10 @@ import dataclasses
 from kit import Simple, scores_of
 
 from attncheck.cases import Selector
+from attncheck.cases.config import load_suite
 from attncheck.checks import Trial
-from attncheck.config import load_suite
 from attncheck.errors import Unsupported
-from attncheck.run.top_up import extra_cases
+from attncheck.search.top_up import extra_cases
 
 QUICK = load_suite("quick").cases
 

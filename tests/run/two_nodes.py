@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from attncheck.run.cluster import LOOPBACK_ENV, without_api_server
+from attncheck.workers.cluster import LOOPBACK_ENV, without_api_server
 
 # A dead node is noticed in two seconds instead of twenty.
 _QUICK_HEALTH = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "400"}

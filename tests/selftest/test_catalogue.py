@@ -3,9 +3,9 @@ import torch
 from pins import catches, stored
 
 from attncheck.cases import Case
+from attncheck.cases.config import load_suite
 from attncheck.checks import CHECKS, Trial, run_check
-from attncheck.checks.trial import Shared, differing
-from attncheck.config import load_suite
+from attncheck.checks.trial import CaseReference, differing
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 
 CLASSES = {
@@ -74,7 +74,7 @@ def test_a_launch_on_the_default_stream_fails_the_stream_check():
 
 @pytest.mark.parametrize("case", [*map(Case.parse, VARIED)], ids=str)
 def test_correct_kernels_conform(case):
-    shared = Shared(case, torch.device("cpu"))
+    shared = CaseReference(case, torch.device("cpu"))
     for name, make in CORRECT.items():
         trial = Trial(make(), case, shared=shared)
         for check in ("forward", "lse", "backward")[: 2 if shared.problem.do is None else 3]:
@@ -84,13 +84,13 @@ def test_correct_kernels_conform(case):
 
 def test_correct_kernels_round_differently():
     case = Case.parse("dtype=bf16,q_len=16,kv_len=600,dim=48,causal=bottom_right,softcap=5")
-    outs = {Trial(make(), case).plain.out.float().numpy().tobytes() for make in CORRECT.values()}
+    outs = {Trial(make(), case).inference_outputs.out.float().numpy().tobytes() for make in CORRECT.values()}
     assert len(outs) >= 12
 
 
 @pytest.mark.parametrize("case", [*map(Case.parse, VARIED)], ids=str)
 def test_a_fault_equals_its_base_where_it_says_that_it_cannot_show(case):
-    shared = Shared(case, torch.device("cpu"))
+    shared = CaseReference(case, torch.device("cpu"))
 
     def run(backend):
         return Trial(backend, case, shared=shared).run(return_lse=True, gradients=shared.problem.do is not None)

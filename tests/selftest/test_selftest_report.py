@@ -9,9 +9,9 @@ from attncheck.checks import Trial, run_check
 from attncheck.errors import UsageError
 from attncheck.selftest import SelftestReport, print_selftest, run_selftest
 from attncheck.selftest.catalogue import CORRECT, FAULTS
-from attncheck.selftest.panel import Rulings, run_under
+from attncheck.selftest.multi_rule import Rulings, run_under
 from attncheck.selftest.peers import PEERS, sample
-from attncheck.selftest.scores import Finding, Score
+from attncheck.selftest.scores import Alarm, Score
 from attncheck.tolerance import Rule
 
 CASE = "dtype=bf16,q_len=8,kv_len=200,dim=32"
@@ -29,8 +29,8 @@ def printed(report):
 
 def report_of(caught, total=20, alarms=0, judged=100):
     names = list(FAULTS)[:total]
-    finding = Finding("flash", CASE, "forward", "fail", "[red]out[/red] is wrong")
-    score = Score("default", "quick", 5, 5, dict.fromkeys(names[:caught], finding), [finding] * alarms, judged)
+    alarm = Alarm("flash", CASE, "forward", "fail", "[red]out[/red] is wrong")
+    score = Score("default", "quick", 5, 5, dict.fromkeys(names[:caught], alarm), [alarm] * alarms, judged)
     return SelftestReport("cpu", [0], {name: FAULTS[name].fault_class for name in names}, ["flash"], [], [score], [])
 
 
@@ -56,7 +56,7 @@ def test_classes_add_up_and_escapes_are_named():
 def test_a_run_counts_catches_escapes_and_gpu_faults():
     report = selftest(["lse-in-base2", "softcap-dropped", "default-stream", "eager"])
     score = report.same_cases[0]
-    assert {name: finding.check for name, finding in score.caught.items()} == {"lse-in-base2": "lse"}
+    assert {name: alarm.check for name, alarm in score.caught.items()} == {"lse-in-base2": "lse"}
     assert report.escapes(score) == ["softcap-dropped"]
     assert report.needs_gpu == ["default-stream"]
     assert (score.judged, score.false_alarms) == (4, [])  # eager's three checks, and the base's LSE

@@ -119,7 +119,7 @@ class MhaV3(_Aiter, flash_attn_3.Interface):
         return Outputs(out, lse, dq, dk, dv)
 
 
-class Decode(MhaV3):
+class AiterDecode(MhaV3):
     """`mha_v3.flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
     dtypes = HALF

@@ -98,7 +98,7 @@ class Xla(_Jax):
             self.limits = {"dtype=fp16": "XLA has no fp16 product with a float32 result on a CPU", **self.limits}
 
 
-class Cudnn(_Jax):
+class JaxCudnn(_Jax):
     implementation = "cudnn"
     devices = ("cuda",)
     dtypes = HALF

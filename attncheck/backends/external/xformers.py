@@ -23,7 +23,7 @@ from attncheck.backends.external.translate import (
 )
 from attncheck.backends.external.triton_library import TritonLibrary
 from attncheck.backends.external.xformers_biases import make_bias
-from attncheck.backends.sdpa import deterministic_mode
+from attncheck.backends.torch.sdpa import deterministic_mode
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
@@ -130,7 +130,7 @@ class _Xformers(Backend):
         return str(self._ops.FwOp.NAME)
 
 
-class Flash(_Xformers):
+class XformersFlash(_Xformers):
     """FlashAttention 2 if that is installed, and otherwise torch's copy of it."""
 
     op_module = "flash"
@@ -163,7 +163,7 @@ def _packed_scale(scale: Tensor) -> Tensor:
     return torch.stack((scale, torch.zeros_like(scale)), -1).half().view(torch.int32)
 
 
-class SplitK(TritonLibrary, _Xformers):
+class XformersSplitK(TritonLibrary, _Xformers):
     """The Triton kernel for decoding."""
 
     module = "xformers"

@@ -15,16 +15,16 @@ from torch import Tensor
 from attncheck.backends import interpreted
 from attncheck.backends.base import Backend
 from attncheck.backends.function import layouts, notes, probing, script, support
-from attncheck.backends.function.bench import Bench, Failed, distance
 from attncheck.backends.function.binding import bind
 from attncheck.backends.function.conventions import CRASHED, Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.launching import Launcher
+from attncheck.backends.function.prober import Failed, Prober, distance
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer, define
 from attncheck.backends.function.target import resolve
 from attncheck.backends.refusal import Origin, describe, origin_of, says_unsupported
-from attncheck.backends.registry import AUTOTUNE_MODES, BackendSpec
+from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
 from attncheck.errors import Unsupported, UsageError, suggest
 from attncheck.inputs import Call, Outputs, build_problem, store
@@ -77,12 +77,12 @@ class Function(Backend):
             found = start | Conventions.read(recorded).known | self._declared.known
         else:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                found, self._remarks = probing.probe(self._bench(), self._declaration, self._spec.name)
+                found, self._remarks = probing.probe(self._prober(), self._declaration, self._spec.name)
             found |= {"interpreted": "yes"} if self._launcher.interpreted else {}
         self._hold(found)
 
-    def _bench(self) -> Bench:
-        return Bench(self._binding, self.device, self._launcher)
+    def _prober(self) -> Prober:
+        return Prober(self._binding, self.device, self._launcher)
 
     def _hold(self, found: Conventions) -> None:
         binding, declaration, self._found = self._binding, self._declaration, found
@@ -236,8 +236,8 @@ class Function(Backend):
             self._refuses[plain] = False
             try:
                 if not Backend.unsupported(self, plain):
-                    bench = self._bench()
-                    bench.output(self._found, plain, bench.problem(plain))
+                    prober = self._prober()
+                    prober.output(self._found, plain, prober.problem(plain))
             except Failed:
                 self._refuses[plain] = True
         return self._refuses[plain]

@@ -36,6 +36,6 @@ def cannot_call(label: str, search: Search) -> str:
         hints.insert(0, _MODULE_WRAPPER.format(name=name, lacks=lacking[1]))
     if names := search.binding.untested:
         hints.append(f"These keep their defaults unless given: {' '.join(f'--arg {name}=VALUE' for name in names)}")
-    if search.bench.device.type == "cpu":
+    if search.prober.device.type == "cpu":
         hints.append("It was called with CPU tensors; if it needs a GPU, run with --device cuda.")
     return "\n".join([*found, *hints])

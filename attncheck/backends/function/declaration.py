@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from attncheck.backends.function import layouts
 from attncheck.backends.function.conventions import WORDS
 from attncheck.backends.function.roles import ROLE_OF_NAME, ROLES
+from attncheck.budget.precision import Precision
 from attncheck.cases import Selector
 from attncheck.cases.axes import read_value
 from attncheck.errors import UsageError, suggest
-from attncheck.precision import Precision
 
 ATTRIBUTE = "_attncheck_declaration"
 _Function = TypeVar("_Function", bound=Callable[..., Any])

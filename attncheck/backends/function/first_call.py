@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attncheck.backends.function import layouts, support
-from attncheck.backends.function.bench import FITS, Bench, Failed, closest, distance, tensors_in, truth
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, tensors_in, truth
 from attncheck.backends.function.roles import NEVER_OFF, ROLES
 from attncheck.backends.function.source import needs_idle_value
 from attncheck.cases import Case, Selector
@@ -73,9 +73,9 @@ def forms(binding: Binding, storage: str) -> list[list[_Form]]:
 class Search:
     """For one storage. `errors` keeps what the function raised."""
 
-    def __init__(self, bench: Bench, conventions: Conventions, storage: str, declaration: Declaration) -> None:
-        self.bench, self.conventions, self.storage, self.declaration = bench, conventions, storage, declaration
-        self.binding = bench.binding
+    def __init__(self, prober: Prober, conventions: Conventions, storage: str, declaration: Declaration) -> None:
+        self.prober, self.conventions, self.storage, self.declaration = prober, conventions, storage, declaration
+        self.binding = prober.binding
         self.errors: list[tuple[Case, str, BaseException]] = []
 
     def run(self, like: Case | None = None) -> Found | None:
@@ -115,7 +115,7 @@ class Search:
         ]
 
     def _cases(self, like: Case | None) -> Iterator[Case]:
-        on_cpu = self.bench.device.type == "cpu"
+        on_cpu = self.prober.device.type == "cpu"
         dtypes: Sequence[str] = self.declaration.dtypes or (
             *(("fp32", "fp16", "bf16") if on_cpu else ("fp16", "bf16", "fp32")),
             *["e4m3"] * support.has_descales(self.binding),
@@ -139,9 +139,9 @@ class Search:
     def _try(self, case: Case, form: _Form, idle: dict[str, str]) -> Found | None:
         conventions = self.conventions | idle | {self._key("layout"): form[0], self._key("kv_layout"): form[1]}
         case = self._fitted(case, conventions)
-        problem = self.bench.problem(case)
+        problem = self.prober.problem(case)
         try:
-            _, (result, buffer, _) = self.bench.run(conventions, case, problem, raw=True)
+            _, (result, buffer, _) = self.prober.run(conventions, case, problem, raw=True)
         except Failed as failure:
             self.errors.append((case, form[0], failure.error))
             return None
@@ -203,7 +203,7 @@ class Search:
     def _takes_longer_keys(self, found: Found) -> bool:
         case = found.case.replace(kv_len=found.case.kv_len * 3 // 2)
         try:
-            self.bench.output(found.conventions, case, self.bench.problem(case))
+            self.prober.output(found.conventions, case, self.prober.problem(case))
         except Failed:
             return False
         return True

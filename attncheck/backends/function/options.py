@@ -5,9 +5,9 @@ import math
 import torch
 
 from attncheck.backends.function import support
-from attncheck.backends.function.bench import FITS, Bench, Failed, attempt, closest, distance, truth
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
+from attncheck.backends.function.prober import FITS, Failed, Prober, attempt, closest, distance, truth
 from attncheck.backends.function.roles import MATRIX_ROLES
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
@@ -36,11 +36,11 @@ def usual_window(binding: Binding) -> list[str]:
     return counts + pairs if role == "sliding_window" else pairs + counts
 
 
-class Options:
+class OptionProbe:
     """Each step adds to `conventions`, and leaves alone what was declared. `case` is one that the function accepts."""
 
-    def __init__(self, bench: Bench, conventions: Conventions, case: Case) -> None:
-        self.bench, self.binding, self.conventions, self.case = bench, bench.binding, conventions, case
+    def __init__(self, prober: Prober, conventions: Conventions, case: Case) -> None:
+        self.prober, self.binding, self.conventions, self.case = prober, prober.binding, conventions, case
         self.remarks: list[str] = []
         self.can_be_causal = "causal" in self.binding or conventions["always_causal"] == "yes"
 
@@ -69,9 +69,9 @@ class Options:
         for case in (causal.replace(**shape) for shape in shapes):
             if "cu_seqlens" in self.binding or support.misfit(self.binding, self.conventions, case):
                 continue
-            problem = self.bench.problem(case)
+            problem = self.prober.problem(case)
             try:
-                got = self.bench.output(self.conventions, case, problem)
+                got = self.prober.output(self.conventions, case, problem)
             except Failed as failure:
                 refused &= origin_of(failure.error) in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)
                 continue
@@ -93,10 +93,10 @@ class Options:
             case = case.replace(alibi="head")
         else:
             return
-        problem = self.bench.problem(case)
+        problem = self.prober.problem(case)
         square = torch.nn.functional.pad(problem.q, (0, 0, 0, 0, 0, case.kv_len - case.q_len))
         top_left = truth(problem, q=square, q_lens=None)[:, : case.q_len]
-        found = attempt(lambda: distance(self.bench.output(self.conventions, case, problem), top_left))
+        found = attempt(lambda: distance(self.prober.output(self.conventions, case, problem), top_left))
         self.conventions |= {"causal": "top_left" if found < FITS else "bottom_right"}
 
     def _window(self) -> None:
@@ -119,9 +119,9 @@ class Options:
                 break  # it answered to one form, and a fault there must not give way to the other
             # An open side tells -1 from None.
             asked = case.replace(window=(_WINDOW, -1)) if pair else case
-            problem = self.bench.problem(asked)
+            problem = self.prober.problem(asked)
             try:
-                got = self.bench.output(self.conventions | {"window": count}, asked, problem)
+                got = self.prober.output(self.conventions | {"window": count}, asked, problem)
             except Failed as failure:
                 errors.append(failure.error)
                 continue
@@ -154,7 +154,7 @@ class Options:
             found = {}
             for kind in kinds:
                 try:
-                    found[kind] = self.bench.output(alone | {role: kind, f"{role}_shape": shape}, case, problem)
+                    found[kind] = self.prober.output(alone | {role: kind, f"{role}_shape": shape}, case, problem)
                 except Failed as failure:
                     errors.append(failure.error)
             return found
@@ -177,7 +177,7 @@ class Options:
 
     def _masked(self, case: Case, shape: str) -> Problem:
         """With a random mask that varies along the axes of `shape`."""
-        problem = self.bench.problem(case)
+        problem = self.prober.problem(case)
         assert problem.mask is not None
         # Few visible keys, so that the wrong ones give a very different answer; the first stays visible.
         mask = ~problem.mask
@@ -188,7 +188,7 @@ class Options:
         """A parameter that is None by default may want an `nn.Dropout`."""
         case = self.case.replace(dropout=0.5)
         try:
-            self.bench.output(self.conventions, case, self.bench.problem(case))
+            self.prober.output(self.conventions, case, self.prober.problem(case))
         except Failed as failure:
             if isinstance(failure.error, TypeError | AttributeError):
                 self._give_up("dropout", "dropout", failure.error)
@@ -196,7 +196,7 @@ class Options:
     def _descales(self) -> None:
         def takes(descale: str) -> bool:
             case = self.case.replace(dtype="e4m3", descale=descale)
-            return attempt(lambda: self.bench.distance(self.conventions, case, self.bench.problem(case))) < math.inf
+            return attempt(lambda: self.prober.distance(self.conventions, case, self.prober.problem(case))) < math.inf
 
         shapes = [shape for shape in ("tensor", "head") if takes(shape)]
         self.conventions |= {"descale_shape": shapes[0] if len(shapes) == 1 else "any"}

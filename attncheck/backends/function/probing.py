@@ -13,12 +13,12 @@ from torch import Tensor
 from attncheck import ref
 from attncheck.backends.function import layouts, support, unchecked
 from attncheck.backends.function.advice import cannot_call
-from attncheck.backends.function.bench import FITS, Bench, Failed, distance, tensors_in
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.first_call import Found, Search, likely_layout, sizes_of
-from attncheck.backends.function.options import Options, usual_window
+from attncheck.backends.function.options import OptionProbe, usual_window
+from attncheck.backends.function.prober import FITS, Failed, Prober, distance, tensors_in
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
 from attncheck.errors import UsageError
@@ -63,19 +63,19 @@ def guess(binding: Binding) -> Conventions:
     return Conventions(known)
 
 
-def probe(bench: Bench, declaration: Declaration, label: str) -> tuple[Conventions, list[str]]:
+def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Conventions, list[str]]:
     """The conventions, and remarks that only this probing can make. Raises `UsageError` if no call succeeds."""
-    conventions = declared_conventions(bench.binding, declaration)
+    conventions = declared_conventions(prober.binding, declaration)
     cases: list[Case] = []
     failed: list[Search] = []
-    for storage in support.storages(bench.binding):
+    for storage in support.storages(prober.binding):
         if storage == "padded":
             continue
-        search = Search(bench, conventions, storage, declaration)
+        search = Search(prober, conventions, storage, declaration)
         if found := search.run(cases[0] if cases else None):
             conventions = found.conventions
             cases.append(found.case)
-            _require_attention(bench.binding, found, label)
+            _require_attention(prober.binding, found, label)
         else:
             failed.append(search)
     if not cases:
@@ -84,15 +84,15 @@ def probe(bench: Bench, declaration: Declaration, label: str) -> tuple[Conventio
     if failed:
         conventions |= {"refused": " ".join(search.storage for search in failed)}
 
-    options = Options(bench, conventions, cases[0])
+    options = OptionProbe(prober, conventions, cases[0])
     conventions = options.probe()
     for case in cases:
-        conventions |= _lse(bench, conventions, case)
-    conventions |= _dead_rows(bench, conventions, cases[0], options.remarks)
+        conventions |= _lse(prober, conventions, case)
+    conventions |= _dead_rows(prober, conventions, cases[0], options.remarks)
     if "backward" not in conventions.known:
-        conventions |= {"backward": _backward(bench, conventions, cases[0])}
-    if bench.launcher.interpreted:  # on a GPU, one stray access would cost the context, and all that was found
-        options.remarks += unchecked.remarks(bench, conventions, declaration, cases[0])
+        conventions |= {"backward": _backward(prober, conventions, cases[0])}
+    if prober.launcher.interpreted:  # on a GPU, one stray access would cost the context, and all that was found
+        options.remarks += unchecked.remarks(prober, conventions, declaration, cases[0])
     refusals = [f"Not tested with {each.storage} tensors: {describe(each.errors[0][2])}" for each in failed]
     return conventions, refusals + options.remarks
 
@@ -106,13 +106,13 @@ def _require_attention(binding: Binding, found: Found, label: str) -> None:
         )
 
 
-def _lse(bench: Bench, conventions: Conventions, case: Case) -> dict[str, str]:
-    key, binding = storage_key("lse_layout", case.storage), bench.binding
+def _lse(prober: Prober, conventions: Conventions, case: Case) -> dict[str, str]:
+    key, binding = storage_key("lse_layout", case.storage), prober.binding
     declared = conventions.known.get(key)
     may_have_one = "lse" in binding or "return_lse" in binding or "out" in binding or conventions["out_item"]
     if declared == "none" or not may_have_one:
         return {}
-    problem = bench.problem(case, quiet=False)
+    problem = prober.problem(case, quiet=False)
     true, sizes = ref.truth(problem.replace(do=None)).lse, sizes_of(problem, case.storage)
     assert true is not None
     true = true.transpose(0, 1).reshape(1, sizes["h"], -1) if case.packed_queries else true
@@ -126,7 +126,7 @@ def _lse(bench: Bench, conventions: Conventions, case: Case) -> dict[str, str]:
     for buffer_layout in ["none", *candidates[:5]] if "lse" in binding and not declared else [declared or "none"]:
         try:
             trial = conventions | {key: buffer_layout}
-            _, (result, _, buffer) = bench.run(trial, case, problem, raw=True, return_lse=True)
+            _, (result, _, buffer) = prober.run(trial, case, problem, raw=True, return_lse=True)
         except Failed:
             continue
         returned = tensors_in(result) if buffer is None else {"[1]": buffer}
@@ -150,33 +150,33 @@ def _lse(bench: Bench, conventions: Conventions, case: Case) -> dict[str, str]:
     return {key: "h(bs)" if case.packed_queries else "bhs"} if ignored and not declared else {}
 
 
-def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list[str]) -> dict[str, str]:
+def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> dict[str, str]:
     """The LSE of a row without keys is whatever the function says, short of NaN. Its output must be zero."""
     has_lse = conventions.layout("lse", case.storage) != "none"
-    features = support.features(bench.binding, conventions)
+    features = support.features(prober.binding, conventions)
     variants = []
     if "causal" in features and "bottom_right" in features:
         variants.append(case.replace(causal="bottom_right", q_len=2 * case.kv_len))
     if "mask" in features and case.storage == "dense":
         variants.append(case.replace(mask="rows"))
-    limits = support.limits(bench.binding, conventions, Declaration())
+    limits = support.limits(prober.binding, conventions, Declaration())
     values, zero, finite = set[float](), True, True
     for variant in variants:
-        if support.declined(bench.binding, conventions, limits, variant):
+        if support.declined(prober.binding, conventions, limits, variant):
             continue
-        problem = bench.problem(variant)
+        problem = prober.problem(variant)
         try:
-            _, (out, lse, _) = bench.run(conventions, variant, problem, return_lse=has_lse)
+            _, (out, lse, _) = prober.run(conventions, variant, problem, return_lse=has_lse)
         except Failed:
             continue
-        dead = ~ref.live_rows(problem).expand(problem.shape[:3])
+        dead = ~ref.rows_with_keys(problem).expand(problem.shape[:3])
         rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float()
         zero, finite = zero and not rows.any(), finite and bool(rows.isfinite().all())
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())
     found = {}
-    if not zero and "module" in bench.binding and "dead_output" not in conventions.known:
+    if not zero and "module" in prober.binding and "dead_output" not in conventions.known:
         found["dead_output"] = "any"  # transformers masks with a finite number, which leaves such rows undefined
     elif not zero and conventions["dead_output"] == "zero":
         remarks.append(
@@ -192,19 +192,19 @@ def _dead_rows(bench: Bench, conventions: Conventions, case: Case, remarks: list
     return found | {"dead_lse": " or ".join(f"{value:g}" for value in allowed)}
 
 
-def _backward(bench: Bench, conventions: Conventions, case: Case) -> str:
+def _backward(prober: Prober, conventions: Conventions, case: Case) -> str:
     """A hand-written backward is not run here: a fault in it should cost a case, not the probing."""
-    problem = bench.problem(case)
+    problem = prober.problem(case)
     if case.fp8 or problem.do is None:
         return "none"
     try:
-        call, (out, _, _) = bench.run(conventions, case, problem, gradients=True)
+        call, (out, _, _) = prober.run(conventions, case, problem, gradients=True)
         if not out.requires_grad:
             return "none"
         if (function := _autograd_function(out)) is not None:
             base = torch.autograd.Function
             return "none" if (function.backward, function.vjp) == (base.backward, base.vjp) else "custom"
-        with bench.guarded():
+        with prober.guarded():
             torch.autograd.grad(out, [call.q, call.k, call.v], call.do, allow_unused=True)
     except Failed as failure:
         return "none" if origin_of(failure.error) is Origin.IN_PLACE else "custom"

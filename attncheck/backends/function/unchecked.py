@@ -7,9 +7,9 @@ writes out of bounds spoils the cases after it too. A probe changes one thing at
 from collections.abc import Iterator
 
 from attncheck.backends.function import support
-from attncheck.backends.function.bench import FITS, Bench, Failed
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.prober import FITS, Failed, Prober
 from attncheck.backends.refusal import Origin, origin_of
 from attncheck.cases import Case, Selector
 
@@ -26,11 +26,11 @@ _LIMITS: tuple[tuple[str, str, tuple[dict[str, object], ...]], ...] = (
 )
 
 
-def remarks(bench: Bench, conventions: Conventions, declaration: Declaration, probe: Case) -> list[str]:
+def remarks(prober: Prober, conventions: Conventions, declaration: Declaration, probe: Case) -> list[str]:
     """Nothing is assumed on the user's behalf: a limit that was not meant is a fault."""
     if conventions["fit"] != "exact" or probe.storage != "dense":
         return []
-    found = dict(_Limits(bench, conventions, declaration, probe).found())
+    found = dict(_Limits(prober, conventions, declaration, probe).found())
     if len(found) < 2:
         return []
     return [
@@ -40,10 +40,10 @@ def remarks(bench: Bench, conventions: Conventions, declaration: Declaration, pr
 
 
 class _Limits:
-    def __init__(self, bench: Bench, conventions: Conventions, declaration: Declaration, probe: Case) -> None:
-        self.bench, self.conventions, self.declaration = bench, conventions, declaration
+    def __init__(self, prober: Prober, conventions: Conventions, declaration: Declaration, probe: Case) -> None:
+        self.prober, self.conventions, self.declaration = prober, conventions, declaration
         self.probe = probe.replace(batch=1, heads=2, kv_heads=2)
-        self.limited = support.limits(bench.binding, conventions, declaration)
+        self.limited = support.limits(prober.binding, conventions, declaration)
 
     def found(self) -> Iterator[tuple[str, str]]:
         """Each selector to assume, with what it leaves out in words."""
@@ -62,11 +62,11 @@ class _Limits:
         case = self.probe.replace(**changes)
         if not Selector(self.declaration.assume).matches(case):
             return False
-        if support.declined(self.bench.binding, self.conventions, self.limited, case):
+        if support.declined(self.prober.binding, self.conventions, self.limited, case):
             return False
         if case.causal != "none":
             case = case.replace(causal=self.conventions["causal"].replace("square", "top_left"))
         try:
-            return not self.bench.distance(self.conventions, case, self.bench.problem(case)) < FITS
+            return not self.prober.distance(self.conventions, case, self.prober.problem(case)) < FITS
         except Failed as failure:
             return origin_of(failure.error) not in (Origin.CHECK, Origin.NATIVE, Origin.MISMATCH)

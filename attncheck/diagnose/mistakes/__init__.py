@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.guess import Guess
+from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.diagnose.mistakes import breakdowns, layouts, masks, results, scores
 
-Family = Callable[[Evidence], Iterator[Guess]]
+Family = Callable[[Evidence], Iterator[Hypothesis]]
 
 # Mistakes that change which keys a query sees, and nothing else.
 OF_THE_MASK: tuple[Family, ...] = (

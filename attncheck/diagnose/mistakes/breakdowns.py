@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from attncheck import ref
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, TILES, Evidence, by_row
-from attncheck.diagnose.guess import Guess
+from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.inputs import Problem
 
 BLANK = "blank"  # a rival to other guesses, and never named itself: it is a symptom
@@ -37,52 +37,52 @@ def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
     """bool (B, H, Sq): the rows of the first target that are not finite or, if `zeros`, all zero."""
     name = e.targets[0]
     if name not in BY_QUERY:
-        return torch.zeros_like(e.expected.live)
+        return torch.zeros_like(e.expected.has_keys)
     value = by_row(name, e.wrong[name].value)
     lost = value.isnan() if name == "lse" and not zeros else ~value.isfinite()  # an infinite LSE says: no keys
     rows = lost.any(-1) | ((value == 0).all(-1) & zeros)
     return (rows & by_row(name, e.expected.judged(name)).any(-1)).transpose(1, 2)
 
 
-def _sparing(e: Evidence, cause: str, text: str, rows: Tensor) -> Guess:
+def _sparing(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
     """The guess that nothing is wrong but these rows (B, H, Sq), and the sums that a NaN in them spreads to."""
     exempt = {name: rows if name == "lse" else rows.transpose(1, 2)[..., None] for name in BY_QUERY}
     groups = rows.unflatten(1, (-1, e.problem.group)).flatten(2).any(-1)[:, None, :, None]
     for name in set(e.targets) - set(BY_QUERY):
         exempt[name] = ~e.wrong[name].value.isfinite() & (groups if name in BY_KEY else True)
-    return Guess(cause, text, e.problem, exempt=exempt)
+    return Hypothesis(cause, text, e.problem, exempt=exempt)
 
 
-def blank(e: Evidence) -> Iterator[Guess]:
+def blank(e: Evidence) -> Iterator[Hypothesis]:
     """A result with no value in it fits every mistake that destroys all rows, and a kernel that did nothing."""
     values = [e.wrong[name].value for name in e.targets]
     if not any((value.isfinite() & (value != 0)).any() for value in values):
         exempt = {name: e.expected.judged(name) for name in e.targets}
-        yield Guess(BLANK, "a result that was never computed", e.problem, exempt=exempt)
+        yield Hypothesis(BLANK, "a result that was never computed", e.problem, exempt=exempt)
 
 
-def empty_rows(e: Evidence) -> Iterator[Guess]:
-    dead = ~e.expected.live
+def empty_rows(e: Evidence) -> Iterator[Hypothesis]:
+    dead = ~e.expected.has_keys
     if dead.any() and (_destroyed(e) & dead).any():
         text = "right attention but for NaN in rows that have no keys, which should be zero: nothing guards 0 / 0"
         yield _sparing(e, "empty_rows", text, dead & _destroyed(e))
 
 
-def hidden_first_block(e: Evidence) -> Iterator[Guess]:
-    live, destroyed = e.expected.live, _destroyed(e)
-    if not (destroyed & live).any():
+def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
+    has_keys, destroyed = e.expected.has_keys, _destroyed(e)
+    if not (destroyed & has_keys).any():
         return
 
     def earliness(block: ref.Block, exact: ref.Exact) -> Tensor:
-        return -torch.arange(block.keys.start, block.keys.stop, device=live.device).double()
+        return -torch.arange(block.keys.start, block.keys.stop, device=has_keys.device).double()
 
     first_key = -_over_rows(e.problem, earliness)  # infinite without any
     for tile, rows in product(TILES, (0, *TILES)):
         start: Tensor | int = 0
         if rows:  # the kernel skips the blocks in which none of these rows sees a key
-            padded = pad(first_key, (0, -live.shape[2] % rows), value=math.inf).unflatten(2, (-1, rows))
-            start = padded.amin(-1).repeat_interleave(rows, 2)[..., : live.shape[2]] // tile
-        if torch.equal((first_key // tile > start) & live, destroyed & live):
+            padded = pad(first_key, (0, -has_keys.shape[2] % rows), value=math.inf).unflatten(2, (-1, rows))
+            start = padded.amin(-1).repeat_interleave(rows, 2)[..., : has_keys.shape[2]] // tile
+        if torch.equal((first_key // tile > start) & has_keys, destroyed & has_keys):
             text = (
                 "right attention but for NaN in the rows whose first block of keys is all hidden: "
                 "the running maximum is still -inf there, and -inf - -inf is NaN"
@@ -91,12 +91,12 @@ def hidden_first_block(e: Evidence) -> Iterator[Guess]:
             return
 
 
-def maximum(e: Evidence) -> Iterator[Guess]:
-    live, destroyed = e.expected.live, _destroyed(e, zeros=True)
-    if e.backward or not (destroyed & live).any():
+def maximum(e: Evidence) -> Iterator[Hypothesis]:
+    has_keys, destroyed = e.expected.has_keys, _destroyed(e, zeros=True)
+    if e.backward or not (destroyed & has_keys).any():
         return
     top, info = row_maxima(e.problem), torch.finfo(e.problem.out_dtype)
-    low, faint = (top < _EXP_UNDERFLOWS) & live, top < math.log(info.smallest_normal) + _PRECISION_FADES
+    low, faint = (top < _EXP_UNDERFLOWS) & has_keys, top < math.log(info.smallest_normal) + _PRECISION_FADES
     high, bright = top > _EXP_OVERFLOWS, top > math.log(info.max) - _PRECISION_FADES
     start = "the running maximum starts at 0 instead of -inf" + ("" if high.any() else ", or is not subtracted")
     variants = (
@@ -108,13 +108,13 @@ def maximum(e: Evidence) -> Iterator[Guess]:
             yield _sparing(e, "maximum", text, possible)
 
 
-def softcap_overflow(e: Evidence) -> Iterator[Guess]:
-    live, destroyed, cap = e.expected.live, _destroyed(e), e.problem.softcap
-    if not cap or not (destroyed & live).any():
+def softcap_overflow(e: Evidence) -> Iterator[Hypothesis]:
+    has_keys, destroyed, cap = e.expected.has_keys, _destroyed(e), e.problem.softcap
+    if not cap or not (destroyed & has_keys).any():
         return
     for sign in (1, -1):
         exponent = _over_rows(e.problem, lambda block, exact, sign=sign: 2 * sign * exact.raw / cap)  # type: ignore[misc]
-        if torch.equal(exponent > _EXP_OVERFLOWS, destroyed & live):
+        if torch.equal(exponent > _EXP_OVERFLOWS, destroyed & has_keys):
             text = (
                 "right attention but for NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.guess import Change, Guess
+from attncheck.diagnose.hypothesis import Change, Hypothesis
 from attncheck.inputs import store
 from attncheck.inputs.layouts import FILLER
 
@@ -33,7 +33,7 @@ def _when_packed(change: Change, used: Tensor) -> Change:
     return changed
 
 
-def transposed(e: Evidence) -> Iterator[Guess]:
+def transposed(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     for name, usual, flipped in product("vk", ("bhsd", "bshd"), ("bhds", "bdhs")):
         tensor = name.upper()
@@ -45,10 +45,10 @@ def transposed(e: Evidence) -> Iterator[Guess]:
             change: Change = partial(reread, stored=stored, read=read)
             for each in (change,) if p.q_lens is None else (change, _when_packed(change, p.used_keys())):
                 misread = p.replace(**{name: each(getattr(p, name))})
-                yield Guess(f"{name}_transposed", text, misread, moved={f"d{name}": each})
+                yield Hypothesis(f"{name}_transposed", text, misread, moved={f"d{name}": each})
 
 
-def swapped_axes(e: Evidence) -> Iterator[Guess]:
+def swapped_axes(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     _, heads, q_len, kv_len = p.shape
     if heads == 1 and q_len == kv_len == 1:
@@ -59,20 +59,20 @@ def swapped_axes(e: Evidence) -> Iterator[Guess]:
         misread = p.replace(q=change(p.q), k=change(p.k), v=change(p.v))
         text = f"the sequence and head axes swapped: {{}} in {stored.upper()} order taken for {read.upper()}"
         both = misread.replace(do=None if p.do is None else change(p.do))
-        yield Guess("axes_swapped", text.format("inputs and output"), both, moved=dict.fromkeys(names, change))
-        yield Guess("axes_swapped", text.format("inputs"), misread, moved=dict.fromkeys(names[1:], change))
+        yield Hypothesis("axes_swapped", text.format("inputs and output"), both, moved=dict.fromkeys(names, change))
+        yield Hypothesis("axes_swapped", text.format("inputs"), misread, moved=dict.fromkeys(names[1:], change))
         back = partial(reread, stored=read, read=stored)
-        yield Guess("axes_swapped", text.format("a result"), p, moved=dict.fromkeys(names, back), only=names)
+        yield Hypothesis("axes_swapped", text.format("a result"), p, moved=dict.fromkeys(names, back), only=names)
 
     by_position = (p.mask, p.bias, p.alibi, p.sinks, p.keep, p.q_lens, p.kv_lens, p.ignore_rows)
     if e.targets == ["out"] and q_len % kv_len == 0 and all(x is None for x in by_position):
         swap = partial(torch.transpose, dim0=1, dim1=2)
         text = "the sequence and head axes swapped: attention runs across the heads of each position"
         across = p.replace(q=swap(p.q), k=swap(p.k), v=swap(p.v), do=None)
-        yield Guess("axes_swapped", text, across, moved={"out": swap})
+        yield Hypothesis("axes_swapped", text, across, moved={"out": swap})
 
 
-def round_robin(e: Evidence) -> Iterator[Guess]:
+def round_robin(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     heads, kv_heads = p.shape[1], p.k.shape[2]
     if kv_heads in (1, heads):
@@ -87,10 +87,10 @@ def round_robin(e: Evidence) -> Iterator[Guess]:
     reordered = {name: along(axis)(x) for name, axis in axes.items() if (x := getattr(p, name)) is not None}
     moved = {name: along(axis) for name, axis in {"out": 2, "dq": 2, "lse": 1, "dbias": 1, "dsinks": 0}.items()}
     text = f"heads grouped round-robin: query head h reads KV head h % {kv_heads} instead of h // {p.group}"
-    yield Guess("round_robin_heads", text, p.replace(**reordered), moved=moved)
+    yield Hypothesis("round_robin_heads", text, p.replace(**reordered), moved=moved)
 
 
-def ignored_strides(e: Evidence) -> Iterator[Guess]:
+def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     p, case = e.problem, e.case
     if case is None or case.storage != "dense" or case.fp8 or case.cache != "none" or case.layout.startswith("huge"):
         return
@@ -104,9 +104,11 @@ def ignored_strides(e: Evidence) -> Iterator[Guess]:
         misread = {name: _with_strides(stored[name], usual[name]) for name in names}
         words = ", ".join("dO" if name == "do" else name.upper() for name in names)
         if all(x is not None for x in misread.values()):
-            yield Guess("ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread))
+            yield Hypothesis(
+                "ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread)
+            )
     if inputs and (v := _with_strides(stored["v"], stored["k"])) is not None:
-        yield Guess("ignored_strides", "V read with K's strides", p.replace(v=v))
+        yield Hypothesis("ignored_strides", "V read with K's strides", p.replace(v=v))
 
 
 def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
@@ -116,7 +118,7 @@ def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
     return x.detach().as_strided(x.shape, model.stride()) if inside else None
 
 
-def ignored_page_table(e: Evidence) -> Iterator[Guess]:
+def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
     p, case = e.problem, e.case
     if case is None or not case.paged:
         return
@@ -138,4 +140,4 @@ def ignored_page_table(e: Evidence) -> Iterator[Guess]:
     for how, first in first_pages:
         rows = (first[:, None] * case.page_size + torch.arange(p.shape[3], device=table.device)) % len(pools["k"])
         text = f"pages read in order, {how}: the page table is ignored"
-        yield Guess("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))
+        yield Hypothesis("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from attncheck import ref
 from attncheck.cases.axes import OPEN
 from attncheck.diagnose.evidence import TILES, Evidence, by_row
-from attncheck.diagnose.guess import (
-    Guess,
+from attncheck.diagnose.hypothesis import (
+    Hypothesis,
     can_write_out,
     hiding,
     key_counts,
@@ -24,30 +24,30 @@ from attncheck.diagnose.mistakes.breakdowns import row_maxima
 from attncheck.inputs import Problem
 from attncheck.inputs.layouts import FILLER
 from attncheck.inputs.quantize import spread
-from attncheck.report.text import count
+from attncheck.text import count
 
 _CORNERS = {"top_left": "top-left", "bottom_right": "bottom-right"}
 
 
-def causality(e: Evidence) -> Iterator[Guess]:
+def causality(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     square = all(queries == keys for queries, keys in p.lengths)
     if p.causal == "none":
         for corner in ("top_left",) if square else _CORNERS:
             which = "" if square else f"{_CORNERS[corner]} "
-            yield Guess("causal_added", f"a {which}causal mask that was not asked for", p.replace(causal=corner))
+            yield Hypothesis("causal_added", f"a {which}causal mask that was not asked for", p.replace(causal=corner))
         if not square and (p.window != (OPEN, OPEN) or p.chunk or p.alibi is not None) and can_write_out(p):
             text = "positions counted from the top-left corner, where bottom-right was asked for"
-            yield Guess("causal_alignment", text, written_out(p.replace(causal="top_left"), reach(p)))
+            yield Hypothesis("causal_alignment", text, written_out(p.replace(causal="top_left"), reach(p)))
         return
-    yield Guess("ignored_causal", "attention without the causal mask: it is ignored", p.replace(causal="none"))
+    yield Hypothesis("ignored_causal", "attention without the causal mask: it is ignored", p.replace(causal="none"))
     if not square:
         other = "top_left" if p.causal == "bottom_right" else "bottom_right"
         text = f"a causal mask aligned {_CORNERS[other]}, where {_CORNERS[p.causal]} was asked for"
-        yield Guess("causal_alignment", text, p.replace(causal=other))
+        yield Hypothesis("causal_alignment", text, p.replace(causal=other))
 
 
-def off_by_one(e: Evidence) -> Iterator[Guess]:
+def off_by_one(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     left, right = reach(p)
     if not can_write_out(p):
@@ -58,41 +58,45 @@ def off_by_one(e: Evidence) -> Iterator[Guess]:
     for step, size in ((-1, "short"), (1, "too long")):
         for side, (at_left, at_right) in sides.items():
             band = left + step * at_left, right + step * at_right
-            yield Guess("window_off_by_one", f"a window that is one key {size} {side}", written_out(p, band))
+            yield Hypothesis("window_off_by_one", f"a window that is one key {size} {side}", written_out(p, band))
     if p.causal != "none":
         for step, effect in ((-1, "misses the key on its diagonal"), (1, "sees one key past its diagonal")):
             for band in dict.fromkeys(((left, step), (left - step, step))):
                 text = f"a causal mask that is off by one: each query {effect}"
-                yield Guess("diagonal_off_by_one", text, written_out(p, band))
+                yield Hypothesis("diagonal_off_by_one", text, written_out(p, band))
 
 
-def ignored_masks(e: Evidence) -> Iterator[Guess]:
+def ignored_masks(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if p.window != (OPEN, OPEN):
-        yield Guess("ignored_window", "attention without the window: it is ignored", p.replace(window=(OPEN, OPEN)))
+        yield Hypothesis(
+            "ignored_window", "attention without the window: it is ignored", p.replace(window=(OPEN, OPEN))
+        )
     if OPEN not in p.window and p.causal == "none":
         for side, window in (("left", (OPEN, p.window[1])), ("right", (p.window[0], OPEN))):
-            yield Guess("ignored_window", f"a window whose {side} side is ignored", p.replace(window=window))
+            yield Hypothesis("ignored_window", f"a window whose {side} side is ignored", p.replace(window=window))
     if p.chunk:
-        yield Guess("ignored_chunk", "attention without the chunks: they are ignored", p.replace(chunk=0))
+        yield Hypothesis("ignored_chunk", "attention without the chunks: they are ignored", p.replace(chunk=0))
     if p.mask is not None:
-        yield Guess("ignored_mask", "attention without the mask: it is ignored", p.replace(mask=None))
+        yield Hypothesis("ignored_mask", "attention without the mask: it is ignored", p.replace(mask=None))
 
 
-def inverted(e: Evidence) -> Iterator[Guess]:
+def inverted(e: Evidence) -> Iterator[Hypothesis]:
     if (mask := e.problem.mask) is not None:
-        yield Guess("inverted_mask", "the inverted mask: True is taken to hide a key", e.problem.replace(mask=~mask))
+        yield Hypothesis(
+            "inverted_mask", "the inverted mask: True is taken to hide a key", e.problem.replace(mask=~mask)
+        )
 
 
-def lost_ends(e: Evidence) -> Iterator[Guess]:
+def lost_ends(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     keys, key = key_counts(p), key_index(p)
-    yield Guess("lost_keys", "attention without the last key", hiding(p, key == keys - 1))
-    yield Guess("lost_keys", "attention without the first key", hiding(p, key == 0))
+    yield Hypothesis("lost_keys", "attention without the last key", hiding(p, key == keys - 1))
+    yield Hypothesis("lost_keys", "attention without the first key", hiding(p, key == 0))
     for tile in _distinct_tiles(p, down=True):
         lost = _the_same([n % tile for _, n in p.lengths], "key") or "keys"
         text = f"attention without the last {lost}, past the last whole tile of {tile}: the partial tile is lost"
-        yield Guess("lost_keys", text, hiding(p, key >= keys // tile * tile))
+        yield Hypothesis("lost_keys", text, hiding(p, key >= keys // tile * tile))
 
 
 def _distinct_tiles(problem: Problem, *, down: bool = False) -> list[int]:
@@ -118,7 +122,7 @@ def _to_whole_tiles(
     return with_filled_slots(wide, k_value, v_value).replace(kv_lens=tuple(n + -n % tile for _, n in problem.lengths))
 
 
-def padding_keys(e: Evidence) -> Iterator[Guess]:
+def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if not can_write_out(p):
         return
@@ -127,12 +131,12 @@ def padding_keys(e: Evidence) -> Iterator[Guess]:
         extra = _the_same([-n % tile for _, n in p.lengths], "extra key") or "extra keys"
         text = f"attention over {extra} of score 0: the last tile's padding is not masked (tiles of {tile})"
         padded = _to_whole_tiles(p, tile, 0.0, 0.0)
-        yield Guess("padding_keys", text, padded)
+        yield Hypothesis("padding_keys", text, padded)
         if masked or p.alibi is not None:  # the padding may escape the other masks too
             assert padded.mask is not None
             padding = key_index(padded) >= key_counts(p)
             bias = None if padded.bias is None else torch.where(padding, 0, padded.bias)
-            yield Guess("padding_keys", text, padded.replace(mask=padded.mask | padding, bias=bias))
+            yield Hypothesis("padding_keys", text, padded.replace(mask=padded.mask | padding, bias=bias))
 
 
 def _with_zero_keys(problem: Problem, number: float) -> Problem:
@@ -141,12 +145,12 @@ def _with_zero_keys(problem: Problem, number: float) -> Problem:
     return problem.replace(sinks=logit if problem.sinks is None else torch.logaddexp(problem.sinks, logit))
 
 
-def one_padding_key(e: Evidence) -> Iterator[Guess]:
+def one_padding_key(e: Evidence) -> Iterator[Hypothesis]:
     text = "attention over 1 extra key of score 0: the bound on the keys lets one key of padding in"
-    yield Guess("padding_keys", text, _with_zero_keys(e.problem, 1))
+    yield Hypothesis("padding_keys", text, _with_zero_keys(e.problem, 1))
 
 
-def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
+def fitted_extra_keys(e: Evidence) -> Iterator[Hypothesis]:
     """Finds what must be added to the worst row's denominator. Where rows are alike, this rivals a constant factor."""
     if e.backward or e.flat:
         return
@@ -157,7 +161,7 @@ def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
     number = float((growth - 1) * e.expected.truth.lse[sequence, head, row].exp())
     if 0 < number < math.inf:
         text = f"a softmax whose denominator is too large by {number:.3g}, as with that many extra keys of score 0"
-        yield Guess("denominator", text, _with_zero_keys(e.problem, number))
+        yield Hypothesis("denominator", text, _with_zero_keys(e.problem, number))
 
     # The same excess, added after the maximum was subtracted. `total` is each row's running sum, (B, H, Sq).
     total = (e.expected.truth.lse - row_maxima(e.problem)).exp().nan_to_num(math.inf)
@@ -166,10 +170,10 @@ def fitted_extra_keys(e: Evidence) -> Iterator[Guess]:
         factor = 1 + epsilon / total
         adjusted = {"out": by_row("lse", factor).mul, "lse": (-factor.log()).add}
         text = f"a softmax with {epsilon:.3g} added to each row's sum of exp(score - max)"
-        yield Guess("epsilon", text, e.problem, adjusted=adjusted, only=("out", "lse"))
+        yield Hypothesis("epsilon", text, e.problem, adjusted=adjusted, only=("out", "lse"))
 
 
-def unused_slots(e: Evidence) -> Iterator[Guess]:
+def unused_slots(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if p.kv_lens is None or not can_write_out(p) or (e.case and e.case.storage == "packed"):
         return
@@ -179,21 +183,21 @@ def unused_slots(e: Evidence) -> Iterator[Guess]:
     # A user's own tensors hold in their unused rows what the kernel saw there.
     whole = with_filled_slots(p, k_value, v_value) if e.case else p
     text = "attention over the whole cache, unused slots included: the key counts are ignored"
-    yield Guess("unused_slots", text, whole.replace(kv_lens=None))
-    yield Guess("unused_slots", text, written_out(whole).replace(kv_lens=None))
+    yield Hypothesis("unused_slots", text, whole.replace(kv_lens=None))
+    yield Hypothesis("unused_slots", text, written_out(whole).replace(kv_lens=None))
     if e.case:
         for tile in (e.case.page_size,) if e.case.paged else _distinct_tiles(p):
             text = f"attention over unused cache slots, to the end of the last {'page' if e.case.paged else 'tile'}"
             filled = _to_whole_tiles(p, tile, k_value, v_value)
-            yield Guess("unused_slots", text, filled)
+            yield Hypothesis("unused_slots", text, filled)
             if p.mask is None and p.bias is None and p.keep is None:  # the diagonal may move to the new end
-                yield Guess("unused_slots", text, p.replace(k=filled.k, v=filled.v, kv_lens=filled.kv_lens))
+                yield Hypothesis("unused_slots", text, p.replace(k=filled.k, v=filled.v, kv_lens=filled.kv_lens))
 
 
-def attending_empty_rows(e: Evidence) -> Iterator[Guess]:
+def attending_empty_rows(e: Evidence) -> Iterator[Hypothesis]:
     """A mask made of a large finite number hides nothing in a row where it hides everything."""
     p = e.problem
-    dead = ~e.expected.live & p.used_queries()[:, None]  # (B, H, Sq)
+    dead = ~e.expected.has_keys & p.used_queries()[:, None]  # (B, H, Sq)
     if not dead.any() or not can_write_out(p):
         return
     whole = written_out(p)
@@ -203,10 +207,10 @@ def attending_empty_rows(e: Evidence) -> Iterator[Guess]:
     rows = dead.transpose(1, 2)[..., None]
     for what, q in (("the mean of V", p.q.masked_fill(rows, 0)), ("attention over the hidden keys", p.q)):
         text = f"{what} in rows with no keys, which should be zero: the mask is a finite number, not -inf"
-        yield Guess("empty_rows", text, opened.replace(q=q), exempt={"dq": rows} if q is not p.q else {})
+        yield Hypothesis("empty_rows", text, opened.replace(q=q), exempt={"dq": rows} if q is not p.q else {})
 
 
-def fitted_lost_keys(e: Evidence) -> Iterator[Guess]:
+def fitted_lost_keys(e: Evidence) -> Iterator[Hypothesis]:
     """Finds the key, or the tile of keys, whose loss best explains the worst row."""
     p = e.problem
     if e.targets != ["out"] or p.v.shape[-1] < TILES[0]:
@@ -225,4 +229,4 @@ def fitted_lost_keys(e: Evidence) -> Iterator[Guess]:
     for _, first, width in sorted(candidates)[:3]:
         last = min(first + width, p.shape[3]) - 1
         text = f"attention without key {first}" if first == last else f"attention without keys {first} to {last}"
-        yield Guess("lost_keys", text, hiding(p, (key_index(p) >= first) & (key_index(p) <= last)))
+        yield Hypothesis("lost_keys", text, hiding(p, (key_index(p) >= first) & (key_index(p) <= last)))

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import torch
 
 from attncheck import ref
+from attncheck.attention.problem import GRADIENTS
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.guess import LEAST_CHANGE, Guess, divided_by
+from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
-from attncheck.inputs.problem import GRADIENTS
 
 _CHANCE = 1e-6  # below this probability, a mask that keeps everything is no accident
 _MIN_FITTED_ROWS = 4  # in fewer, any mistake in the denominator looks like a constant factor
 
 
-def lse_forms(e: Evidence) -> Iterator[Guess]:
+def lse_forms(e: Evidence) -> Iterator[Hypothesis]:
     if e.targets != ["lse"]:
         return
     p, ln2 = e.problem, math.log(2)
@@ -30,38 +30,40 @@ def lse_forms(e: Evidence) -> Iterator[Guess]:
         ("lse_negated", "the LSE with its sign flipped", lambda x: -x),
     )
     for cause, text, undo in forms:
-        yield Guess(cause, text, p, adjusted={"lse": undo}, only=("lse",))
-    yield Guess("lse_unscaled", "the LSE of the unscaled scores", p.replace(scale=1.0), only=("lse",))
+        yield Hypothesis(cause, text, p, adjusted={"lse": undo}, only=("lse",))
+    yield Hypothesis("lse_unscaled", "the LSE of the unscaled scores", p.replace(scale=1.0), only=("lse",))
     if p.sinks is not None:
-        yield Guess("ignored_sinks", "an LSE that leaves out the sink", p.replace(sinks=None), only=("lse",))
+        yield Hypothesis("ignored_sinks", "an LSE that leaves out the sink", p.replace(sinks=None), only=("lse",))
 
 
-def dropout_rescale(e: Evidence) -> Iterator[Guess]:
+def dropout_rescale(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if p.keep is None or not p.dropout:
         return
     kept = p.keep[ref.visibility(p)]
     all_kept = bool(kept.all())
     if all_kept or e.backward:
-        yield Guess("ignored_dropout", "attention without dropout: it is ignored", p.replace(dropout=0.0, keep=None))
+        yield Hypothesis(
+            "ignored_dropout", "attention without dropout: it is ignored", p.replace(dropout=0.0, keep=None)
+        )
     if not all_kept or (1 - p.dropout) ** len(kept) > _CHANCE:
         text = f"dropout without its rescale: what is kept must be divided by 1 - p = {1 - p.dropout:g}"
-        yield Guess("missing_dropout_rescale", text, p.replace(dropout=0.0))
+        yield Hypothesis("missing_dropout_rescale", text, p.replace(dropout=0.0))
 
 
-def group_sums(e: Evidence) -> Iterator[Guess]:
+def group_sums(e: Evidence) -> Iterator[Hypothesis]:
     p, names = e.problem, ("dk", "dv")
     if p.group == 1 or p.do is None:
         return
     member = torch.arange(p.shape[1], device=p.q.device)[:, None] % p.group
     for which, index in (("first", 0), ("last", p.group - 1)):
         text = f"the {which} query head of each group alone: dK and dV are not summed over the group"
-        yield Guess("group_not_summed", text, p.replace(do=p.do * (member == index)), only=names)
+        yield Hypothesis("group_not_summed", text, p.replace(do=p.do * (member == index)), only=names)
     text = "the mean over each group of query heads: dK and dV must be summed over the group"
-    yield Guess("group_not_summed", text, p, adjusted=dict.fromkeys(names, divided_by(1 / p.group)), only=names)
+    yield Hypothesis("group_not_summed", text, p, adjusted=dict.fromkeys(names, divided_by(1 / p.group)), only=names)
 
 
-def fitted_factors(e: Evidence) -> Iterator[Guess]:
+def fitted_factors(e: Evidence) -> Iterator[Hypothesis]:
     if e.flat:
         return
     p, factors = e.problem, {}
@@ -83,11 +85,11 @@ def fitted_factors(e: Evidence) -> Iterator[Guess]:
             text += f": {meaning}"
     cause = "gradient_factor" if name in GRADIENTS else "constant_factor"
     adjusted = {name: divided_by(factor) for name, factor in factors.items()}
-    yield Guess(cause, text, p, adjusted=adjusted, only=tuple(factors))
+    yield Hypothesis(cause, text, p, adjusted=adjusted, only=tuple(factors))
 
 
-def fitted_lse_offset(e: Evidence) -> Iterator[Guess]:
+def fitted_lse_offset(e: Evidence) -> Iterator[Hypothesis]:
     if e.targets == ["lse"] and not e.flat:
         offset = float((e.wrong["lse"].value - e.wrong["lse"].truth)[e.expected.judged("lse")].median())
         text = f"the true LSE {'plus' if offset > 0 else 'minus'} {abs(offset):.4g} in every row"
-        yield Guess("lse_offset", text, e.problem, adjusted={"lse": lambda x: x - offset}, only=("lse",))
+        yield Hypothesis("lse_offset", text, e.problem, adjusted={"lse": lambda x: x - offset}, only=("lse",))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attncheck import ref
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.guess import LEAST_CHANGE, Guess, divided_by, slab
+from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, slab
 from attncheck.inputs.quantize import spread
 
 _FIT_ROWS = 8
@@ -17,12 +17,12 @@ _FIT_POINTS = 33  # in each round of the search, which narrows the range sixteen
 _FIT_ROUNDS = 7  # enough for float32
 
 
-def scales(e: Evidence) -> Iterator[Guess]:
+def scales(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     asked, default = p.softmax_scale, p.q.shape[-1] ** -0.5
     if p.scale is not None and not math.isclose(asked, default):
         text = f"the default scale {default:.4g}: the scale {asked:.4g} that was asked for is ignored"
-        yield Guess("ignored_scale", text, p.replace(scale=None))
+        yield Hypothesis("ignored_scale", text, p.replace(scale=None))
     usual = (
         (1.0, "the scale is missing"),
         (2 * asked, "it is doubled"),
@@ -38,10 +38,10 @@ def scales(e: Evidence) -> Iterator[Guess]:
     for scale, how in usual:
         if not any(math.isclose(scale, other) for other in tried):
             tried.append(scale)
-            yield Guess("scale", f"a scale of {scale:.4g} instead of {asked:.4g}: {how}", p.replace(scale=scale))
+            yield Hypothesis("scale", f"a scale of {scale:.4g} instead of {asked:.4g}: {how}", p.replace(scale=scale))
 
 
-def fitted_scale(e: Evidence) -> Iterator[Guess]:
+def fitted_scale(e: Evidence) -> Iterator[Hypothesis]:
     p, name = e.problem, e.targets[0]
     if e.backward or not p.softmax_scale:
         return
@@ -71,34 +71,36 @@ def fitted_scale(e: Evidence) -> Iterator[Guess]:
     if abs(octave) < _FIT_OCTAVES - 1 and abs(2**octave - 1) > LEAST_CHANGE:
         scale = p.softmax_scale * 2**octave
         text = f"a scale of {scale:.4g} instead of {p.softmax_scale:.4g}: {2**octave:.5g} times the one asked for"
-        yield Guess("scale", text, p.replace(scale=scale))
+        yield Hypothesis("scale", text, p.replace(scale=scale))
 
 
-def ignored_terms(e: Evidence) -> Iterator[Guess]:
+def ignored_terms(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     options = {"softcap": "the softcap", "bias": "the bias", "alibi": "ALiBi", "sinks": "the sink"}
     for option, words in options.items():
         off = 0.0 if option == "softcap" else None
         if isinstance(value := getattr(p, option), Tensor) or value:
-            yield Guess(f"ignored_{option}", f"attention without {words}: it is ignored", p.replace(**{option: off}))
+            yield Hypothesis(
+                f"ignored_{option}", f"attention without {words}: it is ignored", p.replace(**{option: off})
+            )
 
 
-def misplaced_terms(e: Evidence) -> Iterator[Guess]:
+def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
     p, scale = e.problem, e.problem.softmax_scale
     if p.mask is not None:
         text = "the boolean mask added to the scores as a bias of 0 and 1, which hides no key"
         bias = p.mask.float() if p.bias is None else p.bias.float() + p.mask
-        yield Guess("mask_as_bias", text, p.replace(mask=None, bias=bias, bias_grad=False))
+        yield Hypothesis("mask_as_bias", text, p.replace(mask=None, bias=bias, bias_grad=False))
     if scale > 0 and p.bias is not None:
         text = "the bias added before the scale, and so scaled with the scores"
         adjusted = {"dbias": divided_by(scale)} if p.bias_grad else {}
-        yield Guess("bias_before_scale", text, p.replace(bias=p.bias.double() * scale), adjusted=adjusted)
+        yield Hypothesis("bias_before_scale", text, p.replace(bias=p.bias.double() * scale), adjusted=adjusted)
     if p.alibi is not None:
         text = "ALiBi added before the scale, and so scaled with the scores"
-        yield Guess("bias_before_scale", text, p.replace(alibi=p.alibi * scale))
+        yield Hypothesis("bias_before_scale", text, p.replace(alibi=p.alibi * scale))
 
 
-def missing_descales(e: Evidence) -> Iterator[Guess]:
+def missing_descales(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if p.descales is None:
         return
@@ -106,4 +108,4 @@ def missing_descales(e: Evidence) -> Iterator[Guess]:
     codes = {name: x / spread(descale, x) for name, x, descale in tensors}
     for names in ("qkv", "qk", "q", "k", "v"):
         text = f"the bare fp8 codes of {', '.join(names.upper())}: the descale is missing"
-        yield Guess("missing_descale", text, p.replace(**{name: codes[name] for name in names}))
+        yield Hypothesis("missing_descale", text, p.replace(**{name: codes[name] for name in names}))

@@ -12,16 +12,16 @@ from torch import Tensor
 from attncheck.checks import Outcome, Trial
 from attncheck.checks.probes import block_starts, probe_problem
 from attncheck.checks.trial import BackendError
-from attncheck.diagnose.inquiry import DIRECT_CHECKS
+from attncheck.diagnose.follow_up import DIRECT_CHECKS
 from attncheck.diagnose.script import inputs
-from attncheck.diagnose.script.limits import Limit, limits, verdict_source
+from attncheck.diagnose.script.limits import ErrorLimit, limits, verdict_source
 from attncheck.diagnose.script.reference import reference_source
 from attncheck.errors import CannotJudge, Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Problem, gather
 from attncheck.inputs.quantize import spread
 from attncheck.inputs.storage import Malformed
-from attncheck.report.text import one_line
+from attncheck.text import one_line
 
 _MAX_SCORES = 2**27  # the naive reference holds a sequence's scores whole, in float64
 _MAX_CHARACTERS = 2**20  # of embedded inputs
@@ -77,7 +77,7 @@ class _Draft:
         call = self.call.replace(**{name: made[name] for name in self.call.tensors()})
         return call, _problem_of(call, self.problem)
 
-    def assembled(self, source: str, found: list[Limit]) -> str:
+    def assembled(self, source: str, found: list[ErrorLimit]) -> str:
         if not found:
             wait = "\ntorch.cuda.synchronize()" * self.call.q.is_cuda
             return f'{source}\n\n# The kernel\n{self.kernel}{wait}\nprint("the call returned")'

@@ -6,24 +6,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attncheck.budget.precision import Precision
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, by_row, largest_at
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
-from attncheck.precision import Precision
 from attncheck.tolerance import SIGMAS, Comparison, Rule
 
 _UNBOUNDED = 1e30  # stands for no limit, and still rejects infinity
 
 
 @dataclass
-class Limit:
+class ErrorLimit:
     name: str
     largest: float  # the error allowed
     at: tuple[int, ...] = ()  # for one element, with all sequences end to end; empty: for the whole tensor
     excess: float = 0.0  # the faulty kernel's error over this limit
 
 
-def limits(names: list[str], expected: Expected, precision: Precision, got: Outputs | None = None) -> list[Limit]:
+def limits(names: list[str], expected: Expected, precision: Precision, got: Outputs | None = None) -> list[ErrorLimit]:
     """One limit for each tensor, and one for its worst element where the fault hides below the tensor's."""
     found = []
     for name in names:
@@ -34,11 +34,11 @@ def limits(names: list[str], expected: Expected, precision: Precision, got: Outp
         if not error.numel():
             continue
         whole = _rounded_up(float(allowed.max()))
-        found.append(Limit(name, whole, excess=float(error.max()) / whole))
+        found.append(ErrorLimit(name, whole, excess=float(error.max()) / whole))
         at = tuple(largest_at(error / allowed))
         one = _rounded_up(float(allowed[at]))
         if found[-1].excess < 2 and float(error[at]) > one:
-            found.append(Limit(name, one, at, float(error[at]) / one))
+            found.append(ErrorLimit(name, one, at, float(error[at]) / one))
     return found
 
 
@@ -63,7 +63,7 @@ def _rounded_up(x: float) -> float:
     return float(f"{x * 1.05:.2g}")
 
 
-def verdict_source(found: list[Limit], sequences: int) -> str:
+def verdict_source(found: list[ErrorLimit], sequences: int) -> str:
     """Compares the kernel's results with `truth`, prints the errors and exits."""
     lines = ["errors = {}"]
     for name in dict.fromkeys(limit.name for limit in found):

@@ -1,0 +1,1 @@
+"""What attention computes: the problem, its outputs, and one file for each option."""

@@ -1,0 +1,158 @@
+"""The calls that probing makes, and how far an answer is from the truth."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attncheck import ref
+from attncheck.backends.function import layouts, support
+from attncheck.backends.function.binding import Binding
+from attncheck.backends.function.conventions import Conventions
+from attncheck.backends.function.launching import Launcher
+from attncheck.backends.function.program import Program
+from attncheck.backends.function.source import Writer
+from attncheck.cases import Case
+from attncheck.inputs import Call, Problem, build_problem, store
+
+# Relative error below which an answer follows a convention. fp8 arithmetic gives about 0.05, and another convention 0.3
+# or more.
+FITS = 0.15
+# With queries this small every visible key weighs about the same, so that an answer shows which keys a query sees
+# whatever scale the kernel applies. They are not zero, since kernels that quantise divide by the largest.
+_QUIET = 2.0**-8
+_SLACK = 2**24  # bytes: a tile of 128 rows at the widest stride of a probe, in float32
+_PADDED_ALLOCATIONS = 16  # outputs come first; later ones are a plain PyTorch function's temporaries
+_FACTORIES = {"empty", "zeros", "full", "ones", "empty_like", "zeros_like", "full_like", "new_empty", "new_zeros"}
+_FACTORIES |= {"new_full", "empty_strided"}
+
+
+class Failed(Exception):
+    """The function raised `error`, or returned something that the conventions do not describe."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+def _pad(x: Tensor) -> None:
+    storage = x.untyped_storage()
+    if storage.resizable():
+        storage.resize_(storage.nbytes() + _SLACK)
+
+
+class _Roomy(TorchFunctionMode):
+    """Leaves room after what a kernel allocates. One that is given the wrong layout takes 3 heads for a sequence, and
+    if it assumes whole tiles it runs past the end."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if torch.compiler.is_compiling():
+            return result
+        if getattr(func, "__name__", "") in _FACTORIES and type(result) is Tensor and self.count < _PADDED_ALLOCATIONS:
+            self.count += 1
+            _pad(result)
+        return result
+
+
+@dataclasses.dataclass
+class Prober:
+    binding: Binding
+    device: torch.device
+    launcher: Launcher
+    _problems: dict[Case, Problem] = dataclasses.field(default_factory=dict)
+
+    def problem(self, case: Case, *, quiet: bool = True) -> Problem:
+        if case not in self._problems:
+            self._problems[case] = build_problem(case, self.device)
+        problem = self._problems[case]
+        if not quiet or case.fp8:  # fp8 values are tied to their descales
+            return problem
+        # A softcap of 0 that is applied and not taken for "off" shows only as 0 / 0.
+        return problem.replace(q=problem.q * (0.0 if self.binding.requires("softcap") else _QUIET))
+
+    def call(self, conventions: Conventions, case: Case, problem: Problem, **options: bool) -> Call:
+        """Fresh tensors every time, as the function may overwrite them."""
+        call = store(problem, case, layouts.memory_order(conventions.layout("q", case.storage)), **options)
+        for buffer in call.buffers:
+            _pad(buffer)
+        return call
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+        except (Exception, SystemExit) as error:
+            raise Failed(error) from None
+
+    def run(
+        self, conventions: Conventions, case: Case, problem: Problem, *, raw: bool = False, **options: bool
+    ) -> tuple[Call, Any]:
+        """The call, and what `Writer.forward` returns for it. Raises `Failed`."""
+
+        def once() -> tuple[Call, Any]:
+            call = self.call(conventions, case, problem, **options)
+            writer = Writer(self.binding, conventions, case.storage, support.options_of(call))
+            program = Program(writer.forward(raw=raw), "function", self.binding)
+            with torch.set_grad_enabled(call.do is not None), _Roomy():
+                return call, program.run(call)
+
+        with self.guarded():
+            return self.launcher.run(once)
+
+    def output(self, conventions: Conventions, case: Case, problem: Problem) -> Tensor:
+        """(B, Sq, H, Dv). Every sequence of a probe has its full length."""
+        return self.run(conventions, case, problem)[1][0].reshape(*problem.q.shape[:3], -1)
+
+    def distance(self, conventions: Conventions, case: Case, problem: Problem) -> float:
+        return distance(self.output(conventions, case, problem), ref.truth(problem.replace(do=None)).out)
+
+
+def truth(problem: Problem, **changes: Any) -> Tensor:
+    return ref.truth(problem.replace(do=None, **changes)).out
+
+
+def distance(got: Tensor, true: Tensor) -> float:
+    """The relative error. What is not finite counts as zero, so that a few NaN do not hide the convention."""
+    return float((got.detach().to(true).nan_to_num(0, 0, 0) - true).norm() / true.norm())
+
+
+def closest(distances: Mapping[str, float]) -> str:
+    """The first is the most likely, and gives way only to one that is clearly closer."""
+    best, least = "", math.inf
+    for name, found in distances.items():
+        if found < 0.8 * least:
+            best, least = name, found
+    return best
+
+
+def tensors_in(result: Any) -> dict[str, Tensor]:
+    """The float tensors that a function returned, each under the source that picks it out."""
+    items: dict[str, Any] = {"": result}
+    if isinstance(result, Mapping):
+        items = {f"[{key!r}]": x for key, x in result.items() if isinstance(key, str) and key.isidentifier()}
+    elif isinstance(result, tuple | list):
+        items = {f"[{index}]": x for index, x in enumerate(result[:100])}
+    elif not isinstance(result, Tensor) and hasattr(result, "__dict__"):
+        items = {f".{name}": x for name, x in vars(result).items() if not name.startswith("_")}
+    return {item: x for item, x in items.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def attempt(action: Callable[[], float]) -> float:
+    """The distance, or infinity if the function raised."""
+    try:
+        return action()
+    except Failed:
+        return math.inf

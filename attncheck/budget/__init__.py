@@ -1,0 +1,1 @@
+"""The rounding budget: precision classes, and the error that each class allows in each element."""

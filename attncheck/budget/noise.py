@@ -1,0 +1,359 @@
+"""Each element's rounding budget σ: the size of the error that legitimate rounding gives there.
+
+Every rounding that the precision class allows is an independent error whose standard deviation is taken as its
+largest value. Variances are carried through the equations in `ref.py`, to first order, in float32. docs/verdict.md
+derives each term. Shapes are those of `ref.py`; `var_x` is a variance and `rel_x` a relative variance.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attncheck import ref
+from attncheck.budget.near_duplicates import NearDuplicates, alone, find_near_duplicates
+from attncheck.budget.precision import Precision
+from attncheck.inputs import Outputs, Problem
+from attncheck.ref import Block, per_kv_head
+
+U32 = 2.0**-24  # float32's unit roundoff
+FLOOR = 2.0**-50  # the smallest σ: covers flush-to-zero, and keeps variances within float32's range
+DOT32 = 16 * U32  # a float32 dot product over the head dimension, or an approximate exp or log
+DOT8 = 2.0**-11  # the same on fp8 tensor cores, which cut each of 32 products to 13 fraction bits of the largest
+TF32 = 2.0**-10  # 10 fraction bits, truncated rather than rounded
+FAST_TANH = 2.0**-11  # the relative error of PTX's tanh.approx
+INT8 = 1 / 254  # half a step of 127, relative to the largest magnitude
+FP8_P_GAIN = 256  # kernels scale P by this before rounding it to fp8, so that small probabilities survive
+SPLITS = 4  # parts in which `half_splits` is modelled; more parts are smaller and add up to no more
+GRADIENT_TILE = 32  # `half_grads`: the running sum is rounded after this many rows
+ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
+
+
+def _unit(dtype: torch.dtype) -> tuple[float, float]:
+    """The largest relative rounding error, and the largest absolute one among the subnormals."""
+    info = torch.finfo(dtype)
+    return info.eps / 2, info.eps / 2 * info.smallest_normal
+
+
+@dataclass(frozen=True)
+class Units:
+    """The size of each rounding, for one problem and class."""
+
+    p: float  # P and dS, before they enter a product
+    p_tiny: float  # the same, absolute, where they underflow
+    ds_tiny: float  # dS may be rounded after it is scaled, which makes it underflow sooner
+    out: float  # the results
+    out_tiny: float
+    dot: float  # inside a dot product
+    score: float  # scores and dP
+    operand: float  # Q, K, V and dO, where the kernel rounds them again
+    tanh: float
+    total: float  # a float32 sum over a sequence; tensor cores truncate, so this grows linearly
+    denominator: float  # each term of the softmax's sum
+    lse: float
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Precision) -> "Units":
+        inside = problem.quantize or (torch.float8_e4m3fn if precision.fp8 and not problem.fp8 else None)
+        product_dtype = inside or problem.dtype
+        fp8 = product_dtype.itemsize == 1
+        (p, tiny), (out, out_tiny) = _unit(product_dtype), _unit(problem.out_dtype)
+        operand = p if inside else 0.0
+        if precision.tf32 and problem.dtype == torch.float32:
+            p = operand = TF32
+        dot = DOT8 if fp8 else DOT32
+        score = max(dot, out) if precision.eager else dot
+        p_tiny = tiny / FP8_P_GAIN if fp8 else tiny
+        return cls(
+            p=p,
+            p_tiny=p_tiny,
+            ds_tiny=p_tiny / (min(abs(problem.softmax_scale), 1) or 1),
+            out=out,
+            out_tiny=out_tiny,
+            dot=dot,
+            score=score,
+            operand=operand,
+            tanh=max(score, FAST_TANH) if precision.fast_tanh else score,
+            total=U32 * (16 + max(problem.shape[2:]) / 16),
+            denominator=p if precision.eager or precision.half_sum else 0.0,
+            lse=max(score, out) if precision.half_lse else score,
+        )
+
+    def stored(self, x: Tensor) -> Tensor:
+        """The variance of rounding a result."""
+        return (self.out * x).square() + self.out_tiny**2
+
+
+@dataclass
+class Budget:
+    sigma: Outputs
+    # bool (B, H, Sq): rows whose scores are uncertain by more than 1. Rounding is no small perturbation there, so σ
+    # gives only the order of the error, and no bound, for whatever those rows touch.
+    unbounded_rows: Tensor
+
+    @cached_property
+    def any_unbounded(self) -> bool:
+        return bool(self.unbounded_rows.any())
+
+
+def _row_sum(x: Tensor) -> Tensor:
+    return x.sum(-1, keepdim=True)
+
+
+def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
+    """Underflow loses half a subnormal step, and never more than the value."""
+    return x.abs().clamp_(max=tiny).square_()
+
+
+def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
+    """The factor by which `half_grads` multiplies a variance. Every head has at least one tile, however short."""
+    roundings = heads * math.ceil(rows / GRADIENT_TILE) if precision.half_grads else 1
+    return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
+
+
+@ref.true_float32()
+def near_duplicates_of(
+    problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
+) -> tuple[NearDuplicates, NearDuplicates]:
+    """Among the keys and among the queries, from the float64 `ref.operands`."""
+    partner = q[..., :0] if do is None else do
+    if problem.independent_rows or not math.prod(problem.shape):
+        return alone(k, v), alone(q, partner)
+    # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
+    # operand errs alike for a whole cluster of rows, hence the wider circles.
+    units = Units.of(problem, precision)
+    tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
+    if precision.eager or units.operand or precision.int8_scores:
+        tolerances += [0.25, 1.0]
+    scale, group = abs(problem.softmax_scale), problem.group
+    typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
+    keys = find_near_duplicates(k, v, scale * typical_query, tolerances, q.shape[2])
+    if do is None:
+        return keys, alone(q, partner)
+    key_spread = k.std(-2, correction=0, keepdim=True).repeat_interleave(group, 1)
+    return keys, find_near_duplicates(q, do, scale * key_spread, tolerances, k.shape[2])
+
+
+class _ProductNoise:
+    """The variance of a sum of products Σ a·x with noisy a: the larger of independent errors and same-signed ones."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.independent, self.same_signed = torch.zeros_like(like), torch.zeros_like(like)
+
+    def add(self, at: tuple[slice, ...], a: Tensor, var_a: Tensor, x: Tensor, x_squares: Tensor) -> None:
+        self.independent[at] += per_kv_head(var_a, x_squares)
+        self.same_signed[at] += per_kv_head(var_a.sqrt().copysign_(a), x)
+
+    def variance(self, at: tuple[slice, ...] = ()) -> Tensor:
+        return torch.maximum(self.independent[at], self.same_signed[at].square())
+
+
+@dataclass
+class _ForwardNoise:
+    """What the backward needs from one block's forward, in float32."""
+
+    p: Tensor
+    pz: Tensor
+    lse: Tensor  # 0 in rows with no key
+    slope: Tensor | None  # of softcap
+    var_slope: Tensor | None
+    var_score: Tensor
+    rel_row: Tensor  # of the factor that all of a row's probabilities share
+    rel_p: Tensor
+    var_pz: Tensor
+    var_out: Tensor
+
+
+class _Model:
+    """Walks the blocks of one problem, and gathers the variance of every result."""
+
+    def __init__(self, problem: Problem, precision: Precision) -> None:
+        self.problem, self.precision, self.units = problem, precision, Units.of(problem, precision)
+        self.scale = problem.softmax_scale
+        self.q64, self.k64, self.v64, self.do64 = ref.operands(problem, torch.float64)
+        self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
+        self.q_squares, self.k_squares = self.q.square(), self.k.square()
+        self.keys, self.queries = near_duplicates_of(problem, precision, self.q64, self.k64, self.v64, self.do64)
+
+        batch, heads, q_len, kv_len = problem.shape
+        zeros = self.q.new_zeros
+        self.var_out, self.var_lse = zeros(batch, heads, q_len, self.v.shape[-1]), zeros(batch, heads, q_len)
+        self.unbounded_rows = zeros((batch, heads, q_len), dtype=torch.bool)
+        self.out = _ProductNoise(self.var_out)
+        if self.do64 is not None:
+            self.do = self.do64.float()
+            self.dq, self.var_dq = _ProductNoise(self.q), torch.zeros_like(self.q)
+            # For each query head: kernels may round every head's dK and dV before they add up a group.
+            self.head_dk, self.head_dv = (zeros(batch, heads, kv_len, x.shape[-1]) for x in (self.k, self.v))
+            self.dk, self.dk_from_delta = _ProductNoise(self.head_dk), _ProductNoise(self.head_dk)
+            self.dv = _ProductNoise(self.head_dv)
+            self.dbias = zeros(problem.bias.shape) if problem.bias is not None and problem.bias_grad else None
+            self.dsinks = zeros(heads)
+
+    def _over_near_duplicates(self, block: Block, x: Tensor) -> Tensor:
+        """The variance of a row's sum of errors with variances x, in which twin keys err together."""
+        count = self.keys.count
+        return _row_sum(x) if count is None else per_kv_head(x, count[block.at_keys])
+
+    def _rounded_parts(self, a: Tensor, x: Tensor) -> Tensor | float:
+        """The variance that `half_splits` adds to a product over the keys."""
+        if not self.precision.half_splits:
+            return 0.0
+        size = -(-a.shape[-1] // SPLITS)
+        return sum(
+            self.units.stored(per_kv_head(*part)) for part in zip(a.split(size, -1), x.split(size, -2), strict=True)
+        )
+
+    def _score_noise(self, block: Block, exact: ref.Exact) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The variance of a score; and under softcap, its slope and that slope's variance."""
+        problem, units = self.problem, self.units
+        q_squares, k_squares = self.q_squares[block.at_rows] * self.scale**2, self.k_squares[block.at_keys]
+        # Each product of the dot is rounded, and so is the sum.
+        var = per_kv_head(q_squares, k_squares.mT).add_(exact.raw.float().square())
+        var *= units.score**2 + units.operand**2
+        if self.precision.int8_scores:  # an absolute step, set by the largest element of the head
+            top_q, top_k = (x[block.batch].amax((2, 3), keepdim=True) for x in (self.q_squares, self.k_squares))
+            from_k = _row_sum(q_squares) * top_k.repeat_interleave(problem.group, 1)
+            from_q = self.scale**2 * top_q * _row_sum(k_squares).mT.repeat_interleave(problem.group, 1)
+            var += INT8**2 * (from_q + from_k)
+
+        slope = var_slope = None
+        if problem.softcap:
+            tanh_squared = (exact.capped / problem.softcap).square()
+            slope, tanh_squared = (1 - tanh_squared).float(), tanh_squared.float()
+            var *= slope.square()
+            # tanh errs relatively; computed through exp, it errs absolutely too.
+            var_tanh = units.tanh**2 * tanh_squared + DOT32**2
+            var_slope = 4 * tanh_squared * (var / problem.softcap**2 + var_tanh) + units.score**2
+            var += problem.softcap**2 * var_tanh
+        if problem.bias is not None or problem.alibi is not None:  # the added term is rounded, and so is the sum
+            scores = exact.scores.float().nan_to_num_(neginf=0)
+            var += units.score**2 * (scores.square() + (scores - exact.capped.float()).square())
+        if problem.alibi is not None:  # kernels may add slope · key, which differs by a constant in each row
+            slopes = block.of(torch.atleast_2d(problem.alibi)[..., None, None])
+            var += (2 * U32 * max(problem.shape[2:]) * slopes).square()
+        # A key that has no weight adds no error, however large its score: masks made of finite numbers have such keys.
+        return var.masked_fill_(exact.p == 0, 0), slope, var_slope
+
+    def forward(self, block: Block, exact: ref.Exact) -> _ForwardNoise:
+        units, at = self.units, block.at_rows
+        var_score, slope, var_slope = self._score_noise(block, exact)
+        p, lse = exact.p.float(), exact.lse.float().nan_to_num_(neginf=0)
+        pz = p if exact.z is None else exact.pz.float()
+
+        # A row shares the errors of its denominator: the sum itself, exp(-L), and the scores that make it up.
+        rel_row = units.total**2 + (DOT32 * lse).square() + self._over_near_duplicates(block, p.square() * var_score)
+        rel_p = var_score + (rel_row + units.p**2 + units.operand**2)
+        rounded = pz.square().mul_(rel_p)
+        var_pz = var_weights = rounded + _underflow(pz, units.p_tiny)
+        if not self.precision.eager:  # a fused forward rounds exp(S - max), which underflows later than P
+            var_weights = rounded + _underflow(pz, units.p_tiny * p.amax(-1, keepdim=True) / (1 - self.problem.dropout))
+
+        v = self.v[block.at_keys]
+        self.out.add(at, pz, var_weights, v, self.keys.second[block.at_keys])
+        var_out = self.out.variance(at) + units.stored(exact.out.float())
+        var_out += self._rounded_parts(pz, v)
+        self.var_out[at] = var_out
+
+        score_error = _row_sum(p * var_score.sqrt())  # L moves by the mean of its scores' errors
+        var_lse = score_error.square() + units.total**2 + (units.lse * lse).square()
+        self.var_lse[at] = var_lse[..., 0] + units.denominator**2
+        self.unbounded_rows[at] = score_error[..., 0] > 1
+        return _ForwardNoise(p, pz, lse, slope, var_slope, var_score, rel_row, rel_p, var_pz, var_out)
+
+    def backward(self, block: Block, exact: ref.Exact, fwd: _ForwardNoise) -> None:
+        assert self.do64 is not None
+        units, rows, keys = self.units, block.at_rows, block.at_keys
+        dp, delta = ref.exact_dp(block, exact, self.v64, self.do64)
+        gap_squared, dbias = (dp - delta).float().square(), (exact.p * (dp - delta)).float()
+        dp_squared, delta, p_squared = dp.float().square(), delta.float(), fwd.p.square()
+        q, k, do = self.q[rows], self.k[keys], self.do[rows]
+        lost_p = _underflow(fwd.p, units.p_tiny)
+
+        # Δ comes from the rounded output, or from rounded P and dP. Errors in P reach all of O's channels at once.
+        through_p = (units.p**2 * p_squared + lost_p) * dp_squared + p_squared * fwd.var_score * gap_squared
+        var_delta = _row_sum(do.square() * fwd.var_out) + (units.out * delta).square()
+        var_delta += self._over_near_duplicates(block, through_p)
+
+        dp_terms = per_kv_head(do.square(), self.v[keys].square().mT) / (1 - self.problem.dropout) ** 2
+        # dO is rounded again where it is quantised like fp8 operands, or weighted for each split.
+        do_unit = max(units.operand, units.p * self.problem.fp8, units.out * self.precision.half_splits)
+        rel_terms = units.dot**2 + do_unit**2
+        var_dp = units.score**2 * dp_squared + rel_terms * dp_terms + self.precision.eager * units.out_tiny**2
+        var_dbias = dbias.square() * fwd.rel_p + lost_p * gap_squared + p_squared * var_dp
+        ds, var_ds, p_slope = dbias, var_dbias, fwd.p
+        if fwd.slope is not None and fwd.var_slope is not None:
+            ds, p_slope = dbias * fwd.slope, fwd.p * fwd.slope
+            var_ds = var_dbias * fwd.slope.square() + dbias.square() * fwd.var_slope
+        var_ds = var_ds + _underflow(ds, units.ds_tiny)
+
+        # One error in Δ shifts a whole row of dS, in proportion to P.
+        self.dq.add(rows, ds, var_ds, k, self.keys.first[keys])
+        var_dq = self.dq.variance(rows) + var_delta * per_kv_head(p_slope, k).square()
+        var_dq += self._rounded_parts(ds, k)
+        self.var_dq[rows] = self.scale**2 * var_dq + units.stored(self.scale * per_kv_head(ds, k))
+        self.dk.add(keys, ds.mT, var_ds.mT, q, self.queries.first[rows])
+        self.dk_from_delta.add(keys, p_slope.mT, (p_slope.square() * var_delta).mT, q, self.queries.first[rows])
+        self.dv.add(keys, fwd.pz.mT, fwd.var_pz.mT, do, self.queries.second[rows])
+        self.head_dk[keys] += self.scale * (ds.mT @ q)
+        self.head_dv[keys] += fwd.pz.mT @ do
+
+        if self.dbias is not None:
+            var = var_dbias + p_squared * var_delta + units.out_tiny**2
+            ref.add_reduced(block, self.dbias, self._summand(var))
+        if self.problem.sinks is not None:
+            p_sink = (self.problem.sinks[:, None, None] - fwd.lse).exp()
+            # The sink is a score like any other, and its probability is rounded like any other.
+            rel_sink = fwd.rel_row + units.p**2 + (units.score * self.problem.sinks[:, None, None]).square()
+            lost = _underflow(p_sink, units.p_tiny) * delta.square() + units.out_tiny**2
+            self.dsinks += self._summand(p_sink.square() * (var_delta + rel_sink * delta.square()) + lost).sum(
+                (0, 2, 3)
+            )
+
+    def _summand(self, var: Tensor) -> Tensor:
+        """Sums over rows, heads and sequences add variances; where rows may repeat, standard deviations."""
+        return var if self.problem.independent_rows else var.sqrt()
+
+    def _summed(self, total: Tensor) -> Tensor:
+        return total if self.problem.independent_rows else total.square()
+
+    def variances(self, truth: Outputs) -> Outputs:
+        result = Outputs(self.var_out, self.var_lse)
+        if self.problem.sinks is not None and truth.lse is not None:  # rows that no block reached
+            result.lse = self.var_lse.maximum((self.units.score * truth.lse.float()).square() + DOT32**2)
+        if self.do64 is None:
+            return result
+        assert truth.dk is not None and truth.dv is not None
+        units, (_, _, q_len, kv_len) = self.units, self.problem.shape
+
+        def over_group(var: Tensor, per_head: Tensor, total: Tensor) -> Tensor:
+            var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
+            if self.problem.group > 1:
+                var += units.stored(total.transpose(1, 2).float())
+            return var * accumulations(self.precision, q_len, self.problem.group)
+
+        var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
+        result.dq = self.var_dq * accumulations(self.precision, kv_len)
+        result.dk = over_group(var_dk, self.head_dk, truth.dk)
+        result.dv = over_group(self.dv.variance(), self.head_dv, truth.dv)
+        if self.dbias is not None and truth.dbias is not None:
+            result.dbias = self._summed(self.dbias) + units.stored(truth.dbias.float())
+        if truth.dsinks is not None:
+            result.dsinks = self._summed(self.dsinks) + units.stored(truth.dsinks.float())
+        return result
+
+
+@torch.no_grad()
+@ref.true_float32()
+def budget(problem: Problem, precision: Precision, truth: Outputs) -> Budget:
+    """σ for every tensor in `truth`, in the same shapes."""
+    model = _Model(problem, precision)
+    for block in ref.blocks(problem):
+        exact = ref.exact_forward(block, model.q64, model.k64, model.v64)
+        forward = model.forward(block, exact)
+        if problem.do is not None:
+            model.backward(block, exact, forward)
+    sigma = {name: (var + FLOOR**2).sqrt_() for name, var in model.variances(truth).tensors().items()}
+    return Budget(ref.sequence_first(Outputs(**sigma)), model.unbounded_rows)

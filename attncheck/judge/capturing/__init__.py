@@ -1,0 +1,1 @@
+"""Saves the attention calls of a running model."""

@@ -1,0 +1,1 @@
+"""Searches that choose each next case from the results so far."""

@@ -1,0 +1,110 @@
+"""Every kernel on every case of one suite. Cases are outermost, so that one reference serves all kernels."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from attncheck.backends.base import Backend
+from attncheck.cases import Case
+from attncheck.cases.rng import Rng
+from attncheck.checks import CHECKS, Outcome
+from attncheck.checks.trial import CaseReference
+from attncheck.selftest.catalogue import CORRECT
+from attncheck.selftest.faults.fault import Fault
+from attncheck.selftest.multi_rule import RecordedTrial, Rulings, run_under
+from attncheck.selftest.scores import Alarm
+
+ALARMS = ("fail", "error")
+# The checks that make one call. The others make up to a thousand, or build references of their own.
+SINGLE_CALL = ("forward", "lse", "backward")
+_COSTLY = 2**20  # past this `cost`, judging one kernel's gradients takes a CPU tenths of a second
+
+
+def cost(case: Case) -> int:
+    return case.scores + case.elements
+
+
+def _accepted(outcome: Outcome) -> bool:
+    """A rule that would pass a trivial answer too has still accepted this one."""
+    return outcome.status == "pass" or outcome.reason.startswith("proves nothing")
+
+
+class _CaseTrials:
+    """One case: its reference, and each kernel's trial."""
+
+    def __init__(self, case: Case, checks: Sequence[str], device: torch.device) -> None:
+        self.case, self.shared, self.rulings = case, CaseReference(case, device), Rulings()
+        self.gradients_wanted = not set(checks) <= {"forward", "lse", "mask", "invariance", "refusal"}
+        self.trials: dict[str, RecordedTrial] = {}
+
+    def run(self, name: str, backend: Backend, check: str, rules: Sequence[str]) -> dict[str, Outcome]:
+        if name not in self.trials:
+            trial = RecordedTrial(backend, self.case, shared=self.shared, gradients_wanted=self.gradients_wanted)
+            self.trials[name] = trial
+        return run_under(rules, self.trials[name], check, self.rulings)
+
+    def alarm(self, name: str, check: str, outcome: Outcome) -> Alarm:
+        return Alarm(name, self.case.id, check, outcome.status, outcome.reason)
+
+
+class SuitePass:
+    """The tally of one pass over a suite, for each rule."""
+
+    def __init__(
+        self, rules: Sequence[str], faults: Sequence[Fault], correct: Sequence[str], device: torch.device
+    ) -> None:
+        self.rules, self.faults, self.correct, self.device = rules, faults, correct, device
+        self.caught: dict[str, dict[str, Alarm]] = {rule: {} for rule in rules}
+        self.false_alarms: dict[str, list[Alarm]] = {rule: [] for rule in rules}
+        self.judged = dict.fromkeys(rules, 0)
+        # Backends live for the whole pass, as a library does in a test process.
+        self._backends = {name: make() for name, make in CORRECT.items()} | {f.name: f.backend() for f in faults}
+        for backend in self._backends.values():
+            backend.device = device
+
+    def run_case(self, case: Case, checks: Sequence[str], turns: int) -> None:
+        """Besides the faults' bases, `turns` correct kernels run the single-call checks, and one runs the others."""
+        trials = _CaseTrials(case, checks, self.device)
+        in_turn = Rng(case.id).shuffled(self.correct)
+        turns = turns if cost(case) <= _COSTLY else min(turns, 1)
+        for check in checks:
+            done: dict[str, Mapping[str, Outcome]] = {}
+            for fault in self.faults:
+                if rules := [rule for rule in self.rules if fault.name not in self.caught[rule]]:
+                    self._try_fault(trials, fault, check, rules, done)
+            for name in in_turn[: turns if check in SINGLE_CALL else 1]:
+                self._correct(trials, name, check, done)
+
+    def _correct(
+        self, trials: _CaseTrials, name: str, check: str, done: dict[str, Mapping[str, Outcome]]
+    ) -> Mapping[str, Outcome]:
+        if name not in done:
+            done[name] = trials.run(name, self._backends[name], check, self.rules)
+            for rule, outcome in done[name].items():
+                self.judged[rule] += _accepted(outcome) or outcome.status in ALARMS
+                if outcome.status in ALARMS:
+                    self.false_alarms[rule].append(trials.alarm(name, check, outcome))
+        return done[name]
+
+    def _try_fault(
+        self,
+        trials: _CaseTrials,
+        fault: Fault,
+        check: str,
+        rules: Sequence[str],
+        done: dict[str, Mapping[str, Outcome]],
+    ) -> None:
+        if check in SINGLE_CALL:
+            if not fault.can_show(check, trials.case, lse=check == "lse", backward=check == "backward"):
+                return
+        elif fault.needs in CHECKS and fault.needs not in (check, *SINGLE_CALL):
+            return
+        base = self._correct(trials, fault.base, check, done)
+        rules = [rule for rule in rules if _accepted(base[rule])]
+        # Other checks derive further cases from this one, and the base's calls tell which.
+        calls = trials.trials[fault.base].calls
+        if not any(fault.can_show(check, case, lse=lse, backward=backward) for case, lse, backward in calls):
+            return
+        for rule, outcome in trials.run(fault.name, self._backends[fault.name], check, rules).items():
+            if outcome.status in ALARMS:
+                self.caught[rule][fault.name] = trials.alarm(fault.name, check, outcome)

@@ -1,0 +1,297 @@
+"""What happens inside a worker: backends are loaded, checks run and failures are explained."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+import attncheck
+from attncheck import diagnose
+from attncheck.backends.base import Backend
+from attncheck.backends.refusal import describe
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
+from attncheck.budget.precision import Precision
+from attncheck.cases import Case, Selector
+from attncheck.cases.config import Work
+from attncheck.cases.features import features_of
+from attncheck.checks import Outcome, Trial, run_check
+from attncheck.checks.trial import CaseReference
+from attncheck.errors import Unsupported, UsageError
+from attncheck.inputs import build_problem
+from attncheck.results.known import matcher
+from attncheck.results.model import BackendInfo, Environment, Result
+from attncheck.search import top_up
+from attncheck.search.shrinking import shrink
+from attncheck.tolerance import Rule
+from attncheck.workers.arithmetic import ArithmeticWatch
+from attncheck.workers.loaded_files import signature, source_hash
+from attncheck.workers.messages import Emit, Investigation, Job, Loaded, Setup
+from attncheck.workers.phase import Phase
+
+_IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
+_PROBE_SECONDS = 10.0  # probing makes a few dozen calls in one phase
+_CPU_SCORES_PER_SECOND = 1e7  # a slow but honest kernel; large cases get time in proportion
+_RELEASE_BYTES = 2**31  # cached GPU memory above this is given back after a task, since workers share a GPU
+_MAX_PICTURED = 12  # failures of one backend, in each worker
+_FORWARD_CHECKS = {"forward", "lse", "mask", "invariance", "stream", "graph", "refusal"}
+
+
+class DeviceLost(Exception):
+    """After an illegal access, every later CUDA call of this process fails."""
+
+
+class _NoRoom(Exception):
+    """Memory ran out in a worker in which earlier calls may have leaked some."""
+
+
+class Executor:
+    def __init__(
+        self,
+        setup: Setup,
+        send: Emit = lambda message: None,
+        post: Callable[[Phase], None] = lambda phase: None,
+        newly_loaded: Callable[[], dict[str, str]] = dict,
+    ) -> None:
+        self.setup, self._send, self._post, self._newly_loaded = setup, send, post, newly_loaded
+        self._files: dict[str, str] = {}  # all that were loaded
+        self._files_sent: Counter[str] = Counter()  # how many of them, by backend
+        self._is_fresh = True  # no check has run yet, so no kernel can have leaked memory
+        self._arithmetic = ArithmeticWatch()
+        self.tainted = False
+        self._backends: dict[str, Backend] = {}
+        self._is_known: dict[str, Callable[[Result], bool]] = {}  # by backend
+        self._compiled: set[tuple[object, ...]] = set()
+        self._diagnosis_seconds = setup.diagnosis_seconds
+        self._crash_is_known = False  # in the check that is under way
+        self._causes: dict[str, list[str]] = {}  # found so far, by backend
+
+    @cached_property
+    def device(self) -> torch.device:
+        if self.setup.device != "cpu" and torch.cuda.is_available():
+            return torch.device("cuda", 0)
+        if self.setup.device.startswith("cuda"):
+            raise UsageError(
+                f"device {self.setup.device} was asked for, but torch {torch.__version__} sees no such GPU"
+            )
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+        return torch.device("cpu")
+
+    @cached_property
+    def rule(self) -> Rule:
+        return Rule.parse(self.setup.rule)
+
+    @cached_property
+    def _environment(self) -> Environment:
+        versions = {"attncheck": attncheck.__version__, "python": platform.python_version(), "torch": torch.__version__}
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions["triton"] = importlib.metadata.version("triton")
+        if self.device.type == "cuda":
+            versions |= {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
+        hardware = torch.cuda.get_device_name() if self.device.type == "cuda" else _cpu_name()
+        system = f"{platform.system()} {platform.machine()}"
+        return Environment(self.device.type, hardware, system, {name: str(text) for name, text in versions.items()})
+
+    def environment(self) -> tuple[Environment, int]:
+        """And the number of GPUs. The rule is read here too, so that a bad one stops the run at once."""
+        _ = self.rule
+        self._require_device()
+        return self._environment, torch.cuda.device_count() if self.device.type == "cuda" else 0
+
+    def describe(self, spec: BackendSpec) -> BackendInfo:
+        """Loads a backend, and probes it if it is a bare function whose conventions are not yet known."""
+        info = BackendInfo(spec.name, spec.text)
+        try:
+            backend = self._backends[spec.name] = self._load(spec)
+        except Unsupported as reason:
+            return replace(info, unavailable=str(reason))
+        self._arithmetic.verify(spec.name)
+        info = replace(
+            info,
+            versions=backend.versions(),
+            precision=backend.precision and str(Precision.parse(backend.precision)),
+            conventions=backend.conventions(),
+            notes=backend.notes(),
+            source_hash=self._source_hash(spec),
+        )
+        self._is_known[spec.name] = matcher(self.setup.known, info, self._environment)
+        return info
+
+    def _source_hash(self, spec: BackendSpec) -> str:
+        self._files |= self._newly_loaded()
+        if not spec.entry.target.startswith("attncheck."):
+            return source_hash(spec.pickled, self._files)
+        ours = Path(attncheck.__file__).parent.glob("kernels/*.py") if "triton" in spec.text.split("+") else ()
+        return source_hash(b"", {path.name: signature(str(path)) for path in ours})
+
+    def _load(self, spec: BackendSpec) -> Backend:
+        device = self.device
+        if not spec.built_in or spec.entry.worker:
+            self._arithmetic.start(device)
+        self._post(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
+        try:
+            return load_backend(
+                spec, device, lambda: self._post(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
+            )
+        finally:
+            self._post(Phase(inside=False))
+            self._require_device()
+
+    def _require_device(self) -> None:
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                raise DeviceLost(describe(error)) from None
+
+    def trial(self, name: str, case: Case, shared: CaseReference | None = None, *, gradients: bool = True) -> Trial:
+        if name not in self._backends and (reason := self.describe(self.setup.specs[name]).unavailable):
+            raise UsageError(f"backend {name} is not available: {reason}")
+        backend = self._backends[name]
+        kind = (name, case.dtype, case.dim, case.v_dim, case.layout, *features_of(case))
+        compiling = backend.compiles_per_shape or kind not in self._compiled
+        self._compiled.add(kind)
+        extra = backend.compile_seconds + (case.scores / _CPU_SCORES_PER_SECOND if self.device.type == "cpu" else 0)
+        return Trial(
+            backend,
+            case,
+            self.rule,
+            Selector(self.setup.assume),
+            shared,
+            gradients_wanted=gradients,
+            announce=lambda inside: self._post(Phase(inside, compiling, extra, self._crash_is_known)),
+        )
+
+    def try_inputs(self, case: Case) -> None:
+        build_problem(case, self.device)
+
+    def top_up(self, name: str, cases: dict[Case, Work]) -> dict[Case, Work]:
+        return top_up.extra_cases(lambda case: self.trial(name, case), cases, learn=not self.setup.specs[name].built_in)
+
+    def run(self, jobs: list[Job]) -> None:
+        """Sends one result for each job and check, in order. It stops early only if this process is tainted."""
+        for _, together in groupby(jobs, lambda job: job.case.logical):
+            self._run_on_one_reference(list(together))
+            if self.tainted:
+                return
+        self._arithmetic.verify(jobs[-1].backend, if_due=True)
+        if self.device.type == "cuda" and torch.cuda.memory_reserved() > _RELEASE_BYTES:
+            torch.cuda.empty_cache()
+
+    def _run_on_one_reference(self, jobs: list[Job]) -> None:
+        shared = CaseReference(jobs[0].case, self.device, worth_fusing=jobs[0].worth_fusing)
+        gradients = any(not _FORWARD_CHECKS.issuperset(job.checks) and self._has_backward(job) for job in jobs)
+        for job in jobs:
+            trial = self.trial(job.backend, job.case, shared, gradients=gradients)
+            for check in job.checks:
+                try:
+                    self._report(self.check(trial, job, check))
+                except _NoRoom:
+                    trial.tainted = True  # with no result, so that a fresh worker is given the same check
+                self._is_fresh = False
+                if trial.tainted:
+                    self.tainted = True
+                    return
+
+    def _report(self, result: Result) -> None:
+        self._files |= self._newly_loaded()
+        if len(self._files) > (sent := self._files_sent[result.backend]):
+            self._send(Loaded(result.backend, dict(islice(self._files.items(), sent, None))))
+            self._files_sent[result.backend] = len(self._files)
+        self._send(result)
+
+    def _has_backward(self, job: Job) -> bool:
+        backend = self._backends.get(job.backend)
+        return backend is None or not backend.unsupported(job.case, gradients=True)
+
+    def check(self, trial: Trial, job: Job, check: str) -> Result:
+        if job.skip_if_costly and (why := trial.backend.costly(job.case)) and not trial.declined(job.case):
+            return job.result(check, "skipped", f"{why}, so it gets a smaller share of this suite")
+        self._crash_is_known = self._is_known[job.backend](job.result(check, "crash", ""))
+        started = time.perf_counter()
+        try:
+            outcome = run_check(trial, check)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._require_device()
+            return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
+        if outcome.out_of_memory and not self._is_fresh:
+            raise _NoRoom
+        if outcome.status != "pass" or check == "refusal":
+            self._require_device()
+        result = job.result(
+            check,
+            outcome.status,
+            outcome.reason,
+            measurements=outcome.measurements,
+            figures=outcome.figures,
+            traceback=outcome.traceback,
+            kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
+            seconds=round(time.perf_counter() - started, 4),
+        )
+        if result.status == "fail" and self._diagnosis_seconds > 0 and not self._is_known[job.backend](result):
+            started = time.perf_counter()
+            pictures = len(self._causes.get(job.backend, ())) < _MAX_PICTURED
+            result = self._diagnosed(result, trial, outcome, pictures=pictures)
+            self._diagnosis_seconds -= time.perf_counter() - started
+        return result
+
+    def _diagnosed(self, result: Result, trial: Trial, outcome: Outcome, *, pictures: bool) -> Result:
+        """A verdict stands even if explaining it fails."""
+        causes = self._causes.setdefault(result.backend, [])
+        hint = result.cause or next((cause for cause in reversed(causes) if cause), "")
+        try:
+            found = diagnose.diagnose(trial, result.check, outcome, hint=hint, pictures=pictures)
+        except Exception:
+            self.tainted = trial.tainted = not self._device_works()
+            return replace(result, traceback=f"The diagnosis failed:\n{traceback.format_exc()}")
+        causes.append(found.cause)
+        self.tainted = trial.tainted = trial.tainted or not self._device_works()
+        return replace(
+            result, location=found.location, cause=found.cause, diagnosis=found.text, pictures=found.pictures
+        )
+
+    def _device_works(self) -> bool:
+        try:
+            self._require_device()
+        except DeviceLost:
+            return False
+        return True
+
+    def investigate(self, result: Result, seconds: float) -> Investigation:
+        """Shrinks a failure for up to `seconds`, explains it and writes its script. Crashes are not run again."""
+        trial, outcome = self.trial(result.backend, Case.parse(result.case)), None
+        if result.status in ("fail", "error"):
+            outcome = run_check(trial, result.check)
+            if outcome.status != result.status:
+                return Investigation(result)
+            if result.status == "fail" and not result.pictures:
+                result = self._diagnosed(result, trial, outcome, pictures=True)
+            if seconds > 0:
+                smallest = shrink(trial, result.check, outcome, seconds=seconds, cause=result.cause)
+                trial, result = self.trial(result.backend, smallest), replace(result, smallest=smallest.id)
+                outcome = run_check(trial, result.check)
+        script = diagnose.write_script(trial, result.check, outcome, spec=self.setup.specs[result.backend].text)
+        self.tainted |= trial.tainted or not self._device_works()
+        return Investigation(result, script or "")
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if sys.platform == "linux":
+            for line in Path("/proc/cpuinfo").read_text().splitlines():
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

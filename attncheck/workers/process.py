@@ -1,0 +1,177 @@
+"""One worker process, from the outside."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from attncheck.disk import explained
+from attncheck.errors import UsageError
+from attncheck.results.model import Result
+from attncheck.workers import phase
+from attncheck.workers.messages import Broken, Done, Emit, Loaded, Refused, Setup
+from attncheck.workers.phase import Phase, PhaseCell
+
+FIRST_CALL_FACTOR = 4  # times the timeout, for a call that may compile
+_HARNESS_SECONDS = 3600.0  # for the harness's own steps, such as the reference of a long case
+_POLL_SECONDS = 0.1
+_LOG_TAIL = 4000  # bytes
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.workers.main import main; main()"
+
+
+@dataclass
+class WorkerDied(Exception):
+    """The worker died or hung, and has been stopped."""
+
+    reason: str
+    hung: bool
+    inside: bool  # it was in the backend's code
+    entry: Phase | None  # with which it last entered that code, since its last result
+    log: str
+    killed: bool = False  # by a signal that another process sends, such as the system's when memory is short
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@functools.cache
+def _spawner() -> ThreadPoolExecutor:
+    """Linux ends a worker when the thread that started it ends, so one thread that lives on starts them all."""
+    return ThreadPoolExecutor(1, "attncheck-spawner")
+
+
+class WorkerProcess:
+    """A fresh interpreter, never a fork, with a pipe of its own: what a kernel prints goes to a log."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.alive = True
+        with explained("write", "a worker's temporary file"):
+            cell = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            cell.write(bytes(phase.SIZE))
+        ours, theirs = socket.socketpair()
+        with theirs, cell:
+            self._cell, shared = PhaseCell(cell.fileno()), [theirs.fileno(), cell.fileno()]
+            self._process = (
+                _spawner()
+                .submit(
+                    subprocess.Popen,
+                    [sys.executable, "-P", "-c", _BOOT, json.dumps(sys.path), *map(str, shared), str(os.getpid())],
+                    env={**os.environ, **env},
+                    pass_fds=shared,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # Ctrl-C is for the parent to handle, and the group can be ended as one
+                )
+                .result()
+            )
+        self._pipe = Connection(ours.detach())
+        self._log = b""
+        self._log_reader = threading.Thread(target=self._read_log, name="attncheck-log", daemon=True)
+        self._log_reader.start()
+        self._setup: Setup | None = None  # as the worker knows it
+
+    def _read_log(self) -> None:
+        """Keeps only the end of what the worker prints, so that no amount of it can fill a disk."""
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            while chunk := os.read(stream.fileno(), 2**16):
+                self._log = (self._log + chunk)[-_LOG_TAIL:]
+
+    def is_up(self) -> bool:
+        """Whether it has finished importing, or has died of it. Waits a moment if not."""
+        if not (up := self._cell.read().serial > 0 or self._process.poll() is not None):
+            time.sleep(_POLL_SECONDS)
+        return up
+
+    def ask(
+        self,
+        setup: Setup,
+        method: str,
+        *args: Any,
+        patient: bool = True,
+        emit: Emit = lambda message: None,
+    ) -> Any:
+        """Calls a method of the worker's `Executor`. Only a `patient` request allows extra time for compiling."""
+        try:
+            self._pipe.send((None if setup is self._setup else setup, method, args))
+            self._setup = setup
+            while True:
+                self._wait(setup.timeout, FIRST_CALL_FACTOR if patient else 1)
+                match self._pipe.recv():
+                    case Result() | Loaded() as message:
+                        emit(message)
+                    case Done(value, retire):
+                        if retire:
+                            self.close()
+                        return value
+                    case Refused(message):
+                        raise UsageError(message)
+                    case Broken(reason, device):
+                        lost = self._lost(reason)
+                        raise dataclasses.replace(lost, inside=device, entry=lost.entry if device else None)
+        except (EOFError, OSError):
+            raise self._lost(self._cause_of_death()) from None
+
+    def _wait(self, timeout: float, compile_factor: int) -> None:
+        """Until there is a message. Raises `Lost` if the worker stays in one phase for too long.
+
+        A child of the worker may hold the pipe open after the worker has died, so the process is watched too.
+        """
+        seen, since = None, 0.0
+        while not self._pipe.poll(_POLL_SECONDS):
+            if self._process.poll() is not None and not self._pipe.poll():
+                raise EOFError
+            if (notice := self._cell.read()) != seen:
+                seen, since = notice, time.monotonic()
+            now = notice.phase
+            allowed = timeout * (compile_factor if now.compiling else 1) + now.extra_seconds
+            limit = allowed if now.inside else _HARNESS_SECONDS
+            if time.monotonic() - since >= limit:
+                raise self._lost(f"no answer within {limit:.3g} s", hung=True)
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        if code is None or code >= 0:
+            return f"the process exited with status {code}"
+        return f"the process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+
+    def _lost(self, reason: str, *, hung: bool = False) -> WorkerDied:
+        notice, killed = self._cell.read(), -(self._process.poll() or 0) in _OUTSIDE_SIGNALS
+        if hung:  # the worker's fault handler then writes where it is stuck
+            self._process.send_signal(signal.SIGUSR1)
+            time.sleep(0.1)
+        self.kill()
+        self._process.wait()
+        self._log_reader.join(1)  # a daemon that the kernel started may hold the pipe open
+        log = self._log.decode(errors="replace").partition("\nExtension modules:")[0]
+        self.close()
+        return WorkerDied(reason, hung, notice.phase.inside, notice.entry, log, killed)
+
+    def kill(self) -> None:
+        """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""
+        if self.alive:
+            self.alive = False
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._pipe.close()

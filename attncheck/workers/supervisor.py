@@ -1,0 +1,232 @@
+"""A station does one thing at a time in workers of its own, and decides whose fault it is when one is lost."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from attncheck.backends.spec import BackendSpec
+from attncheck.cases import Case
+from attncheck.cases.config import Work
+from attncheck.errors import UsageError
+from attncheck.results.model import BackendInfo, Environment, Result
+from attncheck.workers.messages import Emit, Investigation, Job, Loaded, Setup, Task
+from attncheck.workers.process import WorkerDied, WorkerProcess
+
+MAX_HANGS = 3
+MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
+_CRASH_SHARE = 0.25
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+
+# Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+# On a busy machine, OpenMP threads that spin while they wait for each other make small operations many times slower.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
+
+
+class Stopped(Exception):
+    """The station was stopped while it worked."""
+
+
+@dataclass
+class Health:
+    """How each backend has fared. Stations that share one give a backend up together."""
+
+    cases: Counter[str] = field(default_factory=Counter)
+    crashes: Counter[str] = field(default_factory=Counter)
+    hangs: Counter[str] = field(default_factory=Counter)
+
+    def given_up(self, backend: str) -> str:
+        if self.hangs[backend] >= MAX_HANGS:
+            return "given up: the backend keeps hanging"
+        if self.crashes[backend] >= max(MAX_CRASHES, _CRASH_SHARE * self.cases[backend]):
+            return "given up: the backend keeps crashing"
+        return ""
+
+
+def worker_env(gpu: int | None, threads: int) -> dict[str, str]:
+    """Gives a worker one of the visible GPUs (None: leaves that as it is) and its share of the cores."""
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | _KEEP_FREED_MEMORY | _NO_SPINNING
+    env = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if gpu is not None:
+        env |= only_gpu(gpu)
+    return env
+
+
+def only_gpu(gpu: int) -> dict[str, str]:
+    """Returns the variables that leave a process just one of the GPUs that this one sees. ROCm prefers its own."""
+    chosen = {
+        name: "".join(os.environ[name].split(",")[gpu : gpu + 1])
+        for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+        if name in os.environ
+    }
+    return chosen or {"CUDA_VISIBLE_DEVICES": str(gpu)}
+
+
+class Supervisor:
+    def __init__(self, setup: Setup, env: Mapping[str, str], health: Health | None = None) -> None:
+        self.setup, self._env, self._health = setup, env, health or Health()
+        self._workers: dict[str, WorkerProcess] = {}
+        self._stopped = False
+        self._lost_by = ""  # the backend whose worker has yet to be replaced
+
+    def ready(self) -> bool:
+        """False while a lost worker's replacement starts, so that other stations take the work meanwhile."""
+        if self._lost_by and self.start(self._lost_by).is_up():
+            self._lost_by = ""
+        return not self._lost_by
+
+    def start(self, backend: str) -> WorkerProcess:
+        """The backend's worker. A new one imports torch while the caller does something else."""
+        entry = self.setup.specs[backend].entry
+        worker = self._workers.get(entry.worker)
+        if not self._stopped and (worker is None or not worker.alive):
+            peers = (spec.entry for spec in self.setup.specs.values())
+            env = {name: value for peer in peers if peer.worker == entry.worker for name, value in peer.env.items()}
+            worker = self._workers[entry.worker] = WorkerProcess({**self._env, **env})
+        if self._stopped or worker is None:
+            self.stop()
+            raise Stopped
+        return worker
+
+    def _ask(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
+        """A request without results is made once more if its worker was killed from outside."""
+        try:
+            return self._ask_once(backend, method, *args, **options)
+        except WorkerDied as lost:
+            if not lost.killed or method == "run":
+                raise
+        return self._ask_once(backend, method, *args, **options)
+
+    def _ask_once(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
+        try:
+            return self.start(backend).ask(self.setup, method, *args, **options)
+        except WorkerDied:
+            if self._stopped:
+                raise Stopped from None
+            raise
+
+    def environment(self, backend: str) -> tuple[Environment, int]:
+        try:
+            return self._ask(backend, "environment")
+        except WorkerDied as lost:
+            raise UsageError(f"a worker could not start: {lost}\n{lost.log}".strip()) from None
+
+    def describe(self, spec: BackendSpec) -> BackendInfo:
+        try:
+            return self._ask(spec.name, "describe", spec)
+        except WorkerDied as lost:
+            if spec.built_in:
+                return BackendInfo(spec.name, spec.text, unavailable=f"while it was loaded, {lost}")
+            if spec.conventions or not lost.inside:
+                raise UsageError(f"backend {spec.text} could not be loaded: {lost}\n{lost.log}".strip()) from None
+            self._health.hangs[spec.name] += lost.hung
+        # The cases will show where it crashes.
+        return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
+
+    def try_inputs(self, backend: str, case: Case) -> None:
+        """Raises `UsageError` if a file that the case names is of no use."""
+        try:
+            self._ask(backend, "try_inputs", case)
+        except WorkerDied as lost:
+            raise UsageError(f"the inputs of {case} could not be made: {lost}\n{lost.log}".strip()) from None
+
+    def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
+        if self._health.hangs[backend]:
+            return {}
+        try:
+            return self._ask(backend, "top_up", backend, dict(cases))
+        except WorkerDied:
+            return {}
+
+    def investigate(self, result: Result, seconds: float) -> Investigation:
+        """Shrinking tries shapes that no suite has, and may crash. The failure then stays as it was."""
+        for allowed in dict.fromkeys((seconds, 0.0)):
+            try:
+                return self._ask(result.backend, "investigate", result, allowed)
+            except WorkerDied:
+                continue
+        return Investigation(result)
+
+    def run(self, task: Task, emit: Emit) -> None:
+        """Emits exactly one result for each job and check, whatever happens to the workers."""
+        pending = list(task.jobs)
+        self._health.cases.update(job.backend for job in pending)
+
+        def received(message: Result | Loaded) -> None:
+            if isinstance(message, Result):
+                pending[0] = dataclasses.replace(pending[0], checks=pending[0].checks[1:])
+                if not pending[0].checks:
+                    del pending[0]
+            emit(message)
+
+        while pending := self._still_wanted(pending, emit):
+            patient = not any(self._health.hangs[job.backend] for job in pending)
+            try:
+                self._ask(pending[0].backend, "run", list(pending), patient=patient, emit=received)
+            except WorkerDied as lost:
+                if not pending:
+                    break
+                job, self._lost_by = pending[0], pending[0].backend
+                result = self._blame(job, lost, emit)
+                if result.status in ("crash", "timeout", "skipped"):
+                    del pending[0]
+                    emit(result)
+                    _skip(job, job.checks[1:], f"the worker was lost in this case's {job.checks[0]} check", emit)
+                else:
+                    received(result)
+
+    def _still_wanted(self, jobs: list[Job], emit: Emit) -> list[Job]:
+        """Skips the jobs of backends that have been given up."""
+        reasons = {job.backend: self._health.given_up(job.backend) for job in jobs}
+        for job in jobs:
+            if reasons[job.backend]:
+                _skip(job, job.checks, reasons[job.backend], emit)
+        return [job for job in jobs if not reasons[job.backend]]
+
+    def _blame(self, job: Job, lost: WorkerDied, emit: Emit) -> Result:
+        """Runs the check that was under way once more, alone in a fresh worker."""
+        check = job.checks[0]
+        again: list[Result] = []
+        if lost.entry and lost.entry.known and not (lost.hung or lost.killed):
+            return job.result(check, "crash", str(lost), traceback=lost.log)  # it is no reason to give up
+
+        def received(message: Result | Loaded) -> None:
+            again.append(message) if isinstance(message, Result) else emit(message)
+
+        try:
+            alone = dataclasses.replace(job, checks=(check,))
+            self._ask(job.backend, "run", [alone], patient=not lost.hung, emit=received)
+        except WorkerDied as repeated:
+            lost, again = repeated, []
+        if again and (lost.killed or not (lost.inside or lost.entry)):
+            return again[0]
+        if lost.killed and not lost.inside:
+            return job.result(check, "skipped", "the system ended the worker: out of memory")
+        if not lost.inside and not lost.entry:
+            return job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
+        (self._health.hangs if lost.hung else self._health.crashes)[job.backend] += 1
+        reason = f"{lost}; order-dependent: it did not recur alone in a fresh process" if again else str(lost)
+        status = "timeout" if lost.hung else "crash"
+        return job.result(check, status, reason, traceback=lost.log, order_dependent=bool(again))
+
+    def stop(self) -> None:
+        """Ends every worker at once, from any thread. Whatever the station was doing raises `Stopped`."""
+        self._stopped = True
+        for worker in list(self._workers.values()):
+            worker.kill()
+
+    def revive(self) -> None:
+        self._stopped = False
+
+    def close(self) -> None:
+        self.stop()
+        for worker in self._workers.values():
+            worker.close()
+
+
+def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Emit) -> None:
+    for check in checks:
+        emit(job.result(check, "skipped", reason))
