@@ -17,9 +17,9 @@ class Unsupported(Exception):
 class CannotJudge(Exception):
     """No verdict is possible, through no fault of the backend. The result is `skipped`."""
 
-
-class OutOfMemory(CannotJudge):
-    """An allocation failed."""
+    def __init__(self, reason: str, code: str = "") -> None:
+        super().__init__(reason)
+        self.code = code  # as `Result.code`
 
 
 def is_out_of_memory(error: BaseException) -> bool:

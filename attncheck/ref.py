@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.inputs import Outputs, Problem
 
 # Scores in one block. A CPU is fastest while a block stays in cache, a GPU while launches are few.

@@ -10,10 +10,11 @@ import pytest
 
 from attncheck import files
 from attncheck.cases import Case, Selector, config, grid
-from attncheck.cases.axes import AXES, WINDOW_SIDES, Choice
+from attncheck.cases.axes import AXES, WINDOW_SIDES
 from attncheck.cases.case import MAX_ELEMENTS
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import Work, load_suite, shipped_names
+from attncheck.cases.readers import Choice
 from attncheck.cases.selector import DERIVED, MAX_LENGTH
 from attncheck.errors import UsageError
 
@@ -254,13 +255,13 @@ def test_the_page_documents_every_axis_with_its_values():
         match[1]: match[0]
         for match in re.finditer(r"(?m)^\| `([\w-]+)` \|.*", PAGE.partition("## Axes")[2].partition("###")[0])
     }
-    for axis, reader in AXES.items():
+    for axis, reader in ((name, axis.read) for name, axis in AXES.items()):
         words = reader.words if isinstance(reader, Choice) else ()
         assert [w for w in words if f"`{w}`" not in (PAGE if axis in ("values", "layout") else rows[axis])] == []
         default = rows[axis].split("|")[2].strip(" `")
         assert default in ("as `heads", "as `dim") or Case.parse(f"{axis}={default}") == Case()
         assert default.startswith("as") or getattr(Case(), axis) == reader(default)
-    names = (*config._TOP_KEYS, *config._GRID_KEYS, *grid.STRATEGIES, *WINDOW_SIDES, *DERIVED, *APPLIES)
+    names = (*config._TOP_KEYS, *config._GRID_KEYS, *grid.STRATEGIES, *WINDOW_SIDES, *DERIVED, *CHECKS)
     assert [name for name in (*names, *shipped_names()) if f"`{name}`" not in PAGE] == []
     limits = (config.MAX_RANGE, config.MAX_VALUES, files.MAX_NODES, grid.MAX_CASES, grid.MAX_COMBINATIONS, MAX_LENGTH)
     assert [limit for limit in (*limits, MAX_ELEMENTS) if f" {limit:,} " not in PAGE] == []

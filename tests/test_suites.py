@@ -33,7 +33,7 @@ def test_quick_touches_every_axis_feature_and_value_family():
     assert [axis for axis in AXES if len({getattr(case, axis) for case in cases}) < 2] in ([], ["seed"])
     assert {feature for case in cases for feature in features_of(case)} == FEATURES.keys()
     for axis in ("dtype", "storage", "cache", "layout", "do_layout", "values"):
-        assert {getattr(case, axis) for case in cases} == set(AXES[axis].words)
+        assert {getattr(case, axis) for case in cases} == set(AXES[axis].read.words)
 
 
 def test_larger_suites_hold_the_smaller():

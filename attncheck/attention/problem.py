@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 
 DTYPES = {
     "fp32": torch.float32,

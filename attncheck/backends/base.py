@@ -15,7 +15,7 @@ from torch import Tensor
 from attncheck.backends.global_state import GlobalState
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case, Selector
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.features import FEATURES, features_of
 from attncheck.errors import Unsupported, UsageError, suggest
 from attncheck.inputs import DTYPES, Call, Outputs
@@ -159,7 +159,7 @@ _LISTS = {
     "devices": ("cpu", "cuda"),
     "dtypes": tuple(DTYPES),
     "features": tuple(FEATURES),
-    "check_limits": tuple(APPLIES),
+    "check_limits": tuple(CHECKS),
     "promises": ("graph", "compile"),
 }
 _CHOICES = {

@@ -1,194 +1,251 @@
-"""The axes of a case: their names, and how a value is read from a config or an id and written back."""
+"""The axes of a case, one row each: its values, its default, what it depends on, and how a search moves along it."""
 
 import difflib
-import math
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from attncheck.cases import moves
+from attncheck.cases.moves import Changes
+from attncheck.cases.readers import (
+    FUNCTION,
+    OPEN,
+    PATH,
+    Choice,
+    as_word,
+    choice,
+    integer_reader,
+    number_reader,
+    or_off,
+    read_flag,
+    read_window,
+    read_window_side,
+)
 from attncheck.errors import UsageError, suggest
+from attncheck.names import spellings_of
 
-OPEN = -1  # a side of a window that hides nothing
-MAX_SIZE = 2**31 - 1  # sizes reach kernels as int32
-_OFF = ("none", "off", "no", "false", "null", "~")
-_ON = ("true", "yes", "on")
-
-
-def _word(value: object) -> str:
-    return str(value).strip().lower().replace("-", "_")
-
-
-def integer_reader(low: int, high: int = MAX_SIZE) -> Callable[[object], int]:
-    def read(value: object) -> int:
-        text = str(value).strip()
-        if re.fullmatch(r"[+-]?\d{1,15}(\.\d{0,15})?([eE]\+?\d{1,2})?", text, re.ASCII) and float(text).is_integer():
-            text = str(int(float(text)))  # 64.0 and 1e3
-        if not re.fullmatch(r"[+-]?\d[\d_]{0,24}", text, re.ASCII):
-            raise UsageError(f"expected a whole number, got {value!r}")
-        number = int(text.replace("_", ""))
-        if not low <= number <= high:
-            raise UsageError(f"{number} is outside {low} to {high}")
-        return number
-
-    return read
-
-
-def number_reader(low: float = -math.inf, below: float = math.inf) -> Callable[[object], float]:
-    def read(value: object) -> float:
-        try:
-            number = float(str(value))
-        except ValueError:
-            raise UsageError(f"expected a number, got {value!r}") from None
-        if not (math.isfinite(number) and low <= number < below):
-            limits = "" if low == -math.inf else f" in [{low:g}, {below:g})"
-            raise UsageError(f"{value!r} is not a finite number{limits}")
-        return number + 0.0  # -0.0 and 0.0 are one case
-
-    return read
-
-
-def _or_off(read: Callable[[object], Any], off: object) -> Callable[[object], Any]:
-    return lambda value: off if _word(value) in (*_OFF, "default", "auto") else read(value)
-
-
-def means_true(value: object) -> bool:
-    return _word(value) in (*_ON, "1")
-
-
-def read_flag(value: object) -> bool:
-    if _word(value) not in (*_ON, *_OFF, "0", "1"):
-        raise UsageError(f"expected true or false, got {value!r}")
-    return means_true(value)
-
-
-_window_side = _or_off(integer_reader(OPEN), OPEN)
-
-
-def _window(value: object) -> tuple[int, int]:
-    if _word(value) in _OFF or str(value).strip() == "-1":
-        return OPEN, OPEN
-    sides = value if isinstance(value, list | tuple) else re.split("[:,]", str(value).strip(" ()[]"))
-    if len(sides) != 2:
-        raise UsageError(f"expected both sides, as in '64:0' or [64, 0], with -1 for an open side; got {value!r}")
-    left, right = map(_window_side, sides)
-    return left, right
+Condition = Callable[[Any], bool]  # on a case
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Reads one of a few words. Text that matches `file` names a user's file and is kept as it is."""
+class Axis:
+    """One axis. Its default is part of every id, and never changes."""
 
-    words: tuple[str, ...]
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    file: str | None = None
+    read: Callable[[object], Any]
+    default: Any
+    # What backends declare and reports count. None: one feature, named as the axis, which any other value has.
+    features: Mapping[str, Condition] | None = field(default_factory=dict)
+    needs: tuple[Condition, str] | None = None  # without this the axis has no effect, and is reset; and it in words
+    conflicts: Sequence[tuple[Condition, str]] = ()  # what contradicts any value but the default, and why
+    plainer: Sequence[Any] = ()  # values for shrinking to try, if it cannot return to the default
+    smaller: Callable[[Any], Iterable[Changes]] | None = None  # further steps of shrinking, for a size
+    is_size: bool = False  # shrinking makes it small, rather than returning it to its default
+    is_mode: bool = False  # it changes how a problem is stored or run, and not the answer
+    has_diagonal: bool = False  # with any other value, a query's result depends on its position among the keys
 
-    def __call__(self, value: object) -> str:
-        if self.file and re.fullmatch(self.file, str(value).strip()):
-            return str(value).strip()
-        word = _word(value).removeprefix("torch.")
-        word = "none" if word in _OFF and "none" in self.words else self.spellings.get(word, word)
-        if word not in self.words:
-            raise UsageError(f"unknown value {value!r}; {suggest(word, self.words)}")
-        return word
+    def simpler(self, name: str, case: Any) -> Iterator[Changes]:
+        """Yields the changes along this axis that make the case simpler, the boldest first."""
+        for value in () if self.is_size else (self.default, *self.plainer):
+            if getattr(case, name) == value:
+                break
+            yield {name: value}
+        if self.smaller:
+            yield from self.smaller(case)
 
 
-def _choice(words: str, file: str | None = None, **spellings: str) -> Choice:
-    """`spellings` gives, for a word, the other ways in which people write it."""
-    others = {other: word for word, text in spellings.items() for other in text.split()}
-    return Choice(tuple(words.split()), others, file)
-
-
-PATH = r"[^,=|;<>!\x00-\x1f]+"  # the grammar of ids and selectors owns these characters
-_FP8 = {"e4m3": "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn", "e5m2": "fp8_e5m2 float8_e5m2"}
+_HALF = ("fp16", "bf16")
 _FP32 = "float32 float f32 single"
+_E4M3 = "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn"
+_STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
+_WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
+_WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
+
+
+def _stored_as(storage: str) -> Condition:
+    return lambda c: c.storage == storage
+
 
 # In the order of a case id. docs/configs.md describes each.
-AXES: dict[str, Callable[[object], Any]] = {
-    "dtype": _choice("fp32 fp16 bf16 e4m3 e5m2", fp32=_FP32, fp16="float16 half f16", bf16="bfloat16", **_FP8),
-    "batch": integer_reader(0),
-    "q_len": integer_reader(0),
-    "kv_len": integer_reader(0),
-    "heads": integer_reader(1),
-    "kv_heads": integer_reader(1),
-    "dim": integer_reader(1, 4096),
-    "v_dim": integer_reader(1, 4096),
-    # `true` is resolved by Case, which knows whether the lengths make the alignment matter.
-    "causal": _choice(
-        "none top_left bottom_right true", none="0", top_left="upper_left", bottom_right="lower_right", true="yes on 1"
+AXES: dict[str, Axis] = {
+    "dtype": Axis(
+        choice(
+            "fp32 fp16 bf16 e4m3 e5m2",
+            fp32=_FP32,
+            fp16="float16 half f16",
+            bf16="bfloat16",
+            e4m3=_E4M3,
+            e5m2="fp8_e5m2 float8_e5m2",
+        ),
+        "fp32",
+        plainer=("fp16",),
     ),
-    "window": _window,
-    "chunk": _or_off(integer_reader(0), 0),
-    "mask": _choice("none random padding leading rows prefix documents dilated", file=PATH + r":[A-Za-z_]\w*"),
-    "scale": _or_off(number_reader(), None),
-    "bias": _choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
-    "bias_dtype": _choice("input fp32", fp32=_FP32, input="same"),
-    "bias_layout": _choice("contiguous permuted"),
-    "bias_inf": read_flag,
-    "bias_grad": read_flag,
-    "alibi": _choice("none head batch", head="true yes on"),
-    "softcap": _or_off(number_reader(0), 0.0),
-    "sinks": read_flag,
-    "storage": _choice("dense packed padded gappy paged packed_paged", packed="varlen"),
-    "lengths": _choice("ragged full uneven empty"),
-    "page_size": integer_reader(1),
-    "pages": _choice("shuffled ordered shared"),
-    "cache": _choice("none int4 int4_g8 fp8"),
-    "descale": _choice("tensor head amax none"),
-    "quantize": _choice("none e4m3", e4m3=_FP8["e4m3"]),
-    "layout": _choice(
-        "contiguous bshd bhsd sbhd 3d 5d qkv sliced broadcast v_transposed strided unaligned"
-        " huge_batch huge_seq huge_head"
+    "batch": Axis(integer_reader(0), 1, is_size=True, smaller=moves.lower("batch")),
+    "q_len": Axis(integer_reader(0), 128, is_size=True, smaller=moves.fewer_queries),
+    "kv_len": Axis(integer_reader(0), 128, is_size=True, smaller=moves.fewer_keys),
+    "heads": Axis(integer_reader(1), 1, is_size=True, smaller=moves.fewer_heads),
+    "kv_heads": Axis(
+        integer_reader(1),
+        0,  # as `heads`
+        {"gqa": lambda c: c.group > 1},
+        conflicts=[(lambda c: c.heads % c.kv_heads != 0, "kv_heads must divide heads")],
+        is_size=True,
     ),
-    "do_layout": _choice("contiguous permuted strided broadcast"),
-    "values": _choice(
-        "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot alternating",
-        file=PATH + r"\.(safetensors|pt|npz)",
+    "dim": Axis(integer_reader(1, 4096), 32, is_size=True, smaller=moves.narrower_heads),
+    "v_dim": Axis(
+        integer_reader(1, 4096),
+        0,  # as `dim`
+        {"v_dim": lambda c: c.v_dim != c.dim, "empty": lambda c: c.empty},
+        is_size=True,
+        smaller=moves.narrower_values,
     ),
-    "dropout": _or_off(number_reader(0, 1), 0.0),
-    "deterministic": read_flag,
-    "splits": _or_off(integer_reader(0, 1024), 0),
-    "seed": integer_reader(0, 2**63 - 1),
+    "causal": Axis(
+        # `true` is resolved by Case, which knows whether the lengths make the alignment matter.
+        choice(
+            "none top_left bottom_right true",
+            none="0",
+            top_left="upper_left",
+            bottom_right="lower_right",
+            true="yes on 1",
+        ),
+        "none",
+        {
+            "causal": lambda c: c.causal != "none",
+            # The alignment matters only where lengths differ. Without `causal`, a diagonal is aligned bottom-right.
+            "top_left": lambda c: not c.square and c.causal == "top_left",
+            "bottom_right": lambda c: not c.square and c.causal != "top_left" and c.has_diagonal,
+        },
+        plainer=("top_left",),
+        has_diagonal=True,
+    ),
+    "window": Axis(read_window, (OPEN, OPEN), None, smaller=moves.narrower_window, has_diagonal=True),
+    "chunk": Axis(or_off(integer_reader(0), 0), 0, None, smaller=moves.lower("chunk"), has_diagonal=True),
+    "mask": Axis(choice("none random padding leading rows prefix documents dilated", file=FUNCTION), "none", None),
+    "scale": Axis(or_off(number_reader(), None), None, None),
+    "bias": Axis(
+        choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"), "none", None, plainer=("11qk",)
+    ),
+    "bias_dtype": Axis(choice("input fp32", fp32=_FP32, input="same"), "input", needs=_WITH_BIAS),
+    "bias_layout": Axis(choice("contiguous permuted"), "contiguous", needs=_WITH_BIAS, is_mode=True),
+    "bias_inf": Axis(read_flag, False, needs=_WITH_BIAS),
+    "bias_grad": Axis(read_flag, False, None, needs=_WITH_BIAS),
+    "alibi": Axis(choice("none head batch", head="true yes on"), "none", None, plainer=("head",), has_diagonal=True),
+    "softcap": Axis(or_off(number_reader(0), 0.0), 0.0, None),
+    "sinks": Axis(read_flag, False, None),
+    "storage": Axis(
+        choice(" ".join(_STORAGES), packed="varlen"),
+        "dense",
+        {storage: _stored_as(storage) for storage in _STORAGES},
+        conflicts=[
+            (
+                lambda c: c.storage != "padded" and (c.mask != "none" or c.bias != "none"),
+                "a mask or bias tensor needs dense or padded storage",
+            ),
+            (lambda c: c.empty, "only dense storage has empty tensors; lengths=empty empties sequences"),
+            (lambda c: c.lengths == "empty" and c.batch < 2, "lengths=empty needs a batch of 2"),
+            (lambda c: c.pages == "shared" and c.batch < 2, "pages=shared needs a batch of 2"),
+            (lambda c: c.pages == "shared" and c.descale == "head", "shared pages share their descale"),
+        ],
+        plainer=("padded", "packed", "paged"),
+    ),
+    "lengths": Axis(
+        choice("ragged full uneven empty"),
+        "ragged",
+        needs=(lambda c: c.storage != "dense", "a storage other than dense"),
+    ),
+    "page_size": Axis(integer_reader(1), 16, needs=_WITH_PAGES, smaller=moves.smaller_pages),
+    "pages": Axis(choice("shuffled ordered shared"), "shuffled", needs=_WITH_PAGES),
+    "cache": Axis(
+        choice("none int4 int4_g8 fp8"),
+        "none",
+        {"int4_cache": lambda c: c.cache.startswith("int4"), "fp8_cache": lambda c: c.cache == "fp8"},
+        conflicts=[
+            (lambda c: c.dtype not in _HALF, "a quantised cache needs fp16 or bf16 inputs"),
+            (lambda c: c.storage == "packed", "a cache is not packed; use gappy storage"),
+            (
+                lambda c: c.cache != "fp8" and (c.dim != c.v_dim or c.dim % (64 if c.cache == "int4_g8" else 8) != 0),
+                "an int4 cache needs v_dim equal to dim, and whole words of 8 channels in each group",
+            ),
+            (lambda c: c.layout not in ("contiguous", "bshd", "bhsd"), "a quantised cache is stored contiguously"),
+        ],
+    ),
+    "descale": Axis(
+        choice("tensor head amax none"),
+        "tensor",
+        {"descale": lambda c: c.fp8 and c.descale != "none"},
+        needs=(lambda c: c.fp8, "an fp8 dtype"),
+    ),
+    "quantize": Axis(
+        choice("none e4m3", e4m3=_E4M3),
+        "none",
+        None,
+        conflicts=[
+            (lambda c: c.dtype not in _HALF, "quantising inside the kernel needs fp16 or bf16 inputs"),
+            (
+                lambda c: c.cache != "none" or c.storage not in ("dense", "packed"),
+                "quantising inside the kernel needs plain dense or packed keys",
+            ),
+        ],
+    ),
+    "layout": Axis(
+        choice(
+            "contiguous bshd bhsd sbhd 3d 5d qkv sliced broadcast v_transposed strided unaligned"
+            " huge_batch huge_seq huge_head"
+        ),
+        "contiguous",
+        conflicts=[
+            (lambda c: c.layout == "broadcast" and c.kv_heads < 2, "layout=broadcast needs 2 KV heads"),
+            (lambda c: c.layout == "broadcast" and c.descale == "head", "broadcast heads share their descale"),
+            (lambda c: c.layout in ("3d", "5d") and c.storage != "dense", "the 3-D and 5-D forms are dense"),
+            (lambda c: c.layout == "3d" and c.group > 1, "the 3-D form has no grouped heads"),
+            (lambda c: c.layout == "qkv" and c.dim != c.v_dim, "layout=qkv needs v_dim equal to dim"),
+            (lambda c: c.layout.startswith("huge") and c.empty, "an empty tensor has no offsets"),
+        ],
+        is_mode=True,
+    ),
+    "do_layout": Axis(choice("contiguous permuted strided broadcast"), "contiguous", is_mode=True),
+    "values": Axis(
+        choice(
+            "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot"
+            " alternating",
+            file=PATH + r"\.(safetensors|pt|npz)",
+        ),
+        "normal",
+    ),
+    "dropout": Axis(
+        or_off(number_reader(0, 1), 0.0),
+        0.0,
+        None,
+        conflicts=[(lambda c: c.paged or c.cache != "none", "caches are for inference, dropout for training")],
+    ),
+    "deterministic": Axis(read_flag, False, is_mode=True),
+    "splits": Axis(or_off(integer_reader(0, 1024), 0), 0, None, plainer=(2,), is_mode=True),
+    "seed": Axis(integer_reader(0, 2**63 - 1), 0),
 }
+DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
+# The axes whose value may be a user's file.
+FILE_AXES = tuple(name for name, axis in AXES.items() if isinstance(axis.read, Choice) and axis.read.file)
 
 # Configs and ids may give the sides of a window apart; `join_window` makes them one axis again.
 WINDOW_SIDES = ("window_left", "window_right")
-_READERS = AXES | dict.fromkeys(WINDOW_SIDES, _window_side)
-
-_OTHER_NAMES = {
-    "batch": "batch_size b bs",
-    "q_len": "seqlen_q seq_len_q q_seqlen query_len qlen sq",
-    "kv_len": "seqlen_k seqlen_kv seq_len_k seq_len_kv kv_seqlen k_len key_len kvlen sk",
-    "heads": "nheads num_heads n_heads num_q_heads nheads_q q_heads h",
-    "kv_heads": "nheads_k nheads_kv num_kv_heads num_k_heads n_kv_heads num_key_value_heads",
-    "dim": "head_dim headdim head_size d",
-    "v_dim": "head_dim_v headdim_v v_head_dim dv",
-    "causal": "is_causal",
-    "window": "window_size",
-    "window_left": "window_size_left left_window",
-    "window_right": "window_size_right right_window",
-    "chunk": "attention_chunk",
-    "scale": "softmax_scale sm_scale",
-    "dropout": "dropout_p",
-    "page_size": "block_size",
-    "splits": "num_splits",
-}
+_READERS = {name: axis.read for name, axis in AXES.items()} | dict.fromkeys(WINDOW_SIDES, read_window_side)
 BOTH_LENGTHS = ("seqlen", "seq_len", "seqlens", "seq_lens")  # in a grid: one length for queries and keys
-_AXIS_OF = {other: axis for axis, text in _OTHER_NAMES.items() for other in text.split()} | {a: a for a in _READERS}
+_AXIS_OF = spellings_of(_READERS)
 
 
 def find_axis(name: object) -> str | None:
-    """The axis, or side of a window, that `name` means under any of its usual spellings."""
-    word = _word(name)
+    """Returns the axis, or side of a window, that `name` means under any of its usual spellings."""
+    word = as_word(name)
+    if word in BOTH_LENGTHS:
+        return None
     singular = word.removesuffix("s") if len(word) > 3 else word  # `hs` is not the plural of `h`
     return _AXIS_OF.get(word) or _AXIS_OF.get(singular)
 
 
 def nearest_axis(name: object, others: Iterable[str] = ()) -> str:
-    """The end of an error about an unknown axis. `others` are further names that are valid in its place."""
-    if _word(name) in BOTH_LENGTHS:
+    """Returns the end of an error about an unknown axis. `others` are further names that are valid in its place."""
+    if as_word(name) in BOTH_LENGTHS:
         return "give q_len and kv_len"
-    nearest = difflib.get_close_matches(_word(name), [*_AXIS_OF, *others], n=1)
+    nearest = difflib.get_close_matches(as_word(name), [*_AXIS_OF, *others], n=1)
     return suggest(_AXIS_OF.get(nearest[0], nearest[0]) if nearest else "", [*_READERS, *others])
 
 
@@ -225,21 +282,7 @@ def read_value(axis: str, value: object) -> Any:
         raise UsageError(f"{axis}: {error}") from None
 
 
-def write_value(value: object) -> str:
-    """The text of a value in an id or selector; `read_value` inverts it."""
-    match value:
-        case None:
-            return "default"
-        case bool():
-            return str(value).lower()
-        case float():
-            return repr(value).removesuffix(".0")
-        case (left, right):
-            return "none" if (left, right) == (OPEN, OPEN) else f"{left}:{right}"
-    return str(value)
-
-
 def names_file(axis: str, value: object) -> bool:
-    """Whether the value is a user's predicate or tensor file rather than a built-in word."""
+    """Returns whether the value is a user's function or tensor file rather than a built-in word."""
     reader = _READERS[axis]
     return isinstance(reader, Choice) and value not in reader.words

@@ -2,68 +2,57 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from attncheck.cases.axes import AXES, OPEN, axis_named, join_window, read_value, require_once, write_value
-from attncheck.cases.constraints import IDLE_UNLESS, NONSENSE
+from attncheck.cases.axes import AXES, DEFAULTS, axis_named, join_window, read_value, require_once
+from attncheck.cases.readers import OPEN, write_value
 from attncheck.errors import UsageError
 
 MAX_ELEMENTS = 2**32  # in one input tensor: 8 GiB in half precision
-# These change how a problem is stored or run, not its answer.
-_MODE_AXES = ("bias_layout", "deterministic", "splits")
-_MAY_BE_IDLE = {axis for axes, _, _ in IDLE_UNLESS for axis in axes}
+_MODE_AXES = [name for name, axis in AXES.items() if axis.is_mode]
+_DIAGONAL_AXES = [name for name, axis in AXES.items() if axis.has_diagonal]
+_NEEDS = {name: axis.needs[0] for name, axis in AXES.items() if axis.needs}
+_CONFLICTS = {name: axis.conflicts for name, axis in AXES.items() if axis.conflicts}
+_DRAWN_MASKS = ("random", "padding", "leading", "rows")  # the others are functions, and are not written out
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def _with_a_field_for_each_axis(cls: _Class) -> _Class:
+    cls.__annotations__ = {name: cls.__annotations__.get(name, Any) for name in AXES}
+    for name, default in DEFAULTS.items():
+        setattr(cls, name, default)
+    return dataclass(frozen=True)(cls)  # type: ignore[return-value]
 
 
 class InvalidCase(UsageError):
     """The axes contradict each other. Grids leave such combinations out."""
 
 
-@dataclass(frozen=True)
+@_with_a_field_for_each_axis
 class Case:
     """Everything that determines one attention problem and how it is handed to a backend.
 
-    The defaults are part of every id and never change. An axis that has no effect, such as `page_size` without
+    It has one field for each row of `AXES`. An axis that has no effect, such as `page_size` without
     pages, is reset to its default, so that one problem has one id.
     """
 
-    dtype: str = "fp32"
-    batch: int = 1
-    q_len: int = 128
-    kv_len: int = 128
-    heads: int = 1
-    kv_heads: int = 0  # 0: as `heads`
-    dim: int = 32
-    v_dim: int = 0  # 0: as `dim`
-    causal: str = "none"
-    window: tuple[int, int] = (OPEN, OPEN)
-    chunk: int = 0
-    mask: str = "none"
-    scale: float | None = None
-    bias: str = "none"
-    bias_dtype: str = "input"
-    bias_layout: str = "contiguous"
-    bias_inf: bool = False
-    bias_grad: bool = False
-    alibi: str = "none"
-    softcap: float = 0.0
-    sinks: bool = False
-    storage: str = "dense"
-    lengths: str = "ragged"
-    page_size: int = 16
-    pages: str = "shuffled"
-    cache: str = "none"
-    descale: str = "tensor"
-    quantize: str = "none"
-    layout: str = "contiguous"
-    do_layout: str = "contiguous"
-    values: str = "normal"
-    dropout: float = 0.0
-    deterministic: bool = False
-    splits: int = 0
-    seed: int = 0
+    dtype: str
+    batch: int
+    q_len: int
+    kv_len: int
+    heads: int
+    kv_heads: int
+    dim: int
+    v_dim: int
+
+    if TYPE_CHECKING:  # the other axes
+
+        def __init__(self, *values: Any, **axes: Any) -> None: ...
+
+        def __getattr__(self, axis: str) -> Any: ...
 
     def __post_init__(self) -> None:
         self.__dict__.update(_read_values(self.__dict__))
@@ -85,15 +74,14 @@ class Case:
         state = self.__dict__  # frozen for everybody else
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
-        if not _MAY_BE_IDLE.isdisjoint(state):
-            for axis in [axis for axes, has_effect, _ in IDLE_UNLESS if not has_effect(self) for axis in axes]:
-                state.pop(axis, None)
+        for axis in [axis for axis in _NEEDS.keys() & state.keys() if not _NEEDS[axis](self)]:
+            del state[axis]
         if self.causal == "true" and self.square:
             state["causal"] = "top_left"
 
     def validated(self) -> Case:
         state = self.__dict__
-        for axis, rules in NONSENSE.items():
+        for axis, rules in _CONFLICTS.items():
             if axis in state and state[axis] != DEFAULTS[axis]:
                 for contradicts, reason in rules:
                     if contradicts(self):
@@ -156,8 +144,13 @@ class Case:
         return self.window != (OPEN, OPEN)
 
     @property
+    def has_diagonal(self) -> bool:
+        """Whether a query's result depends on its position among the keys."""
+        return any(getattr(self, axis) != DEFAULTS[axis] for axis in _DIAGONAL_AXES)
+
+    @property
     def fp8(self) -> bool:
-        return self.dtype in ("e4m3", "e5m2")
+        return self.dtype.startswith(("e4m3", "e5m2"))
 
     @property
     def paged(self) -> bool:
@@ -187,18 +180,16 @@ class Case:
         """Elements in the largest input tensor."""
         keys = self.kv_len if self.kv_len > self.page_size or not self.paged else self.page_size
         rows = self.batch * max(self.q_len * self.heads, keys * self.kv_heads)
-        pairs = self.scores if self.mask != "none" or self.bias != "none" else 0
+        pairs = self.scores if self.mask in _DRAWN_MASKS or self.bias != "none" else 0
         return max(rows * max(self.dim, self.v_dim), pairs)
 
     @cached_property
     def logical(self) -> Case:
         """The plainest case with the same values and the same answer. Such cases share one reference."""
-        plain: dict[str, Any] = {axis: DEFAULTS[axis] for axis in _MODE_AXES}
-        plain |= {axis: DEFAULTS[axis] for axis in ("layout", "do_layout") if getattr(self, axis) != "broadcast"}
-        return self.replace(**plain)
+        # Broadcast tensors are the exception among layouts: they repeat values.
+        return self.replace(**{axis: DEFAULTS[axis] for axis in _MODE_AXES if getattr(self, axis) != "broadcast"})
 
 
-DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Case)}
 # An id without these would tell a reader too little.
 _ALWAYS_SHOWN = {axis: DEFAULTS[axis] for axis in ("dtype", "q_len", "kv_len", "dim")}
 

@@ -1,21 +1,30 @@
-"""The checks by name, and the cases for which each has something to say. `attncheck.checks` implements them."""
+"""The checks, one row each: what a check needs, and the cases that it applies to. `attncheck.checks` runs them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from attncheck.cases.case import Case
 from attncheck.errors import UsageError, suggest
 
-DEFAULT_CHECKS = ("forward", "lse", "backward")
+
+@dataclass(frozen=True)
+class Check:
+    function: str  # module:name, under attncheck.checks
+    applies: Callable[[Case], bool]
+    needs_lse: bool = False  # a backend without one is `unsupported`
+    needs_gradients: bool = False
+    judges_gradients: bool = False  # it looks at them if there are any, so the reference must compute them
+    is_direct: bool = False  # it judges one call made as the case says, and neither moves the inputs nor joins calls
+    is_default: bool = False
 
 
 def has_gradients(case: Case) -> bool:
-    """Paged and quantised caches exist only in inference."""
+    """Returns False for paged and quantised caches, which exist only in inference."""
     return not case.paged and case.cache == "none"
 
 
-def has_diagonal(case: Case) -> bool:
-    """Whether a query's result depends on its position among the keys."""
-    return case.causal != "none" or case.windowed or case.chunk > 0 or case.alibi != "none"
+def _without_dropout(case: Case) -> bool:
+    return case.dropout == 0
 
 
 def _repeatable(case: Case) -> bool:
@@ -23,38 +32,59 @@ def _repeatable(case: Case) -> bool:
 
 
 def _accepts_probes(case: Case) -> bool:
-    """Whether V can be replaced by one-hot rows that reach the kernel unchanged."""
+    """Returns whether V can be replaced by one-hot rows that reach the kernel unchanged."""
     return not case.empty and not (case.paged and case.pages == "shared")
 
 
-APPLIES: dict[str, Callable[[Case], bool]] = {
-    "forward": lambda c: c.dropout == 0,
-    "lse": lambda c: c.dropout == 0,
-    "backward": lambda c: c.dropout == 0 and has_gradients(c),
-    "dropout": lambda c: c.dropout > 0 and _accepts_probes(c),
-    "mask": lambda c: c.dropout == 0 and _accepts_probes(c),
-    "determinism": _repeatable,
-    "bounds": _repeatable,
-    "invariance": _repeatable,
-    "merge": lambda c: _repeatable(c) and c.kv_len > 1 and not (has_diagonal(c) or c.sinks or c.packed_queries),
-    "stream": _repeatable,
-    "graph": _repeatable,
-    "compile": _repeatable,
-    "checkpoint": lambda c: not c.empty and has_gradients(c) and not c.fp8,
-    "refusal": lambda c: _repeatable(c) and c.storage == "dense" and c.cache == "none",
+# In the order in which they run.
+CHECKS = {
+    "forward": Check("accuracy:forward", _without_dropout, is_direct=True, is_default=True),
+    "lse": Check("accuracy:lse", _without_dropout, needs_lse=True, is_direct=True, is_default=True),
+    "backward": Check(
+        "accuracy:backward",
+        lambda c: c.dropout == 0 and has_gradients(c),
+        needs_gradients=True,
+        judges_gradients=True,
+        is_direct=True,
+        is_default=True,
+    ),
+    "dropout": Check(
+        "dropout:dropout", lambda c: c.dropout > 0 and _accepts_probes(c), judges_gradients=True, is_direct=True
+    ),
+    "mask": Check("mask:mask", lambda c: c.dropout == 0 and _accepts_probes(c)),
+    "determinism": Check("determinism:determinism", _repeatable, judges_gradients=True),
+    "bounds": Check("bounds:bounds", _repeatable, judges_gradients=True),
+    "invariance": Check("invariance:invariance", _repeatable),
+    "merge": Check(
+        "merge:merge",
+        lambda c: _repeatable(c) and c.kv_len > 1 and not (c.has_diagonal or c.sinks or c.packed_queries),
+        needs_lse=True,
+        judges_gradients=True,
+    ),
+    "stream": Check("runtime:stream", _repeatable),
+    "graph": Check("runtime:graph", _repeatable),
+    "compile": Check("runtime:compiled", _repeatable, judges_gradients=True),
+    "checkpoint": Check(
+        "runtime:checkpoint",
+        lambda c: not c.empty and has_gradients(c) and not c.fp8,
+        needs_gradients=True,
+        judges_gradients=True,
+    ),
+    "refusal": Check("refusal:refusal", lambda c: _repeatable(c) and c.storage == "dense" and c.cache == "none"),
 }
+DEFAULT_CHECKS = tuple(name for name, check in CHECKS.items() if check.is_default)
 
 
 def read_checks(names: Iterable[str]) -> tuple[str, ...]:
-    """The named checks, in the order in which they run. `all` names every one."""
+    """Returns the named checks, in the order in which they run. `all` names every one."""
     words = {str(name).strip().lower() for name in names}
-    for word in sorted(words - {*APPLIES, "all"}):
-        raise UsageError(f"unknown check {word!r}; {suggest(word, APPLIES)}")
-    return tuple(check for check in APPLIES if check in words or "all" in words)
+    if unknown := words - {*CHECKS, "all"}:
+        raise UsageError(f"unknown check {min(unknown)!r}; {suggest(min(unknown), CHECKS)}")
+    return tuple(check for check in CHECKS if check in words or "all" in words)
 
 
 def checks_for(case: Case, requested: tuple[str, ...]) -> tuple[str, ...]:
-    """Under dropout, the `dropout` check is what judges output and gradients, so it stands in for those checks."""
+    """Returns those that apply. Under dropout, the `dropout` check stands in for the default ones."""
     if case.dropout and "dropout" not in requested and any(check in requested for check in DEFAULT_CHECKS):
         requested = (*requested, "dropout")
-    return tuple([check for check in requested if APPLIES[check](case)])
+    return tuple([check for check in requested if CHECKS[check].applies(case)])

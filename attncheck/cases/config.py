@@ -12,19 +12,16 @@ from attncheck.cases import Case, Selector
 from attncheck.cases.axes import (
     AXES,
     BOTH_LENGTHS,
-    PATH,
     WINDOW_SIDES,
     axis_named,
     find_axis,
-    integer_reader,
     names_file,
-    number_reader,
-    read_flag,
     read_value,
     require_once,
 )
 from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
+from attncheck.cases.readers import PATH, integer_reader, number_reader, read_flag
 from attncheck.cases.rng import stable_hash
 from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from attncheck.cases.axes import OPEN, WINDOW_SIDES
-from attncheck.cases.case import DEFAULTS, Case, InvalidCase
-from attncheck.cases.constraints import IDLE_UNLESS
+from attncheck.cases.axes import AXES, DEFAULTS, WINDOW_SIDES
+from attncheck.cases.case import Case, InvalidCase
 from attncheck.cases.covering import Row, covering_rows
+from attncheck.cases.readers import OPEN
 from attncheck.cases.rng import Rng
 from attncheck.cases.selector import Selector
 from attncheck.errors import UsageError
@@ -69,10 +69,10 @@ class Grid:
         """An axis that would be reset in every case is a mistake: the grid would not test what it seems to."""
         levels = [level for factor in self.factors for level in factor]
         given = {axis for level in levels for axis, value in level.items() if value != _PLAIN[axis]}
-        for axes, has_effect, need in IDLE_UNLESS:
-            idle = given.intersection(axes)
-            if idle and not any(has_effect(Case.draft(dict(level))) for level in levels):
-                raise UsageError(f"{min(idle)} has no effect without {need}")
+        for axis in sorted(given & AXES.keys()):
+            needs = AXES[axis].needs
+            if needs and not any(needs[0](Case.draft(dict(level))) for level in levels):
+                raise UsageError(f"{axis} has no effect without {needs[1]}")
 
     def _case(self, levels: Sequence[Level]) -> Case | None:
         case = Case.draft(_merged(levels))

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from attncheck.cases.axes import AXES, Choice, find_axis, means_true, nearest_axis, read_value
-from attncheck.cases.case import DEFAULTS, Case
+from attncheck.cases.axes import AXES, DEFAULTS, find_axis, nearest_axis, read_value
+from attncheck.cases.case import Case
+from attncheck.cases.readers import Choice, means_true
 from attncheck.errors import UsageError
 
 MAX_LENGTH = 20_000  # characters
@@ -85,7 +86,7 @@ def _parse_clause(text: str) -> _Clause:
 def _parse_values(field: str, word: str, *, bounded: bool) -> list[Any]:
     """A threshold or a remainder need not be a value that the axis can take, as in `dim>0` or `dim%8=0`."""
     word = word.strip().strip("'\"")
-    reader = AXES.get(field)
+    reader = AXES[field].read if field in AXES else None
     if isinstance(reader, Choice) and "true" in (*reader.words, *reader.spellings) and means_true(word):
         return [choice for choice in reader.words if choice != "none"]  # `causal=true` is either alignment
     try:

@@ -17,7 +17,7 @@ from attncheck.tolerance import Rule
 def forward(trial: Trial) -> Outcome:
     outcome = Outcome.of(trial.judge(trial.inference_outputs), trial.inference_outputs, trial.expected)
     if outcome.status == "pass" and (doubt := proves_nothing(trial.expected, trial.rule, trial.precision, ["out"])):
-        raise CannotJudge(doubt)
+        raise CannotJudge(doubt, "proves_nothing")
     return outcome
 
 
@@ -41,7 +41,7 @@ def backward(trial: Trial) -> Outcome:
     if change := _output_change(trial, got, "when gradients are asked for"):
         return change
     if doubt := proves_nothing(trial.expected, trial.rule, trial.precision, names):
-        raise CannotJudge(doubt)
+        raise CannotJudge(doubt, "proves_nothing")
     return outcome
 
 

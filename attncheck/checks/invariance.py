@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attncheck.cases.checks import has_diagonal
 from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
@@ -88,12 +87,12 @@ def _in_steps(trial: Trial) -> Outcome | None:
     """Two chunks of prefill and one step of decode, each against the keys up to its own end."""
     problem, case = trial.problem, trial.case
     offset = case.kv_len - case.q_len
-    if has_diagonal(case) and (case.causal == "none" or offset < 0 or (case.causal == "top_left" and offset)):
+    if case.has_diagonal and (case.causal == "none" or offset < 0 or (case.causal == "top_left" and offset)):
         return None
     pieces = []
     for start, stop in pairwise(sorted({0, case.q_len // 2, case.q_len - 1, case.q_len})):
         step = problem.part(rows=slice(start, stop))
-        if has_diagonal(case):
+        if case.has_diagonal:
             step = step.part(keys=slice(stop + offset)).replace(causal="bottom_right")
         if (got := trial.run_variant(step)) is None:
             return None

@@ -14,7 +14,7 @@ from attncheck.backends.base import Backend
 from attncheck.backends.refusal import describe
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
-from attncheck.errors import CannotJudge, OutOfMemory, Unsupported, is_out_of_memory
+from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
 from attncheck.inputs.storage import Malformed, bits
@@ -48,7 +48,7 @@ class Outcome:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     figures: dict[str, float | None] = field(default_factory=dict)
     traceback: str = ""
-    out_of_memory: bool = False  # why it was skipped; a fresh process may have room
+    code: str = ""  # as `Result.code`
     # For diagnosis: the outputs that were judged, and what they were judged against.
     got: Outputs | None = None
     expected: Expected | None = None
@@ -148,7 +148,7 @@ class Trial:
             raise
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
-                raise OutOfMemory("the backend ran out of memory") from None
+                raise CannotJudge("the backend ran out of memory", "out_of_memory") from None
             with self.backend._global_state.applied():  # a bare function is called again to tell
                 reason = isinstance(error, Exception) and self.backend.refusal(error, case or self.case)
             if reason:

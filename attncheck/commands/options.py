@@ -21,9 +21,9 @@ def backend_names(incomplete: str) -> list[str]:
 
 
 def _checks() -> list[str]:
-    from attncheck.cases.checks import APPLIES
+    from attncheck.cases.checks import CHECKS
 
-    return [*APPLIES, "all"]
+    return [*CHECKS, "all"]
 
 
 Config = Annotated[

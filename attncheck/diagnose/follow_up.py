@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.checks.trial import BackendError
 from attncheck.diagnose.evidence import Evidence
@@ -27,8 +28,6 @@ _CONFIRMED_ON: dict[str, dict[str, object]] = {
     "precision": {"values": "normal"},
 }
 _CONFIRMING_LENGTH = 16  # queries and keys that such a case has at least
-# These judge one ordinary call, made as the case says. Other checks change the storage or join several calls.
-DIRECT_CHECKS = ("forward", "lse", "backward", "dropout")
 _MORE_ROWS = 5  # queries that a neighbouring case has at least
 _MAX_NEIGHBOUR_SCORES = 2**24
 
@@ -47,13 +46,13 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
     if evidence is None:
         return Diagnosis()
     fits = _narrowed(trial, check, fitting_mistakes(evidence, hint))
-    if "out" in evidence.wrong and check in DIRECT_CHECKS:
+    if "out" in evidence.wrong and CHECKS[check].is_direct:
         fits = _exactly_one_off(trial, fits)
     if len(fits) == 1 and fits[0].cause != hint and _refuted(trial, check, fits[0].cause):
         fits = []
     diagnosis = conclude(evidence, fits, pictures=pictures)
     finite = "out" in evidence.wrong and bool(evidence.wrong["out"].value.isfinite().all())
-    mask_like = finite and check in DIRECT_CHECKS and all(found.cause in _MASK_CAUSES for found in fits)
+    mask_like = finite and CHECKS[check].is_direct and all(found.cause in _MASK_CAUSES for found in fits)
     if mask_like and pictures and (keys := _keys_seen(trial)):
         diagnosis.location += f"; {keys.text()}"
         diagnosis.pictures.append(keys.picture())
@@ -77,7 +76,7 @@ def _evidence(trial: Trial, check: str, outcome: Outcome) -> Evidence | None:
     if outcome.got is None or outcome.expected is None:
         return None
     precision = trial.precision.replace(half_splits=True) if check == "merge" else trial.precision
-    case = trial.case if check in DIRECT_CHECKS else None
+    case = trial.case if CHECKS[check].is_direct else None
     return Evidence(outcome.got, outcome.expected, trial.rule, precision, case, trial.backend.layout)
 
 
@@ -97,7 +96,7 @@ def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
 
 def _refuted(trial: Trial, check: str, cause: str) -> bool:
     """Whether the kernel fails in another way on a case where this cause cannot be faked."""
-    if cause not in _CONFIRMED_ON or check not in DIRECT_CHECKS or trial.tainted:
+    if cause not in _CONFIRMED_ON or not CHECKS[check].is_direct or trial.tainted:
         return False
     lengths = {axis: max(getattr(trial.case, axis), _CONFIRMING_LENGTH) for axis in ("q_len", "kv_len")}
     with suppress(UsageError):
@@ -111,7 +110,7 @@ def _refuted(trial: Trial, check: str, cause: str) -> bool:
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:
     """Mistakes that agree on this case often differ on a neighbouring one."""
-    if check not in (*DIRECT_CHECKS, "mask") or trial.tainted:
+    if not (CHECKS[check].is_direct or check == "mask") or trial.tainted:
         return fits
     for axis, case in _neighbours(trial.case):
         if len(fits) < 2:

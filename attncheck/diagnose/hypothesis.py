@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attncheck import ref
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.inputs import Problem
 
 MAX_PAIRS = 2**27  # (query, key) pairs of a mask that is written out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.checks import Trial
 from attncheck.checks.probes import block_starts, probe_outputs
 from attncheck.diagnose import mistakes
@@ -66,7 +66,7 @@ class KeysSeen:
 
 def read_keys(trial: Trial) -> KeysSeen | None:
     """None if the kernel sees the right keys, or if they cannot be read."""
-    if not APPLIES["mask"](trial.case) or trial.case.scores > _MAX_SCORES:
+    if not CHECKS["mask"].applies(trial.case) or trial.case.scores > _MAX_SCORES:
         return None
     problem = trial.problem
     starts = list(block_starts(problem))

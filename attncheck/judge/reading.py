@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
 from attncheck.cases.case import MAX_ELEMENTS
+from attncheck.cases.readers import OPEN
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
 from attncheck.inputs.quantize import spread

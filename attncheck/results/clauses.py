@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attncheck.cases import Case
-from attncheck.cases.axes import AXES, write_value
-from attncheck.cases.case import DEFAULTS
+from attncheck.cases.axes import AXES, DEFAULTS
+from attncheck.cases.readers import write_value
 
 # The seed is left out: it would separate any few failures and explain none.
 FIELDS = (*(axis for axis in AXES if axis != "seed"), "group", "window_left", "window_right")

@@ -13,8 +13,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import read_flag
 from attncheck.cases.checks import read_checks
+from attncheck.cases.readers import read_flag
 from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
 from attncheck.results.ids import case_of

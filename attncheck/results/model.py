@@ -74,6 +74,9 @@ class Result(Struct, omit_defaults=True):
     flaky: bool = False  # the known fault varies from run to run, so a baseline says nothing of its kind or size
     differs: str = ""  # how a fault differs from the known one that is listed for its case
     seconds: float = 0.0
+    # The reason, for programs. Of an error: the exception's type. Else `malformed` (an output of the wrong form),
+    # `proves_nothing`, `out_of_memory`, or empty.
+    code: str = ""
 
     @property
     def key(self) -> tuple[str, str, str]:

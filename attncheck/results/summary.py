@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Report, Result, Status
 from attncheck.results.separate import Separator
 from attncheck.text import count, percent
@@ -25,7 +25,7 @@ _FEW_JUDGED = " was judged on only "
 # Every eager kernel leaves the fused class where scores are large, so a selector that says only that is no finding.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
-_CHECK_ORDER = {check: position for position, check in enumerate(APPLIES)}
+_CHECK_ORDER = {check: position for position, check in enumerate(CHECKS)}
 
 
 @dataclass

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from attncheck.backends.spec import BackendSpec, entries, read_specs
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import names_file
 from attncheck.cases.checks import checks_for, read_checks
 from attncheck.cases.config import Suite, Work, load_suite
 from attncheck.cases.grid import MAX_CASES
@@ -119,10 +118,10 @@ class Plan:
             for id, results in self.earlier(backend).items()
         }
         # A report is data, so a predicate that only the baseline names is not run.
-        foreign = {case.mask for case in cases if names_file("mask", case.mask)} - {case.mask for case in self.whole}
+        foreign = _functions_named(cases) - _functions_named(self.whole)
         if foreign and self.settings.config is None:
             raise UsageError(f"the baseline's cases would run {min(foreign)}; give the config that names it too")
-        return self.narrowed({case: work for case, work in cases.items() if case.mask not in foreign})
+        return self.narrowed({case: work for case, work in cases.items() if not foreign & _functions_named([case])})
 
     def cases_of(self, backend: str, top_up: Cases) -> Cases:
         cases = {**self.narrowed(top_up), **self.core}
@@ -130,6 +129,10 @@ class Plan:
             own = cases.get(case, work)
             cases[case] = Work(read_checks(own.checks + work.checks), own.skip_if_costly and work.skip_if_costly)
         return cases
+
+
+def _functions_named(cases: Iterable[Case]) -> set[str]:
+    return {value for axis, value in shipping.file_values(cases) if axis != "values"}
 
 
 def make_plan(settings: Settings) -> Plan:

@@ -11,8 +11,7 @@ from itertools import combinations, product
 from typing import Any
 
 from attncheck.cases import Case
-from attncheck.cases.axes import AXES
-from attncheck.cases.case import DEFAULTS
+from attncheck.cases.axes import AXES, DEFAULTS
 from attncheck.cases.checks import checks_for
 from attncheck.cases.config import Work
 from attncheck.cases.rng import stable_hash

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.selftest.loading import Loader
 
 

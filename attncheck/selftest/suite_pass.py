@@ -6,8 +6,9 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS, DEFAULT_CHECKS
 from attncheck.cases.rng import Rng
-from attncheck.checks import CHECKS, Outcome
+from attncheck.checks import Outcome
 from attncheck.checks.trial import CaseReference
 from attncheck.selftest.catalogue import CORRECT
 from attncheck.selftest.faults.fault import Fault
@@ -16,7 +17,7 @@ from attncheck.selftest.scores import Alarm
 
 ALARMS = ("fail", "error")
 # The checks that make one call. The others make up to a thousand, or build references of their own.
-SINGLE_CALL = ("forward", "lse", "backward")
+SINGLE_CALL = DEFAULT_CHECKS
 _COSTLY = 2**20  # past this `cost`, judging one kernel's gradients takes a CPU tenths of a second
 
 
@@ -26,7 +27,7 @@ def cost(case: Case) -> int:
 
 def _accepted(outcome: Outcome) -> bool:
     """A rule that would pass a trivial answer too has still accepted this one."""
-    return outcome.status == "pass" or outcome.reason.startswith("proves nothing")
+    return outcome.status == "pass" or outcome.code == "proves_nothing"
 
 
 class _CaseTrials:
@@ -34,7 +35,7 @@ class _CaseTrials:
 
     def __init__(self, case: Case, checks: Sequence[str], device: torch.device) -> None:
         self.case, self.shared, self.rulings = case, CaseReference(case, device), Rulings()
-        self.gradients_wanted = not set(checks) <= {"forward", "lse", "mask", "invariance", "refusal"}
+        self.gradients_wanted = any(CHECKS[check].judges_gradients for check in checks)
         self.trials: dict[str, RecordedTrial] = {}
 
     def run(self, name: str, backend: Backend, check: str, rules: Sequence[str]) -> dict[str, Outcome]:

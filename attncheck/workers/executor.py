@@ -24,6 +24,7 @@ from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import Work
 from attncheck.cases.features import features_of
 from attncheck.checks import Outcome, Trial, run_check
@@ -45,7 +46,6 @@ _PROBE_SECONDS = 10.0  # probing makes a few dozen calls in one phase
 _CPU_SCORES_PER_SECOND = 1e7  # a slow but honest kernel; large cases get time in proportion
 _RELEASE_BYTES = 2**31  # cached GPU memory above this is given back after a task, since workers share a GPU
 _MAX_PICTURED = 12  # failures of one backend, in each worker
-_FORWARD_CHECKS = {"forward", "lse", "mask", "invariance", "stream", "graph", "refusal"}
 
 
 class DeviceLost(Exception):
@@ -191,7 +191,7 @@ class Executor:
 
     def _run_on_one_reference(self, jobs: list[Job]) -> None:
         shared = CaseReference(jobs[0].case, self.device, worth_fusing=jobs[0].worth_fusing)
-        gradients = any(not _FORWARD_CHECKS.issuperset(job.checks) and self._has_backward(job) for job in jobs)
+        gradients = any(self._needs_gradients(job) for job in jobs)
         for job in jobs:
             trial = self.trial(job.backend, job.case, shared, gradients=gradients)
             for check in job.checks:
@@ -211,7 +211,9 @@ class Executor:
             self._files_sent[result.backend] = len(self._files)
         self._send(result)
 
-    def _has_backward(self, job: Job) -> bool:
+    def _needs_gradients(self, job: Job) -> bool:
+        if not any(CHECKS[check].judges_gradients for check in job.checks):
+            return False
         backend = self._backends.get(job.backend)
         return backend is None or not backend.unsupported(job.case, gradients=True)
 
@@ -227,7 +229,7 @@ class Executor:
         except Exception as error:
             self._require_device()
             return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
-        if outcome.out_of_memory and not self._is_fresh:
+        if outcome.code == "out_of_memory" and not self._is_fresh:
             raise _NoRoom
         if outcome.status != "pass" or check == "refusal":
             self._require_device()
@@ -237,6 +239,7 @@ class Executor:
             outcome.reason,
             measurements=outcome.measurements,
             figures=outcome.figures,
+            code=outcome.code,
             traceback=outcome.traceback,
             kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
             seconds=round(time.perf_counter() - started, 4),

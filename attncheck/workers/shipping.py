@@ -13,20 +13,19 @@ from pathlib import Path
 
 from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
-from attncheck.cases.axes import names_file
+from attncheck.cases.axes import FILE_AXES, names_file
 from attncheck.disk import explained
 from attncheck.errors import UsageError
 
 MAX_BYTES = 2**30  # of a parcel, which is held in memory and copied to every actor
 _NEVER_SHIPPED = ("attncheck", "torch", "triton")  # even from a checkout: every node has them, in one version
-_FILE_AXES = ("mask", "values")
 # What a package may compile or read when it runs. Its other files, such as checkpoints, stay behind.
 _PACKAGE_SUFFIXES = (".py", ".so", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".hip", ".ptx", ".json", ".yaml")
 
 
 def file_values(cases: Iterable[Case]) -> set[tuple[str, str]]:
     """Each predicate and tensor file that the cases name, with its axis."""
-    values = {(axis, getattr(case, axis)) for case in cases for axis in _FILE_AXES}
+    values = {(axis, getattr(case, axis)) for case in cases for axis in FILE_AXES}
     return {(axis, value) for axis, value in values if names_file(axis, value)}
 
 

@@ -15,7 +15,7 @@ from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec, entries
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.features import FEATURES
 from attncheck.errors import Unsupported
 from attncheck.inputs import DTYPES, build_problem, store
@@ -104,7 +104,7 @@ def test_declarations_use_known_words(name):
     assert issubclass(backend, Backend)
     assert set(backend.features) <= set(FEATURES)
     assert set(backend.dtypes) <= set(DTYPES)
-    assert set(backend.check_limits) <= set(APPLIES)
+    assert set(backend.check_limits) <= set(CHECKS)
     Precision.parse(backend.precision)
     for text in (*backend.limits, *backend.lse_limits, *backend.backward_limits):
         Selector(text)

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from attncheck.cases import Case, Selector
-from attncheck.cases.axes import AXES, Choice
-from attncheck.cases.case import DEFAULTS
+from attncheck.cases.axes import AXES, DEFAULTS
+from attncheck.cases.readers import Choice
 from attncheck.errors import UsageError
 
 NUMBERS = {
@@ -21,7 +21,8 @@ NUMBERS = {
     "dropout": (0.0, 1e-6, 0.1),
     "seed": (0, 1, 2**63 - 1),
 }
-VALUES = {axis: reader.words if isinstance(reader, Choice) else NUMBERS[axis] for axis, reader in AXES.items()}
+READERS = {name: axis.read for name, axis in AXES.items()}
+VALUES = {axis: reader.words if isinstance(reader, Choice) else NUMBERS[axis] for axis, reader in READERS.items()}
 
 
 def random_cases(count, seed=0):

@@ -10,7 +10,7 @@ import torch
 from diagnose.mistaken import LISTED, UNLISTED, Mistaken, with_axes
 
 from attncheck.cases import Case
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.checks import Trial, run_check
 from attncheck.diagnose import diagnose
 
@@ -35,7 +35,7 @@ def survey(count, seed):
         for _ in range(count):
             base = ",".join(f"{axis}={rng.choice(values)}" for axis, values in AXES.items())
             trial = Trial(Mistaken(bug), Case.parse(with_axes(base, axes)))
-            checks = [check for check in ("forward", "lse", "backward", "dropout") if APPLIES[check](trial.case)]
+            checks = [check for check in ("forward", "lse", "backward", "dropout") if CHECKS[check].applies(trial.case)]
             # The first check that fails; the others repeat its diagnosis.
             outcomes = ((check, run_check(trial, check)) for check in checks)
             for check, outcome in ((check, outcome) for check, outcome in outcomes if outcome.status == "fail"):

@@ -14,7 +14,7 @@ from attncheck.inputs import Outputs, build_problem, gather, store
 from attncheck.inputs.layouts import FILLER
 from attncheck.inputs.storage import Malformed
 
-SMALL_LAYOUTS = [layout for layout in AXES["layout"].words if not layout.startswith("huge")]
+SMALL_LAYOUTS = [layout for layout in AXES["layout"].read.words if not layout.startswith("huge")]
 E4M3 = torch.tensor(
     [(-1) ** (b >> 7) * ((8 + b % 8) * 2.0 ** ((b >> 3) % 16 - 10) if b % 128 > 7 else b % 8 / 512) for b in range(256)]
 )
@@ -22,7 +22,7 @@ E4M3 = torch.tensor(
 
 def random_cases(count, **fixed):
     rng = random.Random(repr(fixed))
-    choices = {axis: AXES[axis].words for axis in ("dtype", "lengths", "pages", "descale", "do_layout", "values")}
+    choices = {axis: AXES[axis].read.words for axis in ("dtype", "lengths", "pages", "descale", "do_layout", "values")}
     choices |= {"batch": [1, 2, 5], "q_len": [1, 4, 9], "kv_len": [1, 9, 16, 23], "heads": [2, 4], "kv_heads": [1, 2]}
     choices |= {"dim": [8, 64], "v_dim": [0, 0, 5], "page_size": [1, 4, 16, 32], "layout": SMALL_LAYOUTS}
     choices |= {"seed": range(100)}
@@ -79,8 +79,8 @@ def assert_holds(call, problem):
             assert torch.equal(query_rows(call, call.do, b), problem.do[b, :queries]), call.case.id
 
 
-@pytest.mark.parametrize("cache", AXES["cache"].words)
-@pytest.mark.parametrize("storage", AXES["storage"].words)
+@pytest.mark.parametrize("cache", AXES["cache"].read.words)
+@pytest.mark.parametrize("storage", AXES["storage"].read.words)
 def test_stored_tensors_hold_the_problem(storage, cache):
     if storage == "packed" and cache != "none":
         with pytest.raises(InvalidCase):
@@ -94,7 +94,7 @@ def test_stored_tensors_hold_the_problem(storage, cache):
         assert (call.max_q_len, call.max_kv_len) == (case.q_len, case.kv_len)
 
 
-@pytest.mark.parametrize("storage", AXES["storage"].words)
+@pytest.mark.parametrize("storage", AXES["storage"].read.words)
 def test_gather_inverts_store(storage):
     for case in random_cases(25, storage=storage, dtype="bf16", v_dim=0):
         problem = build_problem(case)
@@ -159,7 +159,7 @@ def test_fused_sliced_and_unaligned_layouts(guarded):
 
 
 def test_layouts_of_do_and_bias():
-    strides = {layout: stored(do_layout=layout).do.stride() for layout in AXES["do_layout"].words}
+    strides = {layout: stored(do_layout=layout).do.stride() for layout in AXES["do_layout"].read.words}
     assert list(strides.values()) == [(80, 16, 8, 1), (80, 8, 40, 1), (160, 32, 16, 2), (0, 0, 0, 0)]
     assert stored(bias="bhqk").bias.stride() == (70, 35, 7, 1)
     assert stored(bias="bhqk", bias_layout="permuted").bias.stride() == (35, 105, 7, 1)

@@ -27,7 +27,7 @@ def logits(**axes):
 
 
 def test_every_word_has_a_family():
-    assert tuple(FAMILIES) == AXES["values"].words
+    assert tuple(FAMILIES) == AXES["values"].read.words
 
 
 @pytest.mark.parametrize("values", FAMILIES)
@@ -100,7 +100,7 @@ def test_cases_that_share_a_reference_share_their_values():
     assert BASE.replace(layout="broadcast").logical != BASE != BASE.replace(do_layout="broadcast").logical
 
 
-@pytest.mark.parametrize("bias", AXES["bias"].words[1:])
+@pytest.mark.parametrize("bias", AXES["bias"].read.words[1:])
 def test_bias_shapes_and_hidden_keys(bias):
     problem = build(dtype="bf16", bias=bias, bias_inf=True)
     sizes = {"b": 2, "h": 4, "q": 64, "k": 256, "1": 1}
@@ -121,7 +121,7 @@ def test_alibi_slopes():
 
 
 def test_built_in_masks():
-    masks = {name: ref.visibility(build(mask=name)) for name in AXES["mask"].words}
+    masks = {name: ref.visibility(build(mask=name)) for name in AXES["mask"].read.words}
     assert masks["none"].all()
     assert masks["random"].float().mean() == pytest.approx(0.7, abs=0.02)
     assert (masks["padding"].int().diff() <= 0).all()
@@ -136,7 +136,7 @@ def test_built_in_masks():
     assert [name for name, mask in masks.items() if not mask.any(-1).all()] == ["rows"]
 
 
-@pytest.mark.parametrize("mask", AXES["mask"].words[1:])
+@pytest.mark.parametrize("mask", AXES["mask"].read.words[1:])
 @pytest.mark.parametrize("empty", ["batch", "q_len", "kv_len"])
 def test_masks_of_empty_cases(mask, empty):
     problem = build(mask=mask, **{empty: 0})

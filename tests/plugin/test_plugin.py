@@ -36,8 +36,9 @@ def test_it_costs_nothing_when_unused(project):
         import sys
 
         def test_little_is_loaded(request):
+            plugin = "attncheck.pytest_plugin"
             ours = {name for name in sys.modules if name.startswith("attncheck")}
-            assert ours == {"attncheck", "attncheck.errors", "attncheck.pytest_plugin", "attncheck.pytest_plugin.declaration"}
+            assert ours == {"attncheck", "attncheck.errors", plugin, plugin + ".declaration"}
             assert not {"torch", "numpy", "rich", "msgspec"} & set(sys.modules)
     """)
     run(project).assert_outcomes(passed=1)

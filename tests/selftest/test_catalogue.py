@@ -3,8 +3,9 @@ import torch
 from pins import catches, stored
 
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import load_suite
-from attncheck.checks import CHECKS, Trial, run_check
+from attncheck.checks import Trial, run_check
 from attncheck.checks.trial import CaseReference, differing
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from attncheck.backends.base import Backend
-from attncheck.cases.checks import has_diagonal
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
@@ -49,7 +48,7 @@ def _mask_mod(call: Call, first: Tensor, last: Tensor, shape: tuple[int, ...]) -
     if call.mask is not None:
         mask = call.mask.expand(shape)
         return lambda b, h, i, j: in_range(b, h, i, j) & mask[b, h, i, j]
-    return in_range if has_diagonal(call.case) or call.case.storage != "dense" else None
+    return in_range if call.case.has_diagonal or call.case.storage != "dense" else None
 
 
 def _score_mod(call: Call, diagonal: Tensor, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:

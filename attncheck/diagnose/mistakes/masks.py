@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from attncheck import ref
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.diagnose.evidence import TILES, Evidence, by_row
 from attncheck.diagnose.hypothesis import (
     Hypothesis,

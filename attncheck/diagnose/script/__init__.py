@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial
 from attncheck.checks.probes import block_starts, probe_problem
 from attncheck.checks.trial import BackendError
-from attncheck.diagnose.follow_up import DIRECT_CHECKS
 from attncheck.diagnose.script import inputs
 from attncheck.diagnose.script.limits import ErrorLimit, limits, verdict_source
 from attncheck.diagnose.script.reference import reference_source
@@ -92,7 +92,7 @@ class _Draft:
 
 def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) -> str | None:
     raised = outcome is None or outcome.status == "error"
-    if check not in (DIRECT_CHECKS if raised else ("forward", "lse", "backward", "mask")):
+    if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check == "mask"):
         return None
     for problem in _problems(trial, check):
         gradients = check == "backward" or (
@@ -163,7 +163,7 @@ def _raises(trial: Trial, call: Call, outcome: Outcome) -> bool:
         try:
             trial.execute(call)
         except BackendError as wrapped:
-            return outcome.reason.partition(":")[0] == type(wrapped.error).__name__
+            return outcome.code == type(wrapped.error).__name__
     return False
 
 

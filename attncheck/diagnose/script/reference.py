@@ -2,8 +2,7 @@
 
 import textwrap
 
-from attncheck.cases.axes import OPEN
-from attncheck.cases.checks import has_diagonal
+from attncheck.cases.readers import OPEN
 from attncheck.inputs import Call
 
 _QUERIES = {False: "x[b]", True: "x[cu_seqlens_q[b] : cu_seqlens_q[b + 1]]"}
@@ -86,7 +85,7 @@ def _scores(call: Call) -> list[str]:
     lines = [f'S = torch.einsum("ihd,jhd->hij", Q, {_grouped(call, "K")}) * {call.softmax_scale!r}']
     if call.softcap:
         lines.append(f"S = {call.softcap!r} * torch.tanh(S / {call.softcap!r})")
-    if has_diagonal(call.case):
+    if call.case.has_diagonal:
         offset = "" if call.causal == "top_left" else " + len(K) - len(Q)"
         lines.append(f"i = torch.arange(len(Q), device=device)[:, None]{offset}  # each query's diagonal")
         lines.append("j = torch.arange(len(K), device=device)")

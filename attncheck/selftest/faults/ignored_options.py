@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.selftest.correct import LOG2_E, Flash
 from attncheck.selftest.faults.fault import FaultClass
 from attncheck.selftest.kernel import Partial

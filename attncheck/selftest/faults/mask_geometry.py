@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attncheck.cases.axes import OPEN
+from attncheck.cases.readers import OPEN
 from attncheck.selftest.correct import Flash
 from attncheck.selftest.faults.fault import FaultClass
 
