@@ -51,7 +51,7 @@ class Expected:
         # Extras that cannot matter here are dropped, so that more backends share one budget.
         needed = precision.replace(
             tf32=precision.tf32 and problem.dtype == torch.float32,
-            fast_tanh=precision.fast_tanh and problem.softcap > 0,
+            fast_tanh=precision.fast_tanh and problem.has_extra("fast_tanh"),
             half_grads=precision.half_grads and problem.do is not None,
         )
         if needed not in self._budgets:
@@ -60,7 +60,7 @@ class Expected:
         return self._budgets.setdefault(precision, self._budgets[needed])
 
     def bound(self, name: str, precision: Precision) -> Tensor:
-        """σ of one tensor, and infinity wherever a wild row reaches it."""
+        """Returns σ of one tensor, and infinity wherever an unbounded row reaches it."""
         budget = self.budget(precision)
         sigma, unbounded_rows = getattr(budget.sigma, name), budget.unbounded_rows
         if not budget.any_unbounded:

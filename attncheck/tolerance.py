@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from attncheck import decoys
+from attncheck.attention.problem import GRADIENTS
 from attncheck.budget.precision import EAGER, Precision
 from attncheck.errors import UsageError, suggest
 from attncheck.expected import Expected
@@ -18,7 +20,7 @@ from attncheck.inputs import Outputs
 from attncheck.results.model import Measurement
 
 SIGMAS = 6.0  # the default limit for an element, in units of its σ
-Answer = TypeVar("Answer")
+T = TypeVar("T")
 
 
 @dataclass
@@ -47,11 +49,11 @@ class Comparison:
         return (self.value - self.truth).abs_()
 
     def in_sigmas(self, precision: Precision) -> Tensor:
-        """Each element's error over its σ."""
+        """Returns each element's error over its σ."""
         return self.error / self._bound(precision)
 
     def _bound(self, precision: Precision) -> Tensor:
-        """NaN inputs make a NaN σ, which bounds nothing."""
+        """Returns σ, with infinity where NaN inputs have made it NaN."""
         return self.expected.bound(self.name, precision).nan_to_num(nan=math.inf, posinf=math.inf)
 
     def sigma(self, precision: Precision) -> Tensor:
@@ -99,12 +101,12 @@ class Comparison:
         return dict(zip(figures, torch.stack([x.double() for x in figures.values()]).tolist(), strict=True))
 
     def worst(self) -> tuple[int, ...]:
-        """The position of the element that is furthest beyond its σ."""
+        """Returns the position of the element that is furthest beyond its σ."""
         index = self.in_sigmas(self.precision).argmax()
         return tuple(map(int, torch.unravel_index(index.cpu(), self.got.shape)))
 
     def share_beyond(self, atol: float, rtol: float, sigmas: float = 0.0) -> float:
-        """The share of elements beyond all the tolerances. As in aiter's rule, NaN is not beyond."""
+        """Returns the share of elements beyond all the tolerances. As in aiter's rule, NaN is not beyond."""
         beyond = (self.error > atol) & (self.error > rtol * self.truth.abs())
         if sigmas:
             beyond &= self.in_sigmas(self.precision) > sigmas
@@ -117,7 +119,7 @@ class Comparison:
 
 
 def _figures_of(comparisons: Sequence[Comparison]) -> list[dict[str, float]]:
-    """Of comparisons with one `Expected`."""
+    """Returns the figures of comparisons that share one `Expected`."""
     fused = comparisons[0].expected.fused
     found = fused.figures([c._fused_operands() for c in comparisons]) if fused else [None] * len(comparisons)
     return [figures or c._plain_figures() for c, figures in zip(comparisons, found, strict=True)]
@@ -159,7 +161,7 @@ def _default(c: Comparison, s: Settings) -> str:
 
 
 def _truth_is_resolved(c: Comparison) -> bool:
-    """Whether the truth stands out from what cancellation alone leaves over."""
+    """Returns whether the truth stands out from what cancellation alone leaves over."""
     v = c.expected.problem.v
     return bool(v.numel() and c.truth.abs().max() > v.float().nan_to_num(0).abs().max() * 2.0**-12)
 
@@ -213,6 +215,7 @@ RULES = tuple(_PRESETS)
 class Verdict:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # tensor to reason
+    doubt: str = ""  # why a pass proves nothing, if it does
 
     @property
     def ok(self) -> bool:
@@ -272,17 +275,60 @@ class Rule:
         return not got.numel() or not _PRESETS[self.name][0](Comparison(name, got, expected, precision), self.settings)
 
     def passes_zeros(self, name: str, expected: Expected, precision: Precision) -> bool:
-        """An earlier verdict on the same tensor usually shows that zeros are beyond the default rule."""
+        """Returns whether zeros would pass. An earlier verdict on the same tensor usually shows that they would not."""
         if self.name == "default" and expected.truth_sigmas.get((name, precision), 0) > self.settings["sigmas"]:
             return False
         return self.passes(name, torch.zeros_like(getattr(expected.truth, name)), expected, precision)
 
-    def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
-        """`question(self, expected, *args)`, for one that no backend bears on: all that share a reference share it."""
+    def once(self, question: Callable[..., T], expected: Expected, *args: Hashable) -> T:
+        """Returns `question(self, expected, *args)`, cached with the reference. It must not depend on a backend."""
         key = (question, self, *args)
         if key not in expected.answers:
             expected.answers[key] = question(self, expected, *args)
         return expected.answers[key]
+
+
+class Answer(NamedTuple):
+    """A kernel's outputs, in the problem's shapes, and what they are held to."""
+
+    got: Outputs
+    expected: Expected
+    precision: Precision = EAGER
+    names: Sequence[str] | None = None  # the tensors to judge; None: all that `got` has
+
+
+def judge(rule: Rule, answers: Sequence[Answer]) -> list[Verdict]:
+    """Returns the verdict on each answer. Runs, the pytest fixture, the assertion and `attncheck judge` all use it."""
+    verdicts = [rule.judge(*answer) for answer in answers]
+    for answer, verdict in zip(answers, verdicts, strict=True):
+        if verdict.ok and (decoy := _passing_decoy_for(rule, answer, verdict.measurements)):
+            verdict.doubt = f"proves nothing: {decoy} would pass too"
+    return verdicts
+
+
+def _passing_decoy_for(rule: Rule, answer: Answer, names: Collection[str]) -> str:
+    decoy = rule.once(_passing_decoy, answer.expected, answer.precision) if "out" in names else ""
+    gradients = tuple(name for name in GRADIENTS if name in names)
+    if not decoy and len(gradients) > 0:
+        zeros_pass: bool = rule.once(_zero_gradients_pass, answer.expected, answer.precision, gradients)
+        return "all-zero gradients" if zeros_pass else ""
+    return decoy
+
+
+def _zero_gradients_pass(rule: Rule, expected: Expected, precision: Precision, names: tuple[str, ...]) -> bool:
+    truth = expected.truth.tensors()
+    passes = all(rule.passes_zeros(name, expected, precision) for name in names)
+    return passes and any(truth[name].any() for name in names)
+
+
+def _passing_decoy(rule: Rule, expected: Expected, precision: Precision) -> str:
+    problem, truth = expected.problem, expected.truth.out
+    if not truth.numel() or not problem.k.numel():
+        return ""
+    if rule.passes_zeros("out", expected, precision) and decoys.is_wrong(torch.zeros_like(truth), expected):
+        return "an all-zero output"
+    mean = decoys.mean_of_v(expected)
+    return "the mean of V" if rule.passes("out", mean, expected, precision) and decoys.is_wrong(mean, expected) else ""
 
 
 def _read_setting(rule: str, pair: str) -> tuple[str, float]:

@@ -14,6 +14,7 @@ a mutant survives that is not listed as equivalent.
 import argparse
 import ast
 import importlib
+import re
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -24,7 +25,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-SOURCES = ("attncheck/budget/noise.py", "attncheck/budget/near_duplicates.py")  # globs, from the repository's root
+# Globs from the repository's root, each with a pattern for the functions and constants that belong to the budget.
+SOURCES = {
+    "attncheck/budget/noise.py": "",
+    "attncheck/budget/near_duplicates.py": "",
+    "attncheck/attention/units.py": "",
+    "attncheck/attention/modifiers/*.py": r"\w*variance",
+    "attncheck/attention/formats/floats.py": "FP8_P_GAIN|unit",
+}
 
 _ONLY_SPEED = "it sets only how many rows are compared at a time"
 # Mutants that cannot change σ, by a part of their label, with the reason.
@@ -105,6 +113,8 @@ def _places(node, scope=""):
             return
         case ast.If(test) | ast.IfExp(test):
             yield test, scope, _CONDITION
+        case ast.Return(ast.expr() as value) if scope == "variance":
+            yield value, scope, _TERM
     yield from ((term, scope, _TERM) for term in _terms(node) if not (_is_sum(term) or isinstance(term, ast.List)))
     yield from ((number, f"{scope}: {ast.unparse(node)}", _NUMBER) for number in _numbers(node))
     for child in ast.iter_child_nodes(node):
@@ -113,7 +123,7 @@ def _places(node, scope=""):
 
 def mutants():
     found = []
-    for pattern in SOURCES:
+    for pattern, scopes in SOURCES.items():
         paths = sorted(ROOT.glob(pattern))
         if not paths:
             raise FileNotFoundError(f"SOURCES names {pattern}, which matches no file")
@@ -121,6 +131,8 @@ def mutants():
             source = path.read_bytes()  # the parser counts columns in bytes
             lines = source.splitlines(keepends=True)
             for node, scope, changes in _places(ast.parse(source)):
+                if not re.match(scopes, scope):
+                    continue
                 before = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
                 after = lines[node.end_lineno - 1][node.end_col_offset :] + b"".join(lines[node.end_lineno :])
                 text = ast.unparse(node)

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from attncheck.attention.problem import DTYPES
+from attncheck.attention.formats import DTYPES
 from attncheck.backends.registry import load_backend
 from attncheck.cases import Case
 from attncheck.inputs import Call

@@ -86,11 +86,12 @@ def test_the_python_examples(capsys):
 
 
 def test_the_predicate(project):
+    from attncheck.attention.block import Block
     from attncheck.inputs import build_problem
 
     write(project / "masks.py", blocks("configs", "python")[0])
     problem = build_problem(attncheck.Case.parse("heads=2,mask=masks.py:near"))
-    assert problem.mask[0, :, 64].sum(-1).tolist() == [17, 33]
+    assert Block.whole(problem).visible[0, :, 64].sum(-1).tolist() == [17, 33]
 
 
 def test_the_case_id_and_the_known_fault(project):

@@ -3,36 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from attncheck.cases.readers import OPEN
-
-DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-}
+from attncheck.attention.formats.floats import FloatFormat
+from attncheck.attention.option import Mask, Modifier, Option
+from attncheck.attention.options import OPTIONS, options_in
 
 ALL = slice(None)
 
-# (batch, head, query, key) index tensors that broadcast against each other, to True where the key is visible.
-Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-
-@dataclass(frozen=True, eq=False)
 class Problem:
-    """Logical tensors and options: what is computed, with nothing on how it is stored.
+    """Logical tensors and options: what is computed, with nothing on how it is stored. It is never changed in place.
 
-    B is the batch, Sq and Sk the longest query and key sequence, H and Hk the query and KV heads. Query i of a
-    sequence has its diagonal at key i + offset, where the offset is 0 if `causal` is "top_left" and otherwise that
-    sequence's key count minus its query count.
+    B is the batch, Sq and Sk the longest query and key sequence, H and Hk the query and KV heads. Besides the
+    attributes below, it has one for each option in `masks/` and `modifiers/`, such as `causal` and `bias`.
     """
 
     q: Tensor  # (B, Sq, H, D); fp8 inputs are held dequantised, in float32
@@ -42,17 +31,9 @@ class Problem:
     do: Tensor | None = None  # (B, Sq, H, Dv), the gradient of the output; None if there is no backward
     q_lens: tuple[int, ...] | None = None  # None: every sequence has Sq queries
     kv_lens: tuple[int, ...] | None = None
-    causal: str = "none"  # or "top_left", "bottom_right": keys after the diagonal are hidden
-    window: tuple[int, int] = (OPEN, OPEN)  # keys visible left and right of the diagonal, inclusive
-    chunk: int = 0  # a query sees only the keys in its diagonal's block of this size
-    mask: Tensor | None = None  # bool, 4-D, broadcasts to (B, H, Sq, Sk); True is visible
-    predicate: Predicate | None = None  # the same mask as a function, where it came from one
+    diagonals: tuple[int, ...] | None = None  # fixes `offsets`, so that they do not follow from the lengths
     scale: float | None = None  # None: D ** -0.5
-    softcap: float = 0.0
-    bias: Tensor | None = None  # 4-D, broadcasts to (B, H, Sq, Sk); added after scale and softcap
     bias_grad: bool = False
-    alibi: Tensor | None = None  # float32 slopes, (H,) or (B, H); adds -slope * |distance from the diagonal|
-    sinks: Tensor | None = None  # float32 (H,): one more logit in each softmax's denominator
     dropout: float = 0.0
     keep: Tensor | None = None  # bool (B, H, Sq, Sk): the dropout mask, once it has been read from the kernel
     descales: tuple[Tensor, Tensor, Tensor] | None = None  # of q, k, v: float32 (1,) or (B, Hk); value = code * descale
@@ -60,8 +41,38 @@ class Problem:
     ignore_rows: Tensor | None = None  # bool, broadcasts to (B, Sq, H): rows of the output that are not judged
     independent_rows: bool = False  # a promise that no rows nearly repeat, which makes the budget cheaper
 
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, **more: Any) -> None:
+        if unknown := more.keys() - _ATTRIBUTES:
+            raise TypeError(f"not attributes of a problem: {sorted(unknown)}")
+        self._given = {"q": q, "k": k, "v": v, "dtype": dtype, **more}
+        vars(self).update(self._given)
+
+    if TYPE_CHECKING:  # the options
+
+        def __getattr__(self, option: str) -> Any: ...
+
     def replace(self, **changes: Any) -> Problem:
-        return dataclasses.replace(self, **changes)
+        return Problem(**self._given | changes)
+
+    @cached_property
+    def options(self) -> list[Option]:
+        """Those that are on, in the order in which they are applied."""
+        return options_in(self._given)
+
+    @cached_property
+    def masks(self) -> list[Mask]:
+        return [option for option in self.options if isinstance(option, Mask)]
+
+    @cached_property
+    def modifiers(self) -> list[Modifier]:
+        return [option for option in self.options if isinstance(option, Modifier)]
+
+    def has_extra(self, word: str) -> bool:
+        """Returns whether one of its modifiers has a use for this word of a precision class."""
+        return any(modifier.precision_extra == word for modifier in self.modifiers)
+
+    def without(self, *options: Option) -> Problem:
+        return self.replace(**{option.name: option.off for option in options})
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -78,33 +89,42 @@ class Problem:
 
     @property
     def fp8(self) -> bool:
-        return self.dtype.itemsize == 1
+        return FloatFormat(self.dtype).is_fp8
 
     @property
     def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.fp8 else self.dtype
+        return FloatFormat(self.dtype).out_dtype
 
-    @property
+    @cached_property
     def lengths(self) -> list[tuple[int, int]]:
         """(queries, keys) of each sequence."""
         batch, _, q_len, kv_len = self.shape
         return list(zip(self.q_lens or (q_len,) * batch, self.kv_lens or (kv_len,) * batch, strict=True))
 
-    def part(self, batch: slice = ALL, rows: slice = ALL, keys: slice = ALL) -> Problem:
-        """Some sequences, queries and keys as a problem of their own. The diagonal follows from the new lengths."""
+    @cached_property
+    def offsets(self) -> list[int]:
+        """For each sequence, the key at which its first query stands: query i has its diagonal at key i + offset."""
+        if self.diagonals is not None:
+            return list(self.diagonals)
+        return [0 if self.causal == "top_left" else keys - queries for queries, keys in self.lengths]
 
-        def matrix(x: Tensor | None) -> Tensor | None:
-            wanted = (batch, ALL, rows, keys)
-            return x if x is None else x[tuple(s if n > 1 else ALL for s, n in zip(wanted, x.shape, strict=True))]
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How far left and right of its diagonal a query can see."""
+        lefts, rights = zip((torch.inf, torch.inf), *(mask.reach for mask in self.masks), strict=True)
+        return min(lefts), min(rights)
+
+    def part(self, batch: slice = ALL, rows: slice = ALL, keys: slice = ALL) -> Problem:
+        """Returns some sequences, queries and keys as a problem of their own.
+
+        Its diagonals follow from the new lengths, unless they are fixed.
+        """
 
         def lens(full: tuple[int, ...] | None, kept: slice, longest: int) -> tuple[int, ...] | None:
             start, stop, _ = kept.indices(longest)
             return full and tuple(max(min(n, stop) - start, 0) for n in full[batch])
 
-        def per_sequence(x: Tensor) -> Tensor:
-            return x[batch] if x.ndim == 2 else x
-
-        ignored = self.ignore_rows
+        ignored, shift = self.ignore_rows, (rows.start or 0) - (keys.start or 0)
         return self.replace(
             q=self.q[batch, rows],
             k=self.k[batch, keys],
@@ -112,25 +132,29 @@ class Problem:
             do=None if self.do is None else self.do[batch, rows],
             q_lens=lens(self.q_lens, rows, self.shape[2]),
             kv_lens=lens(self.kv_lens, keys, self.shape[3]),
-            mask=matrix(self.mask),
-            predicate=None,
-            bias=matrix(self.bias),
-            keep=matrix(self.keep),
-            alibi=None if self.alibi is None else per_sequence(self.alibi),
-            descales=self.descales and tuple(map(per_sequence, self.descales)),
+            diagonals=self.diagonals and tuple(offset + shift for offset in self.diagonals[batch]),
+            keep=None if self.keep is None else self.keep.expand(self.shape)[batch, :, rows, keys],
+            descales=self.descales and tuple(x[batch] if x.ndim == 2 else x for x in self.descales),
             ignore_rows=None if ignored is None else ignored.expand(self.q.shape[:3])[batch, rows],
+            **{option.name: option.part(batch, rows, keys) for option in self.options},
         )
 
     def used_queries(self) -> Tensor:
-        """bool (B, Sq)."""
-        return _below(self.q_lens, self.q)
+        """Returns bool (B, Sq): the rows within their sequence's length."""
+        return within(self.q_lens, self.q)
 
     def used_keys(self) -> Tensor:
-        """bool (B, Sk)."""
-        return _below(self.kv_lens, self.k)
+        """Returns bool (B, Sk): the rows within their sequence's length."""
+        return within(self.kv_lens, self.k)
 
 
-def _below(lens: tuple[int, ...] | None, x: Tensor) -> Tensor:
+for _name, _option in OPTIONS.items():
+    setattr(Problem, _name, _option.off)
+_ATTRIBUTES = {*Problem.__annotations__, *OPTIONS}
+
+
+def within(lens: tuple[int, ...] | None, x: Tensor) -> Tensor:
+    """Returns bool (B, S): the rows of x (B, S, ...) that lie within these lengths."""
     if lens is None:
         return torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
     return torch.arange(x.shape[1], device=x.device) < torch.tensor(lens, device=x.device)[:, None]

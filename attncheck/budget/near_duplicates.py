@@ -1,7 +1,7 @@
-"""Twins: rows so alike that they round alike, so that their errors add up instead of cancelling.
+"""Finds near-duplicate rows: rows so alike that their rounding errors add up instead of cancelling.
 
-Repeated tokens and attention sinks have them. For m twins the error of a sum is (Σ x)² rather than Σ x², so each of
-them counts with the effective square (Σ x)² / m.
+Repeated tokens and attention sinks have them. For m such rows the error of a sum is (Σ x)² rather than Σ x², so each
+of them counts with the effective square (Σ x)² / m.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Past this many rows, twins are counted in a sample. That keeps the cost linear, and errs towards a wider budget.
+# Past this many rows, they are counted in a sample. That keeps the cost linear, and errs towards a wider budget.
 _MAX_CANDIDATES = 4096
 _MIN_CANDIDATES = 256
 _FREE_PAIRS = 2**24  # beyond these, the search may cost no more pairs than the attention itself has
@@ -34,10 +34,10 @@ def alone(first: Tensor, second: Tensor) -> NearDuplicates:
 def find_near_duplicates(
     first: Tensor, second: Tensor, weight: Tensor, tolerances: Sequence[float], partners: int
 ) -> NearDuplicates:
-    """Two rows of `first` (float64) are twins if their scores typically differ by at most a tolerance.
+    """Two rows of `first` (float64) are near duplicates if their scores typically differ by at most a tolerance.
 
     `weight` (B, H, 1, D) is what a unit step in each channel typically does to a score. With several tolerances, the
-    largest result counts: a wider circle of twins can cancel where a narrower one does not. `partners` is the length
+    largest result counts: a wider set of rows can cancel where a narrower one does not. `partners` is the length
     of the other sequence.
     """
     batch, heads, length, _ = first.shape

@@ -13,77 +13,49 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
+from attncheck.attention.block import Block
+from attncheck.attention.formats.floats import FloatFormat
+from attncheck.attention.option import Additive
+from attncheck.attention.problem import Outputs, Problem
+from attncheck.attention.units import DOT32, U32, Units
 from attncheck.budget.near_duplicates import NearDuplicates, alone, find_near_duplicates
 from attncheck.budget.precision import Precision
-from attncheck.inputs import Outputs, Problem
-from attncheck.ref import Block, per_kv_head
+from attncheck.ref import per_kv_head
 
-U32 = 2.0**-24  # float32's unit roundoff
 FLOOR = 2.0**-50  # the smallest σ: covers flush-to-zero, and keeps variances within float32's range
-DOT32 = 16 * U32  # a float32 dot product over the head dimension, or an approximate exp or log
-DOT8 = 2.0**-11  # the same on fp8 tensor cores, which cut each of 32 products to 13 fraction bits of the largest
+DOT8 = 2.0**-11  # a dot product on fp8 tensor cores, which cut each of 32 products to 13 fraction bits of the largest
 TF32 = 2.0**-10  # 10 fraction bits, truncated rather than rounded
 FAST_TANH = 2.0**-11  # the relative error of PTX's tanh.approx
 INT8 = 1 / 254  # half a step of 127, relative to the largest magnitude
-FP8_P_GAIN = 256  # kernels scale P by this before rounding it to fp8, so that small probabilities survive
 SPLITS = 4  # parts in which `half_splits` is modelled; more parts are smaller and add up to no more
 GRADIENT_TILE = 32  # `half_grads`: the running sum is rounded after this many rows
 ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
 
 
-def _unit(dtype: torch.dtype) -> tuple[float, float]:
-    """The largest relative rounding error, and the largest absolute one among the subnormals."""
-    info = torch.finfo(dtype)
-    return info.eps / 2, info.eps / 2 * info.smallest_normal
-
-
-@dataclass(frozen=True)
-class Units:
-    """The size of each rounding, for one problem and class."""
-
-    p: float  # P and dS, before they enter a product
-    p_tiny: float  # the same, absolute, where they underflow
-    ds_tiny: float  # dS may be rounded after it is scaled, which makes it underflow sooner
-    out: float  # the results
-    out_tiny: float
-    dot: float  # inside a dot product
-    score: float  # scores and dP
-    operand: float  # Q, K, V and dO, where the kernel rounds them again
-    tanh: float
-    total: float  # a float32 sum over a sequence; tensor cores truncate, so this grows linearly
-    denominator: float  # each term of the softmax's sum
-    lse: float
-
-    @classmethod
-    def of(cls, problem: Problem, precision: Precision) -> "Units":
-        inside = problem.quantize or (torch.float8_e4m3fn if precision.fp8 and not problem.fp8 else None)
-        product_dtype = inside or problem.dtype
-        fp8 = product_dtype.itemsize == 1
-        (p, tiny), (out, out_tiny) = _unit(product_dtype), _unit(problem.out_dtype)
-        operand = p if inside else 0.0
-        if precision.tf32 and problem.dtype == torch.float32:
-            p = operand = TF32
-        dot = DOT8 if fp8 else DOT32
-        score = max(dot, out) if precision.eager else dot
-        p_tiny = tiny / FP8_P_GAIN if fp8 else tiny
-        return cls(
-            p=p,
-            p_tiny=p_tiny,
-            ds_tiny=p_tiny / (min(abs(problem.softmax_scale), 1) or 1),
-            out=out,
-            out_tiny=out_tiny,
-            dot=dot,
-            score=score,
-            operand=operand,
-            tanh=max(score, FAST_TANH) if precision.fast_tanh else score,
-            total=U32 * (16 + max(problem.shape[2:]) / 16),
-            denominator=p if precision.eager or precision.half_sum else 0.0,
-            lse=max(score, out) if precision.half_lse else score,
-        )
-
-    def stored(self, x: Tensor) -> Tensor:
-        """The variance of rounding a result."""
-        return (self.out * x).square() + self.out_tiny**2
+def units_of(problem: Problem, precision: Precision) -> Units:
+    inside = problem.quantize or (torch.float8_e4m3fn if precision.fp8 and not problem.fp8 else None)
+    product, result = FloatFormat(inside or problem.dtype), FloatFormat(problem.out_dtype)
+    p, out = product.unit, result.unit
+    operand = p if inside else 0.0
+    if precision.tf32 and problem.dtype == torch.float32:
+        p = operand = TF32
+    dot = DOT8 if product.is_fp8 else DOT32
+    score = max(dot, out) if precision.eager else dot
+    p_tiny = product.tiny / product.p_gain
+    return Units(
+        p=p,
+        p_tiny=p_tiny,
+        ds_tiny=p_tiny / (min(abs(problem.softmax_scale), 1) or 1),
+        out=out,
+        out_tiny=result.tiny,
+        dot=dot,
+        score=score,
+        operand=operand,
+        tanh=max(score, FAST_TANH) if precision.fast_tanh else score,
+        total=U32 * (16 + max(problem.shape[2:]) / 16),
+        denominator=p if precision.eager or precision.half_sum else 0.0,
+        lse=max(score, out) if precision.half_lse else score,
+    )
 
 
 @dataclass
@@ -108,7 +80,7 @@ def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
 
 
 def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
-    """The factor by which `half_grads` multiplies a variance. Every head has at least one tile, however short."""
+    """Returns the factor by which `half_grads` multiplies a variance. Every head has at least one tile."""
     roundings = heads * math.ceil(rows / GRADIENT_TILE) if precision.half_grads else 1
     return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
 
@@ -117,13 +89,13 @@ def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
 def near_duplicates_of(
     problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
 ) -> tuple[NearDuplicates, NearDuplicates]:
-    """Among the keys and among the queries, from the float64 `ref.operands`."""
+    """Returns those among the keys and among the queries, from the float64 `ref.operands`."""
     partner = q[..., :0] if do is None else do
     if problem.independent_rows or not math.prod(problem.shape):
         return alone(k, v), alone(q, partner)
     # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
     # operand errs alike for a whole cluster of rows, hence the wider circles.
-    units = Units.of(problem, precision)
+    units = units_of(problem, precision)
     tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
     if precision.eager or units.operand or precision.int8_scores:
         tolerances += [0.25, 1.0]
@@ -157,7 +129,7 @@ class _ForwardNoise:
     p: Tensor
     pz: Tensor
     lse: Tensor  # 0 in rows with no key
-    slope: Tensor | None  # of softcap
+    slope: Tensor | None  # of the modifiers that bend the scores
     var_slope: Tensor | None
     var_score: Tensor
     rel_row: Tensor  # of the factor that all of a row's probabilities share
@@ -170,7 +142,7 @@ class _Model:
     """Walks the blocks of one problem, and gathers the variance of every result."""
 
     def __init__(self, problem: Problem, precision: Precision) -> None:
-        self.problem, self.precision, self.units = problem, precision, Units.of(problem, precision)
+        self.problem, self.precision, self.units = problem, precision, units_of(problem, precision)
         self.scale = problem.softmax_scale
         self.q64, self.k64, self.v64, self.do64 = ref.operands(problem, torch.float64)
         self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
@@ -193,12 +165,12 @@ class _Model:
             self.dsinks = zeros(heads)
 
     def _over_near_duplicates(self, block: Block, x: Tensor) -> Tensor:
-        """The variance of a row's sum of errors with variances x, in which twin keys err together."""
+        """Returns the variance of a row's sum of errors with variances x, in which near-duplicate keys err together."""
         count = self.keys.count
         return _row_sum(x) if count is None else per_kv_head(x, count[block.at_keys])
 
     def _rounded_parts(self, a: Tensor, x: Tensor) -> Tensor | float:
-        """The variance that `half_splits` adds to a product over the keys."""
+        """Returns the variance that `half_splits` adds to a product over the keys."""
         if not self.precision.half_splits:
             return 0.0
         size = -(-a.shape[-1] // SPLITS)
@@ -207,7 +179,7 @@ class _Model:
         )
 
     def _score_noise(self, block: Block, exact: ref.Exact) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The variance of a score; and under softcap, its slope and that slope's variance."""
+        """Returns the variance of a score and, where modifiers bend it, their slope and that slope's variance."""
         problem, units = self.problem, self.units
         q_squares, k_squares = self.q_squares[block.at_rows] * self.scale**2, self.k_squares[block.at_keys]
         # Each product of the dot is rounded, and so is the sum.
@@ -220,20 +192,20 @@ class _Model:
             var += INT8**2 * (from_q + from_k)
 
         slope = var_slope = None
-        if problem.softcap:
-            tanh_squared = (exact.capped / problem.softcap).square()
-            slope, tanh_squared = (1 - tanh_squared).float(), tanh_squared.float()
-            var *= slope.square()
-            # tanh errs relatively; computed through exp, it errs absolutely too.
-            var_tanh = units.tanh**2 * tanh_squared + DOT32**2
-            var_slope = 4 * tanh_squared * (var / problem.softcap**2 + var_tanh) + units.score**2
-            var += problem.softcap**2 * var_tanh
-        if problem.bias is not None or problem.alibi is not None:  # the added term is rounded, and so is the sum
-            scores = exact.scores.float().nan_to_num_(neginf=0)
-            var += units.score**2 * (scores.square() + (scores - exact.capped.float()).square())
-        if problem.alibi is not None:  # kernels may add slope · key, which differs by a constant in each row
-            slopes = block.of(torch.atleast_2d(problem.alibi)[..., None, None])
-            var += (2 * U32 * max(problem.shape[2:]) * slopes).square()
+        for modifier, step in exact.steps:
+            if modifier.bends_scores:
+                own_slope = modifier.slope(block, step).float()
+                var *= own_slope.square()
+                own_var = modifier.slope_variance(block, step, units, var)
+                if slope is None or var_slope is None:
+                    slope, var_slope = own_slope, own_var
+                else:
+                    slope, var_slope = slope * own_slope, var_slope * own_slope.square() + slope.square() * own_var
+            if (added := modifier.variance(block, step, units)) is not None:
+                var += added
+        if any(isinstance(modifier, Additive) for modifier in problem.modifiers):
+            scores = exact.scores.float().nan_to_num_(neginf=0)  # the added terms are rounded, and so is the sum
+            var += units.score**2 * (scores.square() + (scores - exact.bent.float()).square())
         # A key that has no weight adds no error, however large its score: masks made of finite numbers have such keys.
         return var.masked_fill_(exact.p == 0, 0), slope, var_slope
 
@@ -348,7 +320,7 @@ class _Model:
 @torch.no_grad()
 @ref.true_float32()
 def budget(problem: Problem, precision: Precision, truth: Outputs) -> Budget:
-    """σ for every tensor in `truth`, in the same shapes."""
+    """Returns σ for every tensor in `truth`, in the same shapes."""
     model = _Model(problem, precision)
     for block in ref.blocks(problem):
         exact = ref.exact_forward(block, model.q64, model.k64, model.v64)

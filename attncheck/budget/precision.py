@@ -21,7 +21,7 @@ class Precision:
     tf32: bool = False  # float32 operands are cut to 10 fraction bits
     fp8: bool = False  # half-precision operands and P are always quantised to e4m3 inside
     int8_scores: bool = False  # Q and K are quantised to int8 inside
-    fast_tanh: bool = False  # softcap uses the GPU's approximate tanh
+    fast_tanh: bool = False  # a cap on the scores uses the GPU's approximate tanh
     half_splits: bool = False  # partial outputs are rounded to the output dtype before they are joined
     half_grads: bool = False  # gradients are accumulated in the output dtype, a tile at a time
     half_sum: bool = False  # the denominator sums terms only as precise as P: rounded ones, or from a cheap exp

@@ -26,17 +26,17 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
     usual = trial.training_outputs if gradients else trial.inference_outputs
     unused = math.nan if trial.backend.nan_in_unused_slots else -FILLER
     call = trial.store(gradients=gradients, guarded=True, unused=unused)
-    watched = call.tensors() | {f"the memory around an input ({i})": x for i, x in enumerate(call.buffers)}
-    before = {name: x.detach().clone() for name, x in watched.items()}
+    watched = [*call.tensors().items(), *(("the memory around an input", x) for x in call.buffers)]
+    before = [x.detach().clone() for _, x in watched]
 
     neighbours = _poison_free_blocks(call)
     with _poisoned_allocations():
         outputs = trial.execute(call)
     if neighbours and not torch.stack([(block == _ALL_ONES).all() for block in neighbours]).all():
         return Outcome("fail", "the call wrote outside the memory that it allocated")
-    for name, x in watched.items():
-        if not same_bits(x, before[name]):
-            return Outcome("fail", f"the call overwrote {name.partition(' (')[0]}")
+    for (name, x), original in zip(watched, before, strict=True):
+        if not same_bits(x, original):
+            return Outcome("fail", f"the call overwrote {name}")
     context = "with NaN around the inputs and in recycled memory"
     return trial.agrees(gather(outputs, call, trial.problem), usual, context)
 

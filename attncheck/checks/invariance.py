@@ -89,6 +89,8 @@ def _in_steps(trial: Trial) -> Outcome | None:
     offset = case.kv_len - case.q_len
     if case.has_diagonal and (case.causal == "none" or offset < 0 or (case.causal == "top_left" and offset)):
         return None
+    if any(option.couples_queries for option in problem.options):
+        return None
     pieces = []
     for start, stop in pairwise(sorted({0, case.q_len // 2, case.q_len - 1, case.q_len})):
         step = problem.part(rows=slice(start, stop))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
+from attncheck.attention.tensors import plain_tensor
 from attncheck.checks.trial import Outcome, Trial, first_failure
 from attncheck.errors import Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, gather
-from attncheck.inputs.storage import plain_tensor
 
 
 @dataclass
@@ -48,7 +48,8 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
     twice = _join(trial, [joined.out.detach()] * 2, [joined.lse.detach()] * 2)
     assert twice.lse is not None
     yield _judged(trial, Outputs(twice.out, twice.lse - math.log(2)), trial.expected, "joined with itself, less ln 2")
-    if case.storage == "dense" and case.batch > 1 and case.mask == case.bias == case.cache == "none" and not case.fp8:
+    by_position = any(option.kind != "number" for option in trial.problem.options)
+    if case.storage == "dense" and case.batch > 1 and case.cache == "none" and not (case.fp8 or by_position):
         yield _shared_prefix(trial)
 
 

@@ -5,7 +5,6 @@ element is not zero exactly where that key was used. The block slides along the 
 mask from dV in the same way.
 """
 
-import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats.floats import spread
 from attncheck.checks.trial import Trial
 from attncheck.inputs import Call, Outputs, Problem, gather
-from attncheck.inputs.quantize import spread
 
 _AMPLITUDE = 7.0  # exact in both fp8 formats, and the top code of an int4 cache
+_MAX_INTERPRETED_CALLS = 8
 
 
 def seed_generators(seed: int) -> None:
@@ -36,15 +36,12 @@ def _identity_block(like: Tensor, first: int) -> Tensor:
 def probe_problem(problem: Problem, first_key: int) -> Problem:
     """The same options, with nothing left that could make a visible key's weight underflow."""
     v = _identity_block(problem.v, first_key) * _AMPLITUDE
-    bias = problem.bias
     return problem.replace(
         q=torch.zeros_like(problem.q),
         v=v if problem.descales is None else v * spread(problem.descales[2], v),
         do=None if problem.do is None else _identity_block(problem.do, 0),
-        bias=None if bias is None else bias.masked_fill(bias != -math.inf, 0),
-        alibi=None if problem.alibi is None else torch.zeros_like(problem.alibi),
-        sinks=None if problem.sinks is None else torch.zeros_like(problem.sinks),
         independent_rows=False,
+        **{option.name: option.neutral() for option in problem.options},
     )
 
 
@@ -77,6 +74,20 @@ def probe_outputs(
         if seed is not None:
             seed_generators(seed)
         yield _by_key(forward_only(trial, call, problem).out, problem, first)
+
+
+def sample_keys(trial: Trial, calls: int) -> tuple[list[int], Tensor]:
+    """Returns the keys that this many calls can read back, and what each gave to each row, (B, H, Sq, keys).
+
+    Their blocks are evenly spread, with the first and the last among them.
+    """
+    problem = trial.problem
+    starts = list(block_starts(problem))
+    calls = min(calls, _MAX_INTERPRETED_CALLS) if trial.backend.interpreted else calls
+    if len(starts) > calls:
+        starts = [starts[i * (len(starts) - 1) // (calls - 1)] for i in range(calls)]
+    keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]
+    return keys, torch.cat(list(probe_outputs(trial, starts)), -1)
 
 
 def read_mask(trial: Trial, *, seed: int | None = None, gradients: bool = False) -> Tensor:

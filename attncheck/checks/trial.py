@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attncheck import fused_ref
+from attncheck.attention.tensors import bits
 from attncheck.backends.base import Backend
 from attncheck.backends.refusal import describe
 from attncheck.budget.precision import Precision
@@ -17,7 +18,7 @@ from attncheck.cases import Case, Selector
 from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs, Problem, build_problem, gather, store
-from attncheck.inputs.storage import Malformed, bits
+from attncheck.inputs.storage import Malformed
 from attncheck.results.model import Measurement, Status
 from attncheck.tolerance import Rule, Verdict
 
@@ -56,6 +57,8 @@ class Outcome:
     @classmethod
     def of(cls, verdict: Verdict, got: Outputs, expected: Expected, context: str = "") -> "Outcome":
         """`context` says under which conditions a failure came about."""
+        if verdict.doubt:
+            return cls("skipped", verdict.doubt, code="proves_nothing")
         reason = "" if verdict.ok else f"{context}, {verdict.reason}" if context else verdict.reason
         return cls("pass" if verdict.ok else "fail", reason, verdict.measurements, got=got, expected=expected)
 

@@ -78,7 +78,7 @@ def _from_saved(hypothesis: Hypothesis, saved: Outputs) -> Hypothesis:
         exact = ref.exact_forward(block, q, k, v)
         ds = exact.p * shift[block.at_rows]
         ref.add_reduced(block, dbias, ds)
-        ds = ds * problem.softmax_scale * (1 - (exact.capped / problem.softcap) ** 2 if problem.softcap else 1)
+        ds = ds * problem.softmax_scale * exact.slope(block)
         dq[block.at_rows] = ref.per_kv_head(ds, k[block.at_keys])
         dk[block.at_keys] += (ds.mT @ q[block.at_rows]).unflatten(1, (-1, problem.group)).sum(2)
     added = {"dq": dq.transpose(1, 2), "dk": dk.transpose(1, 2), "dbias": dbias}

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 
+from attncheck.attention.option import Mask
+from attncheck.attention.options import OPTIONS
 from attncheck.cases import Case
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial, run_check
@@ -17,8 +19,9 @@ from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 
 _MASK_CAUSES = (
-    *("causal_alignment", "causal_added", "ignored_causal", "diagonal_off_by_one", "window_off_by_one"),
-    *("ignored_window", "ignored_chunk", "ignored_mask", "inverted_mask", "mask_as_bias", "lost_keys"),
+    *("causal_alignment", "causal_added", "diagonal_off_by_one", "window_off_by_one"),
+    *("inverted_mask", "mask_as_bias", "lost_keys"),
+    *(f"ignored_{name}" for name, option in OPTIONS.items() if issubclass(option, Mask)),
 )
 _OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
 # Causes that special inputs can fake, and the axes of a case on which they cannot be faked. A clamp that no score

@@ -1,6 +1,5 @@
 """A mistake as a hypothesis: the problem that the kernel would have solved, and ways to write such problems."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attncheck import ref
-from attncheck.cases.readers import OPEN
+from attncheck.attention.block import Block
+from attncheck.attention.option import Additive
 from attncheck.inputs import Problem
 
 MAX_PAIRS = 2**27  # (query, key) pairs of a mask that is written out
@@ -51,7 +50,7 @@ def divided_by(factor: float) -> Change:
 
 def can_write_out(problem: Problem) -> bool:
     batch, heads, q_len, kv_len = problem.shape
-    per_head = problem.alibi is not None or problem.mask is not None or problem.bias is not None
+    per_head = any(option.kind != "number" for option in problem.options)
     return batch * q_len * kv_len * (heads if per_head else 1) <= MAX_PAIRS
 
 
@@ -65,63 +64,61 @@ def key_index(problem: Problem) -> Tensor:
     return torch.arange(problem.shape[3], device=problem.q.device).view(1, 1, 1, -1)
 
 
-def reach(problem: Problem) -> tuple[float, float]:
-    """How far left and right of its diagonal a query sees."""
-    left, right = (math.inf if side == OPEN else side for side in problem.window)
-    return left, right if problem.causal == "none" else 0
-
-
 def hiding(problem: Problem, hidden: Tensor) -> Problem:
-    return problem.replace(mask=~hidden if problem.mask is None else problem.mask & ~hidden, predicate=None)
+    return problem.replace(mask=~hidden if problem.mask is None else problem.mask & ~hidden)
+
+
+def given_mask(problem: Problem) -> Tensor | None:
+    """Returns the mask that a kernel is handed as a tensor, unless it is too large to write out."""
+    if problem.predicate is None or not can_write_out(problem):
+        return problem.mask
+    others = (option for option in problem.options if option.name not in ("mask", "predicate"))
+    return Block.whole(problem.without(*others)).allowed
 
 
 def written_out(problem: Problem, band: tuple[float, float] | None = None, room: int = 0) -> Problem:
-    """The same problem with all that depends on the diagonal in its mask and bias, so that lengths can change freely.
+    """Returns the same problem with its masks in one tensor and its added terms in another, so lengths can change.
 
-    `band` stands in for `reach`, and may be negative. `room` appends keys of zeros, which `kv_lens` keeps hidden.
+    `band` stands in for the masks' reach, and may be negative. `room` appends keys of zeros, which `kv_lens` hides.
     """
-    _, _, q_len, kv_len = problem.shape
-    device = problem.q.device
-    offsets = [0 if problem.causal == "top_left" else keys - queries for queries, keys in problem.lengths]
-    offset = torch.tensor(offsets if len(set(offsets)) > 1 else offsets[:1], device=device).view(-1, 1, 1, 1)
-    diagonal, key = offset + torch.arange(q_len, device=device)[:, None], torch.arange(kv_len + room, device=device)
+    kv_len = problem.shape[3]
 
     def widened(x: Tensor | None, fill: float) -> Tensor | None:
         return x if x is None or not room else pad(x.expand(*x.shape[:3], kv_len), (0, room), value=fill)
 
-    left, right = band or reach(problem)
-    visible = (key >= diagonal - left) & (key <= diagonal + right)
-    if problem.chunk:
-        visible &= key // problem.chunk == diagonal // problem.chunk
-    mask, bias = widened(problem.mask, True), widened(problem.bias, 0)
-    if problem.alibi is not None:
-        alibi = -torch.atleast_2d(problem.alibi)[..., None, None].double() * (diagonal - key).abs()
-        bias = alibi if bias is None else bias + alibi
     k, v = (pad(x, (0, 0, 0, 0, 0, room)) for x in (problem.k, problem.v))
-    return _without_diagonal(problem).replace(
+    wide = problem.replace(
         k=k,
         v=v,
         kv_lens=tuple(keys for _, keys in problem.lengths) if room else problem.kv_lens,
-        mask=visible if mask is None else mask & visible,
-        bias=bias,
-        bias_grad=problem.bias_grad and problem.alibi is None and not room,
+        diagonals=tuple(problem.offsets),
+        mask=widened(problem.mask, True),
+        bias=widened(problem.bias, 0),
+        bias_grad=problem.bias_grad and not room,
         keep=widened(problem.keep, True),
     )
-
-
-def _without_diagonal(problem: Problem) -> Problem:
-    return problem.replace(causal="none", window=(OPEN, OPEN), chunk=0, alibi=None, predicate=None)
+    block, (left, right) = Block.whole(wide), band or problem.reach
+    visible = (block.key >= block.diagonal - left) & (block.key <= block.diagonal + right)
+    for mask in wide.masks:
+        visible = visible if mask.is_band else visible & mask.visible(block)
+    return _as_tensors(wide, block, visible)
 
 
 def slab(problem: Problem, sequence: int, rows: slice) -> Problem:
-    """A few queries of one sequence as a problem of their own, with the answers that they have in the whole."""
+    """Returns a few queries of one sequence as a problem of their own, with the answers that they have in the whole."""
     chosen = slice(sequence, sequence + 1)
-    block = ref.Block(problem, chosen, rows, slice(0, problem.shape[3]))
-    part = problem.part(chosen, rows)
-    bias, alibi = part.bias, block.alibi(torch.float64)
-    if alibi is not None:
-        bias = alibi if bias is None else bias + alibi
-    return _without_diagonal(part).replace(mask=block.visible, bias=bias, bias_grad=False)
+    block = Block(problem, chosen, rows, slice(0, problem.shape[3]))
+    return _as_tensors(problem.part(chosen, rows), block, block.visible).replace(bias_grad=False)
+
+
+def _as_tensors(target: Problem, block: Block, visible: Tensor) -> Problem:
+    """Returns the target with this mask for all its masks, and with the block's added terms as its bias."""
+    additive = [modifier for modifier in block.problem.modifiers if isinstance(modifier, Additive)]
+    result = target.without(*target.masks).replace(mask=visible, diagonals=None)
+    if all(modifier.name == "bias" for modifier in additive):
+        return result
+    bias = sum(modifier.term(block, torch.float64) for modifier in additive)
+    return result.without(*additive).replace(bias=bias, bias_grad=False)
 
 
 def with_filled_slots(problem: Problem, k_value: Tensor | float, v_value: Tensor | float) -> Problem:

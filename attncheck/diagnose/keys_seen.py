@@ -8,7 +8,7 @@ from torch import Tensor
 from attncheck import ref
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Trial
-from attncheck.checks.probes import block_starts, probe_outputs
+from attncheck.checks.probes import sample_keys
 from attncheck.diagnose import mistakes
 from attncheck.diagnose.evidence import Evidence, largest_at
 from attncheck.diagnose.explanation import best_of_each
@@ -20,7 +20,6 @@ from attncheck.results.model import Picture
 
 _MAX_SCORES = 2**26  # several masks are held whole
 _MAX_CALLS = 32
-_MAX_INTERPRETED_CALLS = 8
 
 
 @dataclass
@@ -69,12 +68,8 @@ def read_keys(trial: Trial) -> KeysSeen | None:
     if not CHECKS["mask"].applies(trial.case) or trial.case.scores > _MAX_SCORES:
         return None
     problem = trial.problem
-    starts = list(block_starts(problem))
-    calls = _MAX_INTERPRETED_CALLS if trial.backend.interpreted else _MAX_CALLS
-    if len(starts) > calls:
-        starts = [starts[i] for i in torch.linspace(0, len(starts) - 1, calls).round().long().tolist()]
-    keys = [key for first in starts for key in range(first, min(first + problem.v.shape[-1], problem.shape[3]))]
-    given = torch.cat(list(probe_outputs(trial, starts)), -1).masked_fill(~trial.expected.has_keys[..., None], 0)
+    keys, given = sample_keys(trial, _MAX_CALLS)
+    given = given.masked_fill(~trial.expected.has_keys[..., None], 0)
     finite = given.isfinite()
     if (finite.any(-1) & ~finite.all(-1)).any():  # scattered NaN would read as keys that were seen
         return None

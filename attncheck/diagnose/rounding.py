@@ -65,7 +65,7 @@ _EXTRAS: dict[str, tuple[str, Callable[[Problem], bool], Callable[[Problem], Ite
     "half_sum": ("a denominator summed from half-precision terms", lambda p: p.dtype != torch.float32, None),
     "half_splits": ("partial results kept in half precision", lambda p: p.dtype != torch.float32, None),
     "half_grads": ("gradients accumulated in half precision", lambda p: p.dtype != torch.float32, None),
-    "fast_tanh": ("an approximate tanh", lambda p: p.softcap > 0, None),
+    "fast_tanh": ("an approximate tanh", lambda p: p.has_extra("fast_tanh"), None),
     "eager": ("scores, or a prescaled Q, rounded to the input dtype", lambda p: p.dtype != torch.float32, None),
     "tf32": ("float32 products done in TF32", lambda p: p.dtype == torch.float32, _tf32),
     "int8_scores": ("Q and K quantised to int8", lambda p: not p.fp8, _int8),

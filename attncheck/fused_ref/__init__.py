@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from attncheck.attention.random import Draw
 from attncheck.inputs import Problem
-from attncheck.inputs.random import Draw
 
 if TYPE_CHECKING:
     from attncheck.fused_ref.reference import Reference
 
 _SWITCH = "ATTNCHECK_FUSED_REF"  # 0: never; 1: whenever the kernels cover the problem
+_OPTIONS = ("causal", "window")  # the kernels cover these, and any other takes the plain reference
 _DIMS = (16, 32, 64, 128, 256)
 _MAX_GRID = 65_535  # CUDA's limit for sequences and for heads
 _MAX_LENGTH = 2**30  # the sum of two positions fits in 32 bits
@@ -26,7 +27,7 @@ _TUNED_FOR = (9, 0)  # Hopper. Most other GPUs lack its shared memory or its flo
 
 
 def reference_for(problem: Problem, *, worth_fusing: bool) -> "Reference | None":
-    """None where the plain reference is to be used. Only a large or a `common` kind of problem repays compiling."""
+    """Returns None where the plain reference is to be used. Only large or frequent problems repay compiling."""
     if not (
         _wanted(problem.q.device, repays=worth_fusing or math.prod(problem.shape) >= _LARGE_SCORES) and covers(problem)
     ):
@@ -39,7 +40,7 @@ def reference_for(problem: Problem, *, worth_fusing: bool) -> "Reference | None"
 
 
 def source_for(device: torch.device, *, worth_fusing: bool) -> type[Draw]:
-    """The quicker of two sources of the same inputs."""
+    """Returns the quicker of two sources of the same inputs."""
     if not _wanted(device, repays=worth_fusing):
         return Draw
     from attncheck.fused_ref import draws
@@ -65,7 +66,7 @@ def _is_tuned_for(device: torch.device) -> bool:
 
 
 def covers(problem: Problem) -> bool:
-    """Half-precision attention with any lengths, grouped heads, a scale, a causal mask and a window."""
+    """Returns True for half-precision attention with lengths, grouped heads, a scale, a causal mask and a window."""
     batch, heads, q_len, kv_len = problem.shape
     tensors = (problem.q, problem.k, problem.v, *([] if problem.do is None else [problem.do]))
     return (
@@ -74,6 +75,7 @@ def covers(problem: Problem) -> bool:
         and problem.q.shape[-1] == problem.v.shape[-1] in _DIMS
         and all(0 < size <= _MAX_GRID for size in (batch, heads))
         and all(0 < size <= _MAX_LENGTH for size in (q_len, kv_len))
-        and not (problem.chunk or problem.softcap or problem.dropout or problem.quantize)
-        and all(x is None for x in (problem.mask, problem.bias, problem.alibi, problem.sinks, problem.keep))
+        and all(option.name in _OPTIONS for option in problem.options)
+        and not (problem.dropout or problem.quantize)
+        and problem.keep is None
     )

@@ -220,7 +220,7 @@ def dv_kernel(
 
 
 def _roundings(x: Operands, precision: Precision) -> Roundings:
-    units, (_, _, q_len, kv_len) = noise.Units.of(x.problem, precision), x.problem.shape
+    units, (_, _, q_len, kv_len) = noise.units_of(x.problem, precision), x.problem.shape
     shared = {name: float(size) for name, size in vars(units).items() if name in Roundings._fields}
     return Roundings(
         **shared,

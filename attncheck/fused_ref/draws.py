@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attncheck.attention import random
+from attncheck.attention.random import Draw, Shapes
 from attncheck.fused_ref import tiles
-from attncheck.inputs import random
-from attncheck.inputs.random import Draw, Shapes
 
 _TILE = 1024
 _INCREMENT = tl.constexpr(random.INCREMENT)

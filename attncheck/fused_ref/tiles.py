@@ -72,8 +72,8 @@ class Operands:
     def of(cls, problem: Problem) -> "Operands":
         _, heads, q_size, kv_size = problem.shape
         rows = [
-            (heads, problem.group, q_size, kv_size, *lens, *ref.band(problem, *lens), problem.softmax_scale)
-            for lens in problem.lengths
+            (heads, problem.group, q_size, kv_size, *lens, *ref.band(problem, sequence), problem.softmax_scale)
+            for sequence, lens in enumerate(problem.lengths)
         ]
         table = torch.tensor(rows, dtype=torch.float64, device=problem.q.device)
         q, k, v = map(dense, (problem.q, problem.k, problem.v))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attncheck.attention.units import DOT32 as _DOT32
 from attncheck.budget import noise
 from attncheck.fused_ref import tiles
 from attncheck.fused_ref.tiles import Head
 
-DOT32 = tl.constexpr(noise.DOT32)
+DOT32 = tl.constexpr(_DOT32)
 _FLOOR_SQUARED = tl.constexpr(noise.FLOOR**2)
 
 

@@ -1,6 +1,7 @@
 """From a case to its logical problem, and from a problem to the tensors that a backend is handed."""
 
-from attncheck.attention.problem import DTYPES, Outputs, Problem
+from attncheck.attention.formats import DTYPES
+from attncheck.attention.problem import Outputs, Problem
 from attncheck.inputs.build import build_problem
 from attncheck.inputs.call import Call
 from attncheck.inputs.storage import gather, store

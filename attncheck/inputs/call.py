@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from attncheck.attention.problem import Predicate
+from attncheck.attention.masks.predicate import MaskFunction
+from attncheck.attention.options import OPTIONS
 from attncheck.cases import Case
+from attncheck.cases.case import MAX_ELEMENTS
+from attncheck.errors import CannotJudge
+from attncheck.inputs.placements import RowMap
+
+_IN_PLACE = RowMap((0, 0))
 
 
 @dataclass(eq=False)
@@ -28,7 +35,8 @@ class Call:
 
     An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16 scale (low half) and
     shift (high half); every other word holds eight codes, lowest nibble first; value = code * scale + shift. An fp8
-    cache is e4m3, and value = code * `k_scale` or `v_scale`. The options mean what they do in `Problem`.
+    cache is e4m3, and value = code * `k_scale` or `v_scale`. Each option of
+    `attncheck.attention` is an attribute, those that are not listed here too.
     """
 
     case: Case  # for its modes (storage, layout, cache, deterministic, splits); sizes come from the tensors
@@ -43,7 +51,7 @@ class Call:
     window: tuple[int, int] = (-1, -1)
     chunk: int = 0
     mask: Tensor | None = None
-    predicate: Predicate | None = None
+    predicate: MaskFunction | None = None  # the same mask as a function, where it came from one
     scale: float | None = None
     softcap: float = 0.0
     bias: Tensor | None = None
@@ -61,10 +69,30 @@ class Call:
     k_scale: Tensor | None = None  # float32, k.shape[:-1]
     v_scale: Tensor | None = None
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
-    slots: tuple[Tensor | None, Tensor | None] = (None, None)  # where each used query and key row went, if it moved
+    rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went
+
+    if TYPE_CHECKING:  # the options that are not listed
+
+        def __getattr__(self, option: str) -> Any: ...
 
     def replace(self, **changes: Any) -> Call:
-        return dataclasses.replace(self, **changes)
+        changed = dataclasses.replace(self, **{name: x for name, x in changes.items() if name not in _UNLISTED})
+        for name in _UNLISTED:
+            setattr(changed, name, changes[name] if name in changes else getattr(self, name))
+        return changed
+
+    def written_predicate(self) -> Tensor:
+        """Returns the predicate as a bool tensor that broadcasts to (B, H, Sq, Sk)."""
+        assert self.predicate is not None
+        longest = (room.used.shape[1] if room.used is not None else room.room[1] for room in self.rows)
+        shape = (len(self.lengths), self.q.shape[-2], *longest)
+        if shape[2] * shape[3] > MAX_ELEMENTS:
+            raise CannotJudge("the mask is too large to write out, and the backend does not take it as a function")
+        b, h, i, j = (
+            torch.arange(size, device=self.q.device).view([size if other == axis else 1 for other in range(4)])
+            for axis, size in enumerate(shape)
+        )
+        return (self.predicate(b, h, i, j) & (i >= 0) & (j >= 0)).contiguous()
 
     @property
     def is_causal(self) -> bool:
@@ -89,3 +117,22 @@ class Call:
         """The inputs that get a gradient, under the gradient's name."""
         inputs = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
         return {name: x for name, x in inputs.items() if x is not None and x.requires_grad}
+
+
+_UNLISTED = tuple(name for name in OPTIONS if not hasattr(Call, name))
+for _name in _UNLISTED:
+    setattr(Call, _name, OPTIONS[_name].off)
+
+
+class CallWithLargeMask(Call):
+    """A call whose predicate is written out as `mask` only if the backend reads that."""
+
+    @property
+    def mask(self) -> Tensor | None:
+        if vars(self)["mask"] is None:
+            self.mask = self.written_predicate()
+        return vars(self)["mask"]
+
+    @mask.setter
+    def mask(self, value: Tensor | None) -> None:
+        vars(self)["mask"] = value

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attncheck.attention.random import Draw
 from attncheck.cases import Case
 from attncheck.errors import UsageError
-from attncheck.inputs.random import Draw
 from attncheck.inputs.tensor_files import load_tensors
 from attncheck.loading import located
 
@@ -158,4 +158,4 @@ def rows_are_independent(case: Case) -> bool:
     """Whether the family keeps rows far enough apart, as scores see them, that their rounding errors are unrelated."""
     spread_out = case.scale is None or abs(case.scale) * math.sqrt(case.dim) >= 0.5
     shared = "broadcast" in (case.layout, case.do_layout)
-    return case.values in ("normal", "normal3") and case.dim >= 16 and spread_out and not shared and not case.softcap
+    return case.values in ("normal", "normal3") and case.dim >= 16 and spread_out and not shared

@@ -12,38 +12,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attncheck.backends.function.roles import ROLE_OF_NAME
+from attncheck.attention.options import OPTIONS
+from attncheck.attention.tensors import plain_tensor
 from attncheck.cases.axes import read_value
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES
-from attncheck.inputs.storage import plain_tensor
 from attncheck.inputs.tensor_files import from_array
-from attncheck.judge.axes import read_layout
+from attncheck.judge.layouts import read_layout
+from attncheck.names import spellings_of
 
 Arguments = dict[str, Any]  # under the names below; what was not given is absent
 
 RESULTS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsinks")
+KEYWORDS = {option.keyword or option.name: option for option in OPTIONS.values()}
 DESCALES = ("q_descale", "k_descale", "v_descale")
 _FLOATS = ("q", "k", "v", "do", *RESULTS)
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "page_table")
-_OTHER_TENSORS = ("mask", "bias", "keep", "ignore_rows", "alibi_slopes", "sinks", *DESCALES)
+_OTHER_TENSORS = ("keep", "ignore_rows", *DESCALES)
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 
-# An argument goes by the names of a function's parameter in the same role, and by these.
-_OTHER_NAMES = {
-    "out": "attn_out result",
-    "do": "out_grad",
-    "dq": "q_grad grad_query",
-    "dk": "k_grad grad_key",
-    "dv": "v_grad grad_value",
-    "alibi_slopes": "alibi",
-    "cu_seqlens_q": "qo_indptr",
-    "max_seqlen_k": "max_seqlen_kv",
-    "q_lens": "seqused_q",
-}
 _VAGUE_NAMES = ("l", "grad", "causal_mask")  # a signature tells what these are, and a file does not
-# Roles that change the answer, in a form that no argument has.
+# Names of things that change the answer, in a form that no argument has.
 _NEAREST = dict.fromkeys(("sliding_window", "window_left", "window_right"), "window") | {"padding_mask": "mask"}
 _MISSPELT = 0.8  # the similarity of "casual" to "causal" is 0.83, and of "shape" to "scale" 0.6
 _SHARED_NAMES = {"cu_seqlens": ("cu_seqlens_q", "cu_seqlens_k"), "max_seqlen": ("max_seqlen_q", "max_seqlen_k")}
@@ -90,6 +80,12 @@ def _indices(name: str, value: Any) -> Tensor:
     return x.long()
 
 
+def _function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise UsageError(f"{name} must be a function, got a {type(value).__name__}")
+    return value
+
+
 def _plain(name: str, value: Any) -> Any:
     """Files hold options as tensors of one or two elements."""
     if not isinstance(value, Tensor | np.ndarray):
@@ -118,10 +114,17 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("layout", "kv_layout", "out_layout"), read_layout),
     **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), partial(_axis, "q_len")),
     **dict.fromkeys(("precision", "rule"), lambda name, value: str(value)),
-    **{a: partial(_axis, a) for a in ("causal", "window", "chunk", "scale", "softcap", "dropout", "dtype", "quantize")},
+    **{a: partial(_axis, a) for a in ("scale", "dropout", "dtype", "quantize")},
+    **{keyword: partial(_axis, option.name) for keyword, option in KEYWORDS.items() if option.kind == "number"},
+    **{keyword: _tensor for keyword, option in KEYWORDS.items() if option.kind == "tensor"},
+    **{keyword: _function for keyword, option in KEYWORDS.items() if option.kind == "function"},
 }
-_NAME_OF = {name: role for name, role in ROLE_OF_NAME.items() if role in _READERS and name not in _VAGUE_NAMES}
-_NAME_OF |= {other: name for name, text in _OTHER_NAMES.items() for other in text.split()} | {n: n for n in _READERS}
+_KEYWORD_OF = {option.name: keyword for keyword, option in KEYWORDS.items()}
+_NAME_OF = {
+    spelling: _KEYWORD_OF.get(name, name)
+    for spelling, name in spellings_of([*_KEYWORD_OF, *(name for name in _READERS if name not in KEYWORDS)]).items()
+    if spelling not in _VAGUE_NAMES
+} | {keyword: keyword for keyword in KEYWORDS}
 
 
 def read_arguments(given: Mapping[str, Any]) -> Arguments:
@@ -140,7 +143,7 @@ def resembled(key: str) -> str | None:
     if name_of(word):  # it is spelt rightly, and was left out for where it lies
         return None
     nearest = difflib.get_close_matches(word, _NAME_OF, n=1, cutoff=_MISSPELT)
-    return _NEAREST.get(ROLE_OF_NAME.get(word, "")) or (_NAME_OF[nearest[0]] if nearest else None)
+    return _NEAREST.get(spellings_of(_NEAREST).get(word, "")) or (_NAME_OF[nearest[0]] if nearest else None)
 
 
 def recognise(entries: Mapping[str, Any]) -> tuple[Arguments, dict[str, Any]]:

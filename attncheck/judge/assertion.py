@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attncheck.errors import UsageError
-from attncheck.judge.arguments import DESCALES, read_arguments
+from attncheck.judge.arguments import DESCALES, KEYWORDS, read_arguments
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
 
@@ -50,6 +50,7 @@ def assert_attention_close(
     dtype: torch.dtype | str | None = None,
     precision: str = "eager",
     rule: str = "default",
+    **options: Any,
 ) -> None:
     """Asserts that `out` is the attention of `q`, `k` and `v` up to legitimate rounding. There is no tolerance to pick.
 
@@ -66,6 +67,7 @@ def assert_attention_close(
         ignore_rows: True for each query whose output is not judged, (batch, query).
         dtype: in which the kernel ran, if the tensors were widened since.
         precision: the roundings that the kernel is entitled to, such as "fused" or "eager+tf32".
+        options: any further option of attention, such as `mask_mod`, FlexAttention's mask as a function.
         rule: "default", or another suite's rule such as "flash-attn".
 
     Raises:
@@ -75,6 +77,9 @@ def assert_attention_close(
     A pass that proves nothing gives a `UserWarning`.
     """
     arguments = dict(locals())
+    arguments |= arguments.pop("options")
+    if unknown := options.keys() - KEYWORDS.keys():
+        raise TypeError(f"assert_attention_close() got an unexpected keyword argument {min(unknown)!r}")
     __tracebackhide__ = True
     try:
         judgement = _judge(arguments)

@@ -17,7 +17,7 @@ from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 from attncheck.inputs.tensor_files import SUFFIXES
-from attncheck.judge.arguments import DESCALES, RESULTS, Arguments, name_of, read_arguments, resembled
+from attncheck.judge.arguments import DESCALES, KEYWORDS, RESULTS, Arguments, name_of, read_arguments, resembled
 from attncheck.judge.comparing import conclusion
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
@@ -32,8 +32,7 @@ from attncheck.tolerance import Verdict
 Show = Callable[[str], None]
 
 # Options without which the problem is another one. A key that is nearly one of them is not passed over.
-_DECISIVE = {"causal", "window", "chunk", "scale", "softcap", "mask", "bias", "alibi_slopes", "sinks", "page_table"}
-_DECISIVE |= {"layout", "cu_seqlens_q", "cu_seqlens_k", *DESCALES}
+_DECISIVE = {*KEYWORDS, "scale", "page_table", "layout", "cu_seqlens_q", "cu_seqlens_k", *DESCALES}
 
 
 @dataclass

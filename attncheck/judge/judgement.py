@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 
 from attncheck.budget.precision import Precision
-from attncheck.checks.accuracy import proves_nothing
 from attncheck.diagnose import explain
 from attncheck.errors import UsageError, is_out_of_memory
 from attncheck.expected import Expected
@@ -17,7 +16,7 @@ from attncheck.judge.mistakes import rereadings, try_reading
 from attncheck.judge.reading import Reading
 from attncheck.report.failure import Line, as_text, measured
 from attncheck.text import count, figure, one_line
-from attncheck.tolerance import Rule, Verdict
+from attncheck.tolerance import Answer, Rule, Verdict, judge
 
 # The diagnosis's causes on which two right libraries can differ.
 _CONVENTIONS = {"causal_alignment", "window_off_by_one", "scale", "ignored_scale", "bias_before_scale", "inverted_mask"}
@@ -84,9 +83,9 @@ class Judge:
             self._fitted[key] = Fitted(self.problem if key[1] else self.problem.replace(do=None), got.out.dtype)
         fitted = self._fitted[key]
         got, expected = fitted.judged_part(got), fitted.expected
-        verdict = self.rule.judge(got, expected, self.precision)
+        (verdict,) = judge(self.rule, [Answer(got, expected, self.precision)])
         judgement = Judgement(
-            name, verdict, list(_figures(verdict)), got, expected, warnings=list(doubts(self.problem))
+            name, verdict, list(_figures(verdict, self.rule)), got, expected, warnings=list(doubts(self.problem))
         )
         if verdict.ok:
             self._weigh(judgement, expected)
@@ -101,7 +100,7 @@ class Judge:
             judgement.empty, judgement.lines = True, []
             judgement.warnings.append("this proves nothing: no element of the output could be judged")
             return
-        if doubt := proves_nothing(expected, self.rule, self.precision, judgement.verdict.measurements):
+        if doubt := judgement.verdict.doubt:
             judgement.empty = True
             judgement.warnings.append(f"this {doubt}")
         if rows := int(expected.budget(self.precision).unbounded_rows.any(1).sum()):
@@ -141,13 +140,13 @@ class Judge:
         return bool(dead.any()) and self.rule.passes("out", got.out.masked_fill(dead, 0), expected, self.precision)
 
 
-def _figures(verdict: Verdict) -> Iterator[Line]:
+def _figures(verdict: Verdict, rule: Rule) -> Iterator[Line]:
     for name, m in verdict.measurements.items():
         if not m.ok and m.sigmas is None:
             yield name, verdict.failures[name]
         elif not m.ok:  # the figures say all that the budget's own reason does
-            reason = verdict.failures[name]
-            yield name, measured(m) if "rounding budget" in reason else f"{reason}; {measured(m)}"
+            over_budget = (m.sigmas or 0) > rule.settings.get("sigmas", torch.inf)
+            yield name, measured(m) if over_budget else f"{verdict.failures[name]}; {measured(m)}"
         elif m.sigmas is not None:
             ratio = "" if m.max_ratio is None else f", {figure(m.max_ratio)}x PyTorch's"
             yield name, f"conforms: largest error {m.max_error:.3g}{ratio}; worst element {figure(m.sigmas)} sigma"

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from attncheck.attention.layouts import spelled
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Problem
 from attncheck.judge.arguments import Arguments
-from attncheck.judge.axes import USUAL, Layouts, spelled
+from attncheck.judge.layouts import USUAL, Layouts
 from attncheck.judge.reading import Reading
 
 _CAUSAL = {

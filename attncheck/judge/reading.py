@@ -1,50 +1,29 @@
 """From a user's arguments to a problem and its outputs in the internal convention."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats.floats import spread
+from attncheck.attention.layouts import spelled
 from attncheck.cases.case import MAX_ELEMENTS
-from attncheck.cases.readers import OPEN
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
-from attncheck.inputs.quantize import spread
-from attncheck.inputs.storage import bits
+from attncheck.inputs.placements import RowMap, placement_for
 from attncheck.judge import metadata
-from attncheck.judge.arguments import DESCALES, Arguments
-from attncheck.judge.axes import Layouts, spelled
+from attncheck.judge.arguments import DESCALES, KEYWORDS, Arguments
+from attncheck.judge.layouts import Layouts
 
 
-@dataclass
-class Rows:
-    """Where each sequence's rows lie in a packed, padded or paged tensor."""
-
-    lens: tuple[int, ...] | None = None
-    slots: Tensor | None = None  # (B, S), into the flattened first two axes; None: the rows are in place
-
-    def gather(self, x: Tensor) -> Tensor:
-        """The logical (B, S, ...), with zeros past each sequence's end."""
-        if self.lens is None:
-            return x
-        rows = bits(x) if self.slots is None else bits(x).flatten(0, 1)[self.slots]
-        unused = torch.arange(rows.shape[1], device=x.device) >= torch.tensor(self.lens, device=x.device)[:, None]
-        return rows.masked_fill(unused[(..., *[None] * (x.ndim - 2))], 0).view(x.dtype)
-
-
-def _rows(given: Arguments, side: str, x: Tensor) -> Rows:
-    lens, offsets = metadata.lengths(given, side), given.get(f"cu_seqlens_{side}")
-    table = given.get("page_table") if side == "k" else None
-    if not lens or (offsets is None and table is None):
-        return Rows(tuple(lens) if lens else None)
-    if (elements := len(lens) * max(lens) * x.shape[2] * x.shape[3]) > MAX_ELEMENTS:
+def _rows(given: Arguments, side: str, x: Tensor) -> tuple[tuple[int, ...] | None, RowMap]:
+    """Returns each sequence's length, if the call says, and where its rows lie in a packed, padded or paged tensor."""
+    lens, room, placement = metadata.lengths(given, side), (x.shape[0], x.shape[1]), placement_for(side, given)
+    if not lens:
+        return None, RowMap(room)
+    longest = max(lens) if placement.token_major else x.shape[1]
+    if (elements := len(lens) * longest * x.shape[2] * x.shape[3]) > MAX_ELEMENTS:
         raise UsageError(f"padded to its longest sequence, {side} has {elements:,} elements; judge fewer at a time")
-    position = torch.arange(max(lens), device=x.device)
-    if table is not None:
-        slots = table[:, position // x.shape[1]] * x.shape[1] + position % x.shape[1]
-    else:
-        slots = given[f"cu_seqlens_{side}"][:-1, None] + position
-    return Rows(tuple(lens), slots.clamp(0, x.shape[0] * x.shape[1] - 1))
+    used = torch.arange(longest, device=x.device) < torch.tensor(lens, device=x.device)[:, None]
+    return tuple(lens), placement.rows(given, room, used)
 
 
 def _refuse(faults: list[str]) -> None:
@@ -65,7 +44,7 @@ class Reading:
         self.stored = {name: self.layouts.arrange(name, given[name]) for name in "qkv"}
         q, k, v = self.stored.values()
         _refuse(metadata.faults(given, q, k, v))
-        self.queries, self.keys = _rows(given, "q", q), _rows(given, "k", k)
+        (self._q_lens, self.queries), (self._kv_lens, self.keys) = _rows(given, "q", q), _rows(given, "k", k)
         q = self.queries.gather(q)
         if self.keys.slots is None:
             k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
@@ -82,8 +61,8 @@ class Reading:
             for name, x, descale in zip(DESCALES, qkv, descales, strict=True)
         )
         scaled = dtype.itemsize == 1 and any(name in self.given for name in DESCALES)
-        lens = self.queries.lens, self.keys.lens
-        return Problem(q, k, v, dtype, None, *lens, descales=(for_q, for_k, for_v) if scaled else None)
+        descaled = (for_q, for_k, for_v) if scaled else None
+        return Problem(q, k, v, dtype, q_lens=self._q_lens, kv_lens=self._kv_lens, descales=descaled)
 
     def _descale(self, name: str, k: Tensor) -> Tensor:
         x, shape = self.given.get(name, torch.ones(1, device=k.device)).float(), (k.shape[0], k.shape[2])
@@ -92,22 +71,21 @@ class Reading:
         return x.reshape(1) if x.numel() == 1 else x.expand(shape)
 
     def _with_options(self, problem: Problem) -> Problem:
-        given, (batch, heads, _, _) = self.given, problem.shape
+        given = self.given
         if given.get("dropout") and "keep" not in given:
             raise UsageError("a call with dropout cannot be judged without its mask; run it with dropout 0")
         mask, bias = self._mask_and_bias(problem)
+        special = {"causal": self._causal(problem), "mask": mask, "bias": bias}
+        options = {
+            option.name: option.from_user(given[keyword], problem)
+            for keyword, option in KEYWORDS.items()
+            if keyword in given and keyword not in special
+        }
         return problem.replace(
+            **options | special,
             do=self._like("do", "out", problem) if "do" in given else None,
-            causal=self._causal(problem),
-            window=given.get("window", (OPEN, OPEN)),
-            chunk=given.get("chunk", 0),
-            mask=mask,
             scale=given.get("scale"),
-            softcap=given.get("softcap", 0.0),
-            bias=bias,
             bias_grad="dbias" in given,
-            alibi=self._shaped("alibi_slopes", (heads,), (batch, heads)),
-            sinks=self._shaped("sinks", (heads,)),
             dropout=given.get("dropout", 0.0),
             keep=self._scores("keep", problem).bool() if "keep" in given else None,
             quantize=DTYPES.get(given.get("quantize", "")),
@@ -126,12 +104,6 @@ class Reading:
                     " top_left, where the first query sees only the first key, as with SDPA's is_causal=True"
                 )
         return "top_left"
-
-    def _shaped(self, name: str, *shapes: tuple[int, ...]) -> Tensor | None:
-        x = self.given.get(name)
-        if x is not None and x.shape not in shapes:
-            raise UsageError(f"{name} has shape {tuple(x.shape)}; expected {' or '.join(map(str, shapes))}")
-        return None if x is None else x.float()
 
     def _scores(self, name: str, problem: Problem) -> Tensor:
         x, (batch, _, _, kv_len) = self.layouts.scores(name, self.given[name], self.given["q"]), problem.shape
@@ -183,7 +155,7 @@ class Reading:
                 f"{name} has shape {tuple(self.given[name].shape)}, which reads as {spelled('bshd')} ="
                 f" {tuple(x.shape)}; the inputs give {shape}"
             )
-        if source in "kv" and self.keys.slots is None and len(x) != problem.shape[0]:
+        if source in "kv" and not placement_for("k", self.given).token_major and len(x) != problem.shape[0]:
             raise UsageError(f"{name} of keys that the batch shares cannot be judged; expand k and v first")
         return (self.keys if source in "kv" else self.queries).gather(x)
 

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats import DTYPE_NAMES
+from attncheck.attention.tensors import bits
 from attncheck.backends.base import Backend
 from attncheck.cases import Case
 from attncheck.checks.trial import Trial
 from attncheck.errors import Unsupported, UsageError
-from attncheck.inputs import DTYPES, Outputs, Problem, gather, store
-from attncheck.inputs.storage import bits
+from attncheck.inputs import Outputs, Problem, gather, store
 from attncheck.inputs.tensor_files import MAX_BYTES
 from attncheck.judge.reading import Reading
-
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def replay(backend: Backend, reading: Reading, strides: Mapping[str, Sequence[int]]) -> Outputs:
@@ -50,22 +49,20 @@ def _narrowed(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 def _case(problem: Problem, reading: Reading) -> Case:
     """The case whose support a backend declares or declines. Its values play no part."""
     batch, heads, q_len, kv_len = problem.shape
-    axes: dict[str, Any] = {name: getattr(problem, name) for name in ("causal", "window", "chunk", "scale", "softcap")}
+    axes: dict[str, Any] = {"scale": problem.scale}
+    for option in problem.options:
+        axes |= option.as_axes(problem)
     if "page_table" in reading.given:
         axes |= {"storage": "packed_paged" if problem.q_lens else "paged", "page_size": reading.stored["k"].shape[1]}
     elif problem.q_lens or problem.kv_lens:
         axes["storage"] = "packed" if problem.q_lens else "padded"
-    if problem.bias is not None:
-        per_head, per_row = problem.bias.shape[1] > 1, problem.bias.shape[2] > 1
-        axes["bias"] = ("bhqk" if per_head else "b1qk") if per_row else ("1h1k" if per_head else "b11k")
-        axes["bias_dtype"] = "input" if problem.bias.dtype == problem.out_dtype else "fp32"
     if problem.descales is None:
         axes["descale"] = "none"
     elif any(descale.ndim == 2 for descale in problem.descales):
         axes["descale"] = "head"
     try:
         return Case(
-            _DTYPE_NAMES[problem.dtype],
+            DTYPE_NAMES[problem.dtype],
             batch,
             q_len,
             kv_len,
@@ -73,12 +70,8 @@ def _case(problem: Problem, reading: Reading) -> Case:
             kv_heads=problem.k.shape[2],
             dim=problem.q.shape[3],
             v_dim=problem.v.shape[3],
-            mask="none" if problem.mask is None else "random",
-            bias_grad=problem.bias_grad,
-            alibi="none" if problem.alibi is None else "head" if problem.alibi.ndim == 1 else "batch",
-            sinks=problem.sinks is not None,
             lengths="ragged" if all(queries == keys for queries, keys in problem.lengths) else "uneven",
-            quantize="none" if problem.quantize is None else _DTYPE_NAMES[problem.quantize],
+            quantize="none" if problem.quantize is None else DTYPE_NAMES[problem.quantize],
             **axes,
         )
     except UsageError as error:

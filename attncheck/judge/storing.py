@@ -13,11 +13,13 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from attncheck.attention.formats import DTYPE_NAMES
+from attncheck.attention.formats.floats import FloatFormat
+from attncheck.diagnose.hypothesis import given_mask
 from attncheck.disk import write_atomically
 from attncheck.errors import UsageError
-from attncheck.inputs import DTYPES, Outputs, Problem
-from attncheck.inputs.quantize import to_codes
-from attncheck.judge.arguments import DESCALES, Arguments
+from attncheck.inputs import Outputs, Problem
+from attncheck.judge.arguments import DESCALES, KEYWORDS, Arguments
 
 FORMAT = 1
 MANIFEST = "capture.json"
@@ -72,16 +74,20 @@ def save_call(
     """Writes a problem and a backend's outputs for it as a file that `attncheck judge` opens with no further flags."""
     if Path(path).suffix != ".safetensors":
         raise UsageError(f"{path}: a call is saved as safetensors, so its name must end in .safetensors")
-    same = ("q", "k", "v", "do", "mask", "bias", "sinks", "keep", "causal", "window", "chunk", "scale", "softcap")
-    arguments = {name: getattr(problem, name) for name in (*same, "dropout")} | (got.tensors() if got else {})
-    arguments |= {"alibi_slopes": problem.alibi, "precision": precision or None, "rule": rule}
-    arguments["quantize"] = next((name for name, dtype in DTYPES.items() if dtype == problem.quantize), None)
+    if (mask := given_mask(problem)) is not problem.mask:
+        problem = problem.replace(mask=mask, predicate=None)
+    if functions := [option.words for option in problem.options if option.kind == "function"]:
+        raise UsageError(f"{path}: {functions[0]} is code, which a file of tensors cannot hold")
+    arguments = {name: getattr(problem, name) for name in ("q", "k", "v", "do", "keep", "scale", "dropout")}
+    arguments |= {keyword: getattr(problem, option.name) for keyword, option in KEYWORDS.items()}
+    arguments |= (got.tensors() if got else {}) | {"precision": precision or None, "rule": rule}
+    arguments["quantize"] = DTYPE_NAMES[problem.quantize] if problem.quantize else None
     for name in ("q_lens", "kv_lens"):
         arguments[name] = torch.tensor(lens) if (lens := getattr(problem, name)) else None
     if problem.ignore_rows is not None:
         arguments["ignore_rows"] = problem.ignore_rows.expand(problem.q.shape[:3])
     if problem.fp8:
         for name, key, descale in zip("qkv", DESCALES, problem.descales or (None,) * 3, strict=True):
-            arguments |= {name: to_codes(arguments[name], descale, problem.dtype), key: descale}
+            arguments |= {name: FloatFormat(problem.dtype).encode(arguments[name], descale), key: descale}
     copies = {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
     write(Path(path), copies, Header(FORMAT))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case
-from attncheck.checks.accuracy import proves_nothing
 from attncheck.diagnose import explain
 from attncheck.errors import UsageError
 from attncheck.expected import Expected
@@ -18,7 +17,7 @@ from attncheck.pytest_plugin.options import option, slot_of
 from attncheck.report.failure import as_text, measured
 from attncheck.run.settings import Settings
 from attncheck.text import one_line
-from attncheck.tolerance import Rule
+from attncheck.tolerance import Answer, Rule, judge
 
 
 class CaseUnderTest:
@@ -63,14 +62,14 @@ class CaseUnderTest:
             raise AssertionError(as_text(heading, [("reason", str(error))])) from None
         expected = Expected(self._problem if call.do is not None else self._problem.replace(do=None))
         allowed = Precision.parse(precision)
-        verdict = self._rule.judge(got, expected, allowed)
+        (verdict,) = judge(self._rule, [Answer(got, expected, allowed)])
         if not verdict.ok:
             diagnosis = explain(got, expected, self._rule, allowed)
             lines = [(name, measured(verdict.measurements[name])) for name in verdict.failures]
             lines += [("where", diagnosis.location), ("cause", diagnosis.text)]
             raise AssertionError(as_text(heading, [(label, one_line(text)) for label, text in lines if text]))
-        if doubt := proves_nothing(expected, self._rule, allowed, verdict.measurements):
-            pytest.skip(doubt)
+        if verdict.doubt:
+            pytest.skip(verdict.doubt)
 
 
 def _with_gradients(outputs: Outputs, call: Call) -> Outputs:

@@ -12,7 +12,7 @@ from attncheck.checks.trial import same_bits
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Outputs
 from attncheck.results.model import Measurement
-from attncheck.tolerance import Answer, Rule, Verdict
+from attncheck.tolerance import Rule, T, Verdict
 
 _REMEMBERED = 4  # tensors for each name and reference
 
@@ -55,7 +55,7 @@ class _MultiRule(Rule):
         self.dissent.update(rule for rule, verdict in zip(self.others, others, strict=True) if verdict != own)
         return own
 
-    def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
+    def once(self, question: Callable[..., T], expected: Expected, *args: Hashable) -> T:
         """Every panel must ask for itself, to hear the dissent."""
         return question(self, expected, *args)
 

@@ -202,8 +202,8 @@ def test_lambda_has_no_script():
     assert load(lambda q, k, v: core(q, k, v)[0]).script(case_of(""), lse=False, gradients=False) is None
 
 
-def test_guide_lists_every_name():
-    assert set(ROLE_OF_NAME) <= set(re.findall(r"`(\w+)`", GUIDE.read_text()))
+def test_guide_lists_every_role():
+    assert set(ROLE_OF_NAME.values()) <= set(re.findall(r"`(\w+)`", GUIDE.read_text()))
 
 
 def on_arrays(q, k, v):

@@ -11,12 +11,12 @@ import torch
 from kit import Simple, outcome, scores_of
 
 from attncheck import fused_ref, ref
+from attncheck.attention.random import Draw
 from attncheck.budget import noise
 from attncheck.budget.precision import EAGER, FUSED, Precision
 from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
-from attncheck.inputs.random import Draw
 from attncheck.kernels import interpreter
 from attncheck.tolerance import Comparison
 
@@ -91,7 +91,7 @@ def test_it_computes_what_the_plain_reference_does(problem):
         budget, plain = fused.budget(precision), noise.budget(problem, precision, truth)
         assert torch.equal(budget.unbounded_rows, plain.unbounded_rows)
         # Which rows without keys are granted a subnormal's error depends on how they fall into blocks.
-        slack = 2 * noise.Units.of(problem, precision).out_tiny * math.sqrt(problem.group)
+        slack = 2 * noise.units_of(problem, precision).out_tiny * math.sqrt(problem.group)
         # The fused budget takes P from float32 scores, whose rounding is a relative error of P.
         rtol = 0.01 + 4 * noise.U32 * truth.lse.nan_to_num(neginf=0).abs().max().item()
         for name, got, want in pairs(budget.sigma, plain.sigma):

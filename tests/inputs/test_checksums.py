@@ -7,11 +7,11 @@ import pytest
 import scipy.special
 import torch
 
+from attncheck.attention.random import LEVELS, Draw, normal_quantiles
+from attncheck.attention.tensors import bits
 from attncheck.cases import Case
 from attncheck.cases.rng import stable_hash
 from attncheck.inputs import build_problem, store
-from attncheck.inputs.random import LEVELS, Draw, normal_quantiles
-from attncheck.inputs.storage import bits
 from attncheck.inputs.values import FAMILIES
 
 SHAPE = "batch=3,q_len=21,kv_len=37,heads=4,kv_heads=2,dim=64"

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from attncheck import ref
+from attncheck.attention.block import Block
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.errors import UsageError
@@ -140,7 +141,7 @@ def test_built_in_masks():
 @pytest.mark.parametrize("empty", ["batch", "q_len", "kv_len"])
 def test_masks_of_empty_cases(mask, empty):
     problem = build(mask=mask, **{empty: 0})
-    assert problem.mask.expand(problem.shape).numel() == 0
+    assert Block.whole(problem).visible.expand(problem.shape).numel() == 0
 
 
 @pytest.fixture
@@ -158,7 +159,7 @@ def predicates(tmp_path, monkeypatch):
 
 def test_a_user_s_predicate(predicates):
     problem = build_problem(Case.parse(f"q_len=2,kv_len=3,mask={predicates}:even"))
-    assert problem.mask.tolist() == [[[[True, False, True]] * 2]]
+    assert Block.whole(problem).visible.tolist() == [[[[True, False, True]]]]
     assert problem.predicate.__name__ == "even"
 
 

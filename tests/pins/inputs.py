@@ -33,9 +33,11 @@ def _checksum(holder, names, *, placed):
 def summarise(case):
     """Returns checksums of the problem, of an inference call in one memory order and of a training call in another."""
     problem = build_problem(case)
-    inference = _checksum(store(problem, case, "bshd", return_lse=True), _CALL, placed=True)
+    call = store(problem, case, "bshd", return_lse=True)
+    inference = _checksum(call, _CALL, placed=True)
     training = _checksum(store(problem, case, "bhsd", gradients=problem.do is not None), _CALL, placed=True)
-    return {"problem": _checksum(problem, _PROBLEM, placed=False), "bshd": inference, "bhsd": training}
+    written = problem if problem.predicate is None else problem.replace(mask=call.mask)
+    return {"problem": _checksum(written, _PROBLEM, placed=False), "bshd": inference, "bhsd": training}
 
 
 def current():

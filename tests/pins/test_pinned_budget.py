@@ -18,7 +18,7 @@ SAMPLE = [
     "FP8_P_GAIN: 256, over 10",
     "units.p * self.problem.fp8, removed",
     "INT8: 1 / 254, times 10",
-    "problem.softcap ** 2 * var_tanh, times 10",
+    "self._tanh_variance(step, units)[1], times 10",
     "_underflow(ds, units.ds_tiny), times 10",
     "self.same_signed[at].square(), removed",
     "total.square() / total[..., -1:], times 10",

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention import layouts
 from attncheck.backends import interpreted
 from attncheck.backends.base import Backend
-from attncheck.backends.function import layouts, notes, probing, script, support
+from attncheck.backends.function import notes, probing, script, support
 from attncheck.backends.function.binding import bind
 from attncheck.backends.function.conventions import CRASHED, Conventions
 from attncheck.backends.function.declaration import Declaration

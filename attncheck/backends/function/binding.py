@@ -11,7 +11,14 @@ from attncheck.errors import UsageError, suggest
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 # A usual name with a default of another kind means something else: `mask=False`, `scale=True`, `sink=4`.
-_DEFAULT_TYPES = {"data": (), "tensor": (), "flag": (bool, int), "number": (int, float, tuple, list), "size": (int,)}
+_DEFAULT_TYPES = {
+    "data": (),
+    "tensor": (),
+    "function": (),
+    "flag": (bool, int),
+    "number": (int, float, tuple, list),
+    "size": (int,),
+}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from attncheck.backends.function import layouts
+from attncheck.attention import layouts
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES
 from attncheck.cases import Case
 from attncheck.errors import UsageError
@@ -109,9 +109,9 @@ def _is_valid(key: str, value: str) -> bool:
     plain = _STORAGE.sub("", key)
     try:
         if plain == "lse_layout":
-            return value == "none" or layouts.parse(value, layouts.LSE_AXES) == value
+            return value == "none" or layouts.with_all_axes(value, layouts.LSE_AXES) == value
         if plain.endswith("layout"):
-            return layouts.parse(value) == value
+            return layouts.with_all_axes(value) == value
         if key == "dead_lse":
             return value == "any" or bool(Conventions({key: value}).dead_lse)
         if key == "probe":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from attncheck.backends.function import layouts
+from attncheck.attention import layouts
 from attncheck.backends.function.conventions import WORDS
 from attncheck.backends.function.roles import ROLE_OF_NAME, ROLES
 from attncheck.budget.precision import Precision
@@ -142,13 +142,13 @@ def _selector(value: Any) -> str:
 
 
 _CONVENTIONS: dict[str, Callable[[Any], str]] = {
-    "layout": layouts.parse,
-    "kv_layout": layouts.parse,
-    "out_layout": layouts.parse,
+    "layout": layouts.with_all_axes,
+    "kv_layout": layouts.with_all_axes,
+    "out_layout": layouts.with_all_axes,
     "causal": _one_of("top_left", "bottom_right"),
     "window": _one_of("pair", "left", "keys"),
     "mask": _one_of(*(word for word in WORDS["mask"] if word != "none")),
-    "lse": lambda value: "none" if value is False else layouts.parse(value, layouts.LSE_AXES),
+    "lse": lambda value: "none" if value is False else layouts.with_all_axes(value, layouts.LSE_AXES),
     "lse_base": _one_of(*WORDS["lse_base"]),
     "dead_output": _one_of(*WORDS["dead_output"]),
     "dead_lse": _dead_lse,

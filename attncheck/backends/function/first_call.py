@@ -8,12 +8,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from attncheck.backends.function import layouts, support
+from attncheck.attention import layouts
+from attncheck.attention.option import NEVER_OFF
+from attncheck.attention.options import OPTIONS
+from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, tensors_in, truth
-from attncheck.backends.function.roles import NEVER_OFF, ROLES
+from attncheck.backends.function.roles import PLAIN_OPTIONS, ROLES
 from attncheck.backends.function.source import needs_idle_value
 from attncheck.cases import Case, Selector
 from attncheck.inputs import Problem
@@ -173,7 +176,7 @@ class Search:
             if not support.misfit(self.binding, conventions, case.replace(**change)):
                 case = case.replace(**change)
                 break
-        always: dict[str, object] = {"softcap": 30.0, "sinks": True, "alibi": "head"}
+        always: dict[str, object] = {name: OPTIONS[name].example for name in PLAIN_OPTIONS}
         if self.storage == "dense":
             always |= {"mask": "padding", "padding_mask": "padding"}
         for role, value in always.items():

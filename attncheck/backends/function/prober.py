@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attncheck import ref
-from attncheck.backends.function import layouts, support
+from attncheck.attention import layouts
+from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.launching import Launcher

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
-from attncheck.backends.function import layouts, support, unchecked
+from attncheck.attention import layouts
+from attncheck.backends.function import support, unchecked
 from attncheck.backends.function.advice import cannot_call
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from dataclasses import fields
 from inspect import Parameter
 
-from attncheck.backends.function import layouts
+from attncheck.attention import layouts
+from attncheck.attention.option import NEVER_OFF
+from attncheck.attention.options import OPTIONS
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import Conventions
-from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, NEVER_OFF, ROLES
+from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, ROLES
 from attncheck.backends.function.support import carrier, stored_options
 from attncheck.inputs import Call
 
@@ -18,7 +20,7 @@ _OUT_SIZES = _Q_SIZES | {"d": "v_dim"}
 _K_SIZES = _Q_SIZES | {"b": "kv_batch", "s": "kv_len", "h": "kv_heads"}
 _V_SIZES = _K_SIZES | {"d": "v_dim"}
 _MATRIX_INDEX = {"bhqk": "", "bqk": "[:, 0]", "qk": "[0, 0]", "hqk": "[0]", "bk": "[:, 0, 0]"}
-_FIELDS = [field.name for field in fields(Call) if field.name != "case"]
+_FIELDS = list(dict.fromkeys([*(field.name for field in fields(Call) if field.name != "case"), *OPTIONS]))
 _OFFSETS = "torch.arange(batch + 1, dtype=torch.int32, device=q.device) * {}"
 # What transformers' attention functions read from the layer that calls them.
 _MODULE = (

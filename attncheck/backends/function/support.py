@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 
-from attncheck.backends.function import layouts
+from attncheck.attention import layouts
+from attncheck.attention.option import NEVER_OFF
+from attncheck.attention.options import OPTIONS, options_in
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
-from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, NEVER_OFF
+from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, PLAIN_OPTIONS
 from attncheck.cases import Case, Selector
+from attncheck.cases.axes import DEFAULTS
 from attncheck.cases.features import features_of
+from attncheck.cases.readers import write_value
 from attncheck.inputs import Call
 
 _Q_OFFSETS = ("cu_seqlens_q", "cu_seqlens")
@@ -21,22 +25,15 @@ _FITS_SHAPE = {
     "hqk": {"mask": "leading|prefix|dilated", "bias": "1hqk|11qk|1h1k"},
     "bk": {"mask": "padding", "bias": "b11k"},
 }
-_OFF = {"softcap": "softcap=0", "sinks": "sinks=false", "alibi": "alibi=none"}
 
 
 def options_of(call: Call) -> tuple[str, ...]:
     """The options that a call uses, read from its values: checks derive calls that their case does not describe."""
     used = {
-        "causal": call.causal != "none",
+        **{option.name: True for option in options_in({name: getattr(call, name) for name in OPTIONS})},
         "scale": call.scale is not None,
-        "window": call.window != (-1, -1),
-        "chunk": call.chunk > 0,
-        "softcap": call.softcap > 0,
         "dropout": call.dropout > 0,
         "mask": call.mask is not None,
-        "bias": call.bias is not None,
-        "alibi": call.alibi is not None,
-        "sinks": call.sinks is not None,
         "descale": call.q_descale is not None,
         "gqa": call.q.shape[-2] != call.k.shape[-2],
         "fp8": call.case.fp8,
@@ -107,7 +104,7 @@ def features(binding: Binding, conventions: Conventions) -> list[str]:
         # A hand-written backward owes no gradient to what it calls a mask.
         "bias_grad": conventions["backward"] == "autograd" or (bias, conventions["backward"]) == ("bias", "custom"),
         "descale": has_descales(binding),
-        **{role: role in binding for role in ("scale", "chunk", "alibi", "softcap", "sinks", "splits")},
+        **{role: role in binding for role in ("scale", *PLAIN_OPTIONS, "splits")},
     }
     return ["gqa", "v_dim", "empty", *storages(binding), *(name for name, present in has.items() if present)]
 
@@ -134,9 +131,9 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
         found["causal!=none,q_len=1,kv_len>1"] = "transformers takes a single query for a decode step"
     if conventions["descale_shape"] == "tensor":
         found["descale=head"] = "takes one descale for each tensor"
-    for role, selector in _OFF.items():
+    for role in PLAIN_OPTIONS:
         if role in binding and conventions[f"idle_{role}"] == NEVER_OFF:
-            found[selector] = f"always applies {binding[role].name}"
+            found[f"{role}={write_value(DEFAULTS[role])}"] = f"always applies {binding[role].name}"
     return found | _window_limits(binding, conventions) | _matrix_limits(binding, conventions)
 
 

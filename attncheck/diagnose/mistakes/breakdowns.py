@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attncheck import ref
+from attncheck.attention.block import Block
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, TILES, Evidence, by_row
 from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.inputs import Problem
@@ -19,7 +20,7 @@ _EXP_UNDERFLOWS = -104.0  # to zero, subnormals included
 _PRECISION_FADES = 4.0  # this far above the log of the smallest normal number, a row's small terms underflow
 
 
-def _over_rows(problem: Problem, measure: Callable[[ref.Block, ref.Exact], Tensor]) -> Tensor:
+def _over_rows(problem: Problem, measure: Callable[[Block, ref.Exact], Tensor]) -> Tensor:
     """(B, H, Sq): the largest of a measure over each row's visible keys; -inf without any."""
     q, k, v, _ = ref.operands(problem, torch.float64)
     result = q.new_full(problem.shape[:3], -math.inf)
@@ -73,7 +74,7 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
     if not (destroyed & has_keys).any():
         return
 
-    def earliness(block: ref.Block, exact: ref.Exact) -> Tensor:
+    def earliness(block: Block, exact: ref.Exact) -> Tensor:
         return -torch.arange(block.keys.start, block.keys.stop, device=has_keys.device).double()
 
     first_key = -_over_rows(e.problem, earliness)  # infinite without any

@@ -64,7 +64,7 @@ def swapped_axes(e: Evidence) -> Iterator[Hypothesis]:
         back = partial(reread, stored=read, read=stored)
         yield Hypothesis("axes_swapped", text.format("a result"), p, moved=dict.fromkeys(names, back), only=names)
 
-    by_position = (p.mask, p.bias, p.alibi, p.sinks, p.keep, p.q_lens, p.kv_lens, p.ignore_rows)
+    by_position = (*(o for o in p.options if o.kind != "number"), p.keep, p.q_lens, p.kv_lens, p.ignore_rows)
     if e.targets == ["out"] and q_len % kv_len == 0 and all(x is None for x in by_position):
         swap = partial(torch.transpose, dim0=1, dim1=2)
         text = "the sequence and head axes swapped: attention runs across the heads of each position"
@@ -83,8 +83,9 @@ def round_robin(e: Evidence) -> Iterator[Hypothesis]:
     def along(axis: int) -> Change:
         return lambda x: x.index_select(axis, order) if x.shape[axis] == heads else x
 
-    axes = {"q": 2, "do": 2, "ignore_rows": -1, "mask": 1, "bias": 1, "keep": 1, "alibi": -1, "sinks": 0}
+    axes = {"q": 2, "do": 2, "ignore_rows": -1, "keep": 1}
     reordered = {name: along(axis)(x) for name, axis in axes.items() if (x := getattr(p, name)) is not None}
+    reordered |= {option.name: option.with_heads(order) for option in p.options}
     moved = {name: along(axis) for name, axis in {"out": 2, "dq": 2, "lse": 1, "dbias": 1, "dsinks": 0}.items()}
     text = f"heads grouped round-robin: query head h reads KV head h % {kv_heads} instead of h // {p.group}"
     yield Hypothesis("round_robin_heads", text, p.replace(**reordered), moved=moved)
@@ -123,12 +124,9 @@ def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
     if case is None or not case.paged:
         return
     call = store(p, case)
-    table, slots = call.page_table, call.slots[1]
-    assert table is not None and slots is not None
-    pools = {}
-    for name, x in (("k", p.k), ("v", p.v)):
-        pools[name] = x.new_full((len(call.k) * case.page_size, *x.shape[2:]), FILLER)
-        pools[name][slots] = x[p.used_keys()]
+    table = call.page_table
+    assert table is not None
+    pools = {name: call.rows[1].scatter(x, FILLER).flatten(0, 1) for name, x in (("k", p.k), ("v", p.v))}
     sequence = torch.arange(len(table), device=table.device)
     needed = torch.tensor([-(-keys // case.page_size) for _, keys in p.lengths], device=table.device)
     first_pages = (

@@ -7,15 +7,18 @@ import torch
 from torch.nn.functional import pad
 
 from attncheck import ref
+from attncheck.attention.block import Block
+from attncheck.attention.formats.floats import spread
+from attncheck.cases.axes import AXES
 from attncheck.cases.readers import OPEN
 from attncheck.diagnose.evidence import TILES, Evidence, by_row
 from attncheck.diagnose.hypothesis import (
     Hypothesis,
     can_write_out,
+    given_mask,
     hiding,
     key_counts,
     key_index,
-    reach,
     slab,
     with_filled_slots,
     written_out,
@@ -23,7 +26,6 @@ from attncheck.diagnose.hypothesis import (
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
 from attncheck.inputs import Problem
 from attncheck.inputs.layouts import FILLER
-from attncheck.inputs.quantize import spread
 from attncheck.text import count
 
 _CORNERS = {"top_left": "top-left", "bottom_right": "bottom-right"}
@@ -36,11 +38,10 @@ def causality(e: Evidence) -> Iterator[Hypothesis]:
         for corner in ("top_left",) if square else _CORNERS:
             which = "" if square else f"{_CORNERS[corner]} "
             yield Hypothesis("causal_added", f"a {which}causal mask that was not asked for", p.replace(causal=corner))
-        if not square and (p.window != (OPEN, OPEN) or p.chunk or p.alibi is not None) and can_write_out(p):
+        if not square and any(AXES[o.name].has_diagonal for o in p.options if o.name in AXES):
             text = "positions counted from the top-left corner, where bottom-right was asked for"
-            yield Hypothesis("causal_alignment", text, written_out(p.replace(causal="top_left"), reach(p)))
+            yield Hypothesis("causal_alignment", text, p.replace(diagonals=(0,) * len(p.lengths)))
         return
-    yield Hypothesis("ignored_causal", "attention without the causal mask: it is ignored", p.replace(causal="none"))
     if not square:
         other = "top_left" if p.causal == "bottom_right" else "bottom_right"
         text = f"a causal mask aligned {_CORNERS[other]}, where {_CORNERS[p.causal]} was asked for"
@@ -49,7 +50,7 @@ def causality(e: Evidence) -> Iterator[Hypothesis]:
 
 def off_by_one(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
-    left, right = reach(p)
+    left, right = p.reach
     if not can_write_out(p):
         return
     sides = {"on the left": (1, 0)} if left < math.inf else {}
@@ -68,24 +69,18 @@ def off_by_one(e: Evidence) -> Iterator[Hypothesis]:
 
 def ignored_masks(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
-    if p.window != (OPEN, OPEN):
-        yield Hypothesis(
-            "ignored_window", "attention without the window: it is ignored", p.replace(window=(OPEN, OPEN))
-        )
+    for mask in p.masks:
+        cause = "ignored_mask" if mask.name == "predicate" else f"ignored_{mask.name}"
+        yield Hypothesis(cause, f"attention without {mask.words}: it is ignored", p.without(mask))
     if OPEN not in p.window and p.causal == "none":
         for side, window in (("left", (OPEN, p.window[1])), ("right", (p.window[0], OPEN))):
             yield Hypothesis("ignored_window", f"a window whose {side} side is ignored", p.replace(window=window))
-    if p.chunk:
-        yield Hypothesis("ignored_chunk", "attention without the chunks: they are ignored", p.replace(chunk=0))
-    if p.mask is not None:
-        yield Hypothesis("ignored_mask", "attention without the mask: it is ignored", p.replace(mask=None))
 
 
 def inverted(e: Evidence) -> Iterator[Hypothesis]:
-    if (mask := e.problem.mask) is not None:
-        yield Hypothesis(
-            "inverted_mask", "the inverted mask: True is taken to hide a key", e.problem.replace(mask=~mask)
-        )
+    if (mask := given_mask(e.problem)) is not None:
+        text = "the inverted mask: True is taken to hide a key"
+        yield Hypothesis("inverted_mask", text, e.problem.replace(mask=~mask, predicate=None))
 
 
 def lost_ends(e: Evidence) -> Iterator[Hypothesis]:
@@ -126,13 +121,12 @@ def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if not can_write_out(p):
         return
-    masked = p.mask is not None or p.chunk or min(reach(p)) < math.inf
     for tile in _distinct_tiles(p):
         extra = _the_same([-n % tile for _, n in p.lengths], "extra key") or "extra keys"
         text = f"attention over {extra} of score 0: the last tile's padding is not masked (tiles of {tile})"
         padded = _to_whole_tiles(p, tile, 0.0, 0.0)
         yield Hypothesis("padding_keys", text, padded)
-        if masked or p.alibi is not None:  # the padding may escape the other masks too
+        if p.masks or p.alibi is not None:  # the padding may escape the other masks too
             assert padded.mask is not None
             padding = key_index(padded) >= key_counts(p)
             bias = None if padded.bias is None else torch.where(padding, 0, padded.bias)
@@ -184,7 +178,7 @@ def unused_slots(e: Evidence) -> Iterator[Hypothesis]:
     whole = with_filled_slots(p, k_value, v_value) if e.case else p
     text = "attention over the whole cache, unused slots included: the key counts are ignored"
     yield Hypothesis("unused_slots", text, whole.replace(kv_lens=None))
-    yield Hypothesis("unused_slots", text, written_out(whole).replace(kv_lens=None))
+    yield Hypothesis("unused_slots", text, whole.replace(kv_lens=None, diagonals=tuple(p.offsets)))
     if e.case:
         for tile in (e.case.page_size,) if e.case.paged else _distinct_tiles(p):
             text = f"attention over unused cache slots, to the end of the last {'page' if e.case.paged else 'tile'}"
@@ -218,7 +212,7 @@ def fitted_lost_keys(e: Evidence) -> Iterator[Hypothesis]:
     sequence, row, head, _ = e.worst
     one = slab(p, sequence, slice(row, row + 1))
     q, k, v, _ = ref.operands(one, torch.float64)
-    exact = ref.exact_forward(ref.Block(one, slice(0, 1), slice(0, 1), slice(0, p.shape[3])), q, k, v)
+    exact = ref.exact_forward(Block.whole(one), q, k, v)
     weights, terms = exact.p[0, head, 0, :, None], exact.pz[0, head, 0, :, None] * v[0, head // p.group]  # (Sk, ...)
     candidates = []
     for width in (1, *TILES):

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
+from attncheck.attention.block import Block
+from attncheck.attention.formats.floats import spread
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, slab
-from attncheck.inputs.quantize import spread
+from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, given_mask, slab
 
 _FIT_ROWS = 8
 _FIT_OCTAVES = 8.0  # a fitted scale lies within this many doublings of the one asked for
@@ -49,15 +50,18 @@ def fitted_scale(e: Evidence) -> Iterator[Hypothesis]:
     rows = slice(max(row + 1 - _FIT_ROWS, 0), row + 1)
     few = slab(p, sequence, rows)
     q, k, v, _ = ref.operands(few, torch.float64)
-    exact = ref.exact_forward(ref.Block(few, slice(0, 1), slice(0, few.shape[2]), slice(0, p.shape[3])), q, k, v)
-    raw, added = exact.raw[0, head], (exact.scores - exact.capped)[0, head]  # (n, Sk)
+    block = Block.whole(few)
+    exact = ref.exact_forward(block, q, k, v)
+    raw, added = exact.raw[0, head], (exact.scores - exact.bent)[0, head]  # (n, Sk)
     z = 1 if exact.z is None else exact.z[0, head]
     got = by_row(name, e.wrong[name].value)[sequence, rows, head]
     judged = by_row(name, e.expected.judged(name))[sequence, rows, head]
 
     def misfit(factors: Tensor) -> Tensor:
         scores = factors[:, None, None] * raw
-        scores = (p.softcap * torch.tanh(scores / p.softcap) if p.softcap else scores) + added
+        for modifier in (modifier for modifier in few.modifiers if modifier.bends_scores):
+            scores = torch.stack([modifier.apply(block, x.expand_as(exact.raw))[0, head] for x in scores])
+        scores = scores + added
         lse = scores.logsumexp(-1, keepdim=True)
         lse = lse if p.sinks is None else torch.logaddexp(lse, p.sinks[head].double())
         predicted = lse if name == "lse" else ((scores - lse).exp().nan_to_num(0) * z) @ v[0, head // p.group]
@@ -76,21 +80,17 @@ def fitted_scale(e: Evidence) -> Iterator[Hypothesis]:
 
 def ignored_terms(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
-    options = {"softcap": "the softcap", "bias": "the bias", "alibi": "ALiBi", "sinks": "the sink"}
-    for option, words in options.items():
-        off = 0.0 if option == "softcap" else None
-        if isinstance(value := getattr(p, option), Tensor) or value:
-            yield Hypothesis(
-                f"ignored_{option}", f"attention without {words}: it is ignored", p.replace(**{option: off})
-            )
+    for modifier in p.modifiers:
+        text = f"attention without {modifier.words}: it is ignored"
+        yield Hypothesis(f"ignored_{modifier.name}", text, p.without(modifier))
 
 
 def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
     p, scale = e.problem, e.problem.softmax_scale
-    if p.mask is not None:
+    if (mask := given_mask(p)) is not None:
         text = "the boolean mask added to the scores as a bias of 0 and 1, which hides no key"
-        bias = p.mask.float() if p.bias is None else p.bias.float() + p.mask
-        yield Hypothesis("mask_as_bias", text, p.replace(mask=None, bias=bias, bias_grad=False))
+        bias = mask.float() if p.bias is None else p.bias.float() + mask
+        yield Hypothesis("mask_as_bias", text, p.replace(mask=None, predicate=None, bias=bias, bias_grad=False))
     if scale > 0 and p.bias is not None:
         text = "the bias added before the scale, and so scaled with the scores"
         adjusted = {"dbias": divided_by(scale)} if p.bias_grad else {}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats.floats import spread
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial
 from attncheck.checks.probes import block_starts, probe_problem
@@ -19,8 +20,7 @@ from attncheck.diagnose.script.reference import reference_source
 from attncheck.errors import CannotJudge, Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Problem, gather
-from attncheck.inputs.quantize import spread
-from attncheck.inputs.storage import Malformed
+from attncheck.inputs.storage import Malformed, logical_rows
 from attncheck.text import one_line
 
 _MAX_SCORES = 2**27  # the naive reference holds a sequence's scores whole, in float64
@@ -99,7 +99,7 @@ def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) ->
             check == "dropout" and problem.do is not None and not trial.declined(trial.case, gradients=True)
         )
         call = trial.store(problem, gradients=gradients, return_lse=check == "lse")
-        if (kernel := _kernel_source(trial, call, spec)) is None:
+        if not reference_source(call, dead_rows_count=True) or (kernel := _kernel_source(trial, call, spec)) is None:
             return None
         draft = _Draft(trial, call, problem, kernel)
         if body := _of_a_breakdown(draft, outcome) if raised else _of_wrong_values(draft, check):
@@ -170,19 +170,15 @@ def _raises(trial: Trial, call: Call, outcome: Outcome) -> bool:
 def _problem_of(call: Call, model: Problem) -> Problem:
     """The problem that has the model's options and the call's values."""
 
-    def logical(name: str, side: int, descale: Tensor | None) -> Tensor:
-        like, stored, slots = getattr(model, name), getattr(call, name).detach(), call.slots[side]
-        x = stored.to(like.dtype, copy=True)
-        if slots is not None:
-            rows, x = x.flatten(0, -3), torch.zeros_like(like)
-            x[model.used_keys() if side else model.used_queries()] = rows[slots]
+    def logical(name: str, descale: Tensor | None) -> Tensor:
+        x = logical_rows(name, getattr(call, name).detach().to(getattr(model, name).dtype, copy=True), call)
         return x if descale is None else x * spread(descale, x)
 
-    values = {"q": logical("q", 0, call.q_descale)}
+    values = {"q": logical("q", call.q_descale)}
     if call.case.cache == "none":
-        values |= {"k": logical("k", 1, call.k_descale), "v": logical("v", 1, call.v_descale)}
+        values |= {"k": logical("k", call.k_descale), "v": logical("v", call.v_descale)}
     if call.do is not None:
-        values["do"] = logical("do", 0, None)
+        values["do"] = logical("do", None)
     if call.bias is not None:
         values["bias"] = call.bias.detach().clone()
     return model.replace(**values, independent_rows=False)
@@ -219,13 +215,13 @@ def _call_through_attncheck(trial: Trial, call: Call, spec: str) -> str:
     defaults = vars(Call(call.case, call.q, call.k, call.v, []))
     given = [name for name in call.tensors() if name not in "qkv"]
     given += [
-        name for name in (*inputs.OPTIONS, "predicate") if name in defaults and vars(call)[name] != defaults[name]
+        name for name in (*inputs.PLAIN_VALUES, "predicate") if name in defaults and vars(call)[name] != defaults[name]
     ]
     results = ["out", *(["lse"] if call.return_lse else []), *call.differentiable()]
     return (
         "# This backend cannot write this call by itself, so the script needs attncheck to make it.\n"
         + _loading(trial, spec, "from attncheck.inputs import Call")
-        + f"call = Call(case, q, k, v, {', '.join(f'{name}={name}' for name in given)})\n"
+        + f"call = Call(case, q, k, v, lengths).replace({', '.join(f'{n}={n}' for n in given if n != 'lengths')})\n"
         + "results = backend.forward(call)\n"
         + "results = backend.backward(call, results)\n" * (call.do is not None)
         + f"{', '.join(results)} = {', '.join(f'results.{name}' for name in results)}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
+from attncheck.attention.options import OPTIONS
 from attncheck.inputs import Call
 from attncheck.inputs.layouts import FILLER
 
@@ -18,9 +19,10 @@ Recipe = Callable[[str, Tensor], str | None]
 _MAX_LISTED = 64  # floats that are written as a list
 _MAX_FILLED = 2**26  # elements; a larger allocation is mostly a gap that nothing touches
 _DRAWN = ("q", "k", "v", "do", "bias")
-OPTIONS = (
-    *("lengths", "return_lse", "causal", "is_causal", "window", "chunk", "scale", "softmax_scale", "softcap"),
-    *("dropout", "max_q_len", "max_kv_len"),
+# The attributes of a call that are written as their `repr`.
+PLAIN_VALUES = (
+    *("lengths", "return_lse", "is_causal", "scale", "softmax_scale", "dropout", "max_q_len", "max_kv_len"),
+    *(name for name, option in OPTIONS.items() if option.kind == "number"),
 )
 
 _UNPACK = """
@@ -75,8 +77,9 @@ def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Colle
     for name, x in call.tensors().items():
         lines += _tensor(name, x.detach(), exact if name in keep else recipe, memories)
     lines += [f"{name} = {name}.detach().requires_grad_()" for name, x in call.tensors().items() if x.requires_grad]
-    lines += [f"{name} = {getattr(call, name)!r}" for name in OPTIONS if name in read]
-    absent = [name for name, x in vars(call).items() if x is None and name in read and name not in OPTIONS]
+    lines += [f"{name} = {getattr(call, name)!r}" for name in PLAIN_VALUES if name in read]
+    others = {**OPTIONS, **vars(call)}.keys() - set(PLAIN_VALUES)
+    absent = sorted(name for name in others if name in read and getattr(call, name) is None)
     lines += [" = ".join([*absent, "None"])] if absent else []
     if "predicate" in read and call.predicate is not None:
         shape = (len(call.lengths), call.q.shape[-2], call.max_q_len, call.max_kv_len)

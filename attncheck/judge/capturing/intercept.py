@@ -20,7 +20,7 @@ Record = Callable[[str, Mapping[str, Any], Callable[[], Any]], Any]  # the funct
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
 _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-_SDPA_LAYOUTS = {2: "sd", 3: "hsd", 4: "bhsd", 5: "bghsd"}
+_SDPA_LAYOUTS = {2: "sd", 3: "hsd", 4: "bhsd", 5: "bkgsd"}
 _FLASH_MODULES = ("flash_attn", "flash_attn_interface", "flash_attn.cute")
 _FLASH_FUNCTIONS = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache")
 

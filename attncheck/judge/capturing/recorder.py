@@ -18,8 +18,8 @@ from attncheck.disk import write_atomically
 from attncheck.errors import UsageError
 from attncheck.inputs.tensor_files import SUFFIXES
 from attncheck.judge.arguments import Arguments, read_arguments, recognise
-from attncheck.judge.axes import Layouts
 from attncheck.judge.capturing import intercept
+from attncheck.judge.layouts import Layouts
 from attncheck.judge.storing import FORMAT, MANIFEST, Header, Manifest, snapshot, write
 
 MAX_BYTES = 2 * 2**30

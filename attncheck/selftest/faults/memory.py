@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from attncheck.inputs.storage import bits
+from attncheck.attention.tensors import bits
 
 
 def offsets(shape: Sequence[int], strides: Sequence[int], device: torch.device) -> list[Tensor]:

@@ -1,44 +1,30 @@
-"""Layouts, written one letter an axis: b(atch), s(equence) or t(okens, packed), g(roup), h(ead) and d(im)."""
+"""The layouts of a user's tensors, and their views as (B, S, H, D)."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from attncheck.errors import UsageError
+from attncheck.attention.layouts import one_letter_an_axis, parse, spelled
+from attncheck.errors import UsageError, within
 
-_WORDS = {"b": "batch", "s": "sequence", "t": "token", "g": "group", "h": "head", "d": "dim"}
-_ORDER = "bsghd"
-# As xformers, FlashInfer and attncheck's own cases name them.
-_OTHER_NAMES = {"bmhk": "bshd", "bmghk": "bsghd", "bmk": "bsd", "nhd": "shd", "hnd": "hsd", "3d": "bsd"}
-_OTHER_NAMES |= {"packed": "thd", "varlen": "thd"}
-USUAL = {2: ("sd",), 3: ("bsd", "shd", "hsd", "thd", "htd"), 4: ("bshd", "bhsd", "sbhd"), 5: ("bsghd", "bghsd")}
+_ORDER = "bskhd"  # with `h` for the place in a group, where there are groups
+USUAL = {2: ("sd",), 3: ("bsd", "shd", "hsd", "thd", "htd"), 4: ("bshd", "bhsd", "sbhd"), 5: ("bskgd", "bkgsd")}
 
 
 def read_layout(name: str, value: Any) -> str:
-    text = str(value).strip().lower()
-    layout = _OTHER_NAMES.get(text, text)
-    letters = layout.replace("t", "s")
-    if "d" not in letters or not set(letters) <= set(_ORDER) or len(set(letters)) != len(letters):
-        raise UsageError(
-            f"{name}: unknown layout {value!r}; give each axis a letter, as in bshd, bhsd or thd:"
-            " b(atch), s(equence), t(okens, packed), h(ead), g(roup of heads), d(im)"
-        )
-    return layout
-
-
-def spelled(layout: str) -> str:
-    return f"({', '.join(_WORDS[letter] for letter in layout)})"
+    with within(name):
+        return one_letter_an_axis(parse(value))
 
 
 def arranged(name: str, x: Tensor, layout: str) -> Tensor:
     """x as (B, S, H, D): a view, unless it has groups that cannot be merged with its heads."""
     if x.ndim != len(layout):
         raise UsageError(f"{name} has shape {tuple(x.shape)}, but layout {layout} is {spelled(layout)}")
-    letters = layout.replace("t", "s")
+    letters = layout.replace("t", "s").replace("g", "h")
     missing = "".join(letter for letter in _ORDER if letter not in letters)
     x = x[(..., *[None] * len(missing))].permute([(letters + missing).index(letter) for letter in _ORDER])
-    return x.flatten(2, 3) if "g" in letters else x[:, :, 0]
+    return x.flatten(2, 3) if "k" in letters else x[:, :, 0]
 
 
 @dataclass(frozen=True)
@@ -72,7 +58,7 @@ class Layouts:
     def scores(self, name: str, x: Tensor, q: Tensor) -> Tensor:
         """A mask or bias with four axes. Its leading axes are those of `q` as given, with the heads last."""
         if "g" in self.q and x.ndim > 2:
-            groups = tuple(q.shape[self.q.index(letter)] for letter in "gh")
+            groups = tuple(q.shape[self.q.index(letter)] for letter in "kg")
             x = x[(None,) * (5 - x.ndim)]
             if x.shape[1:3] == (1, 1) or all(n in (1, m) for n, m in zip(x.shape[1:3], groups, strict=True)):
                 x = (x if x.shape[1:3] == (1, 1) else x.expand(-1, *groups, -1, -1)).flatten(1, 2)

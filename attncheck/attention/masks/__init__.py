@@ -1,0 +1,1 @@
+"""The options that hide keys, one file each."""

@@ -1,0 +1,77 @@
+"""A mask that is given as a function of positions, as FlexAttention's `mask_mod` is."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from attncheck.attention.block import Block
+from attncheck.attention.option import Mask
+from attncheck.attention.random import Draw
+from attncheck.cases import Case
+from attncheck.cases.axes import names_file
+from attncheck.errors import UsageError
+from attncheck.loading import load_object
+
+if TYPE_CHECKING:
+    from attncheck.attention.problem import Problem
+
+# Takes (batch, head, query, key) index tensors that broadcast against each other, and is True where a key is visible.
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_DOCUMENT = 45  # tokens
+_RANGE_STEP = 4096  # a range of keys grows to a multiple of this: narrowing it further would save nothing
+
+PREDICATES: dict[str, MaskFunction] = {
+    "prefix": lambda b, h, i, j: (j < 19) | (j <= i),  # a prefix that all see, then top-left causal
+    "documents": lambda b, h, i, j: (i + 5 * b) // _DOCUMENT == (j + 5 * b) // _DOCUMENT,
+    "dilated": lambda b, h, i, j: (i + j) % (h % 3 + 2) == 0,
+}
+
+
+class Predicate(Mask):
+    """A `MaskFunction`. It comes from the `mask` axis, and a backend is offered it as a tensor too."""
+
+    name, words, rank = "predicate", "the mask", 54
+    kind, keyword = "function", "mask_mod"
+
+    @classmethod
+    def from_case(cls, case: Case, draw: Draw) -> MaskFunction | None:
+        if not names_file("mask", case.mask):
+            return PREDICATES.get(case.mask)
+        return _tried(load_object(case.mask), f"mask {case.mask}", draw.device)
+
+    @classmethod
+    def from_user(cls, value: Any, problem: "Problem") -> MaskFunction:
+        return _tried(value, cls.keyword, problem.q.device)
+
+    def as_axes(self, problem: "Problem") -> dict[str, Any]:
+        return {"mask": "random"}
+
+    def key_range(self, block: Block) -> tuple[float, float]:
+        if self.value is not PREDICATES["documents"]:
+            return -math.inf, math.inf
+        start, end = block.rows.start - _DOCUMENT, block.rows.stop + _DOCUMENT
+        return start - start % _RANGE_STEP, end + -end % _RANGE_STEP
+
+    def visible(self, block: Block) -> Tensor:
+        return self.value(*block.indices)
+
+    def source(self, dense: bool) -> str:
+        return ""  # the call's `mask` holds the same
+
+
+def _tried(function: MaskFunction, label: str, device: torch.device) -> MaskFunction:
+    """Returns the function, once it has answered for one position."""
+    try:
+        mask = function(*[torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)] * 4)
+        if mask.dtype != torch.bool:
+            raise TypeError(f"it returned {mask.dtype}")
+        mask.expand(1, 1, 1, 1)
+    except Exception as error:
+        raise UsageError(
+            f"{label} must turn index tensors (batch, head, query, key) into a bool tensor: {error}"
+        ) from error
+    return function

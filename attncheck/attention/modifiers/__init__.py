@@ -1,0 +1,1 @@
+"""The options that change the scores, one file each."""

@@ -1,0 +1,53 @@
+"""ALiBi: a penalty that grows with the distance from the diagonal."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from attncheck.attention.block import Block
+from attncheck.attention.option import NEVER_OFF, Additive, Step
+from attncheck.attention.random import Draw
+from attncheck.attention.units import U32, Units
+from attncheck.cases import Case
+
+if TYPE_CHECKING:
+    from attncheck.attention.problem import Problem
+
+
+class Alibi(Additive):
+    """float32 slopes, (H,) or (B, H). Adds -slope · |diagonal - key|."""
+
+    name, words, rank = "alibi", "ALiBi", 21
+    kind, axes, keyword = "tensor", "bh", "alibi_slopes"
+    off_values, example = ("None", NEVER_OFF), "head"
+
+    @classmethod
+    def from_case(cls, case: Case, draw: Draw) -> Tensor | None:
+        """Returns slopes between 2^-8 and 1/2, the range that models use."""
+        if case.alibi == "none":
+            return None
+        shape = (case.heads,) if case.alibi == "head" else (case.batch, case.heads)
+        octaves = torch.tensor([2.0**-n for n in range(2, 9)], dtype=torch.float32, device=draw.device)
+        return octaves[draw.integers("alibi_octave", len(octaves), *shape)] * (1 + draw.uniform("alibi", *shape))
+
+    def as_axes(self, problem: "Problem") -> dict[str, Any]:
+        return {"alibi": "head" if self.value.ndim == 1 else "batch"}
+
+    def _slopes(self, block: Block) -> Tensor:
+        return block.of(torch.atleast_2d(self.value)[..., None, None])
+
+    def term(self, block: Block, dtype: torch.dtype) -> Tensor:
+        return -self._slopes(block).to(dtype) * (block.diagonal - block.key).abs()
+
+    def variance(self, block: Block, step: Step, units: Units) -> Tensor:
+        """Kernels may add slope · key instead, which differs by a constant in each row and rounds at that size."""
+        slopes = self._slopes(block)
+        return (2 * U32 * max(block.problem.shape[2:]) * slopes).square()
+
+    def neutral(self) -> Tensor:
+        return torch.zeros_like(self.value)
+
+    def source(self, dense: bool) -> str:
+        slopes = "alibi[b]" if self.value.ndim == 2 else "alibi"
+        return f"S = S - {slopes}.double()[:, None, None] * (i - j).abs()"
