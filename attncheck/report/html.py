@@ -23,7 +23,7 @@ from attncheck.results.diff import Diff, entries
 from attncheck.results.groups import Group, by_reason
 from attncheck.results.ids import case_of
 from attncheck.results.model import FAULTS, Measurement, Picture, Report, Result
-from attncheck.results.summary import STATUSES, exit_status, verdict
+from attncheck.results.summary import STATUSES, exit_status, verdict_parts
 from attncheck.text import count, one_line, visible
 
 MAX_GROUPS = 300  # shown in full; the table of results holds the rest
@@ -48,7 +48,7 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
     matrix, shown = build_matrix(report), groups[:MAX_GROUPS]
     data = _results(report, matrix, shown) | {"curves": _curves(report.results)}
     script = _asset("draw.js") + _asset("report.js")
-    headline, _, figures = verdict(report, changes).partition(": ")
+    headline, figures = verdict_parts(report, changes)
     return jinja.from_string(_asset("report.html.jinja")).render(
         report=report,
         ok=exit_status(report, changes) == 0,

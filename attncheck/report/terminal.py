@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +20,6 @@ MAX_GROUPS = 20
 MAX_REASONS = 5  # of each kind: unsupported, skipped
 MAX_KNOWN = 10
 _MAX_REASON = 200  # characters
-_NOT_INSTALLED = re.compile(r"(\w+) is not installed")
 _COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported": "dim", "skipped": "dim"}
 
 
@@ -135,8 +133,8 @@ def _unavailable(report: Report) -> list[Text]:
     names: dict[str, list[str]] = defaultdict(list)
     missing: dict[str, None] = {}
     for info in report.backends:
-        if library := _NOT_INSTALLED.match(info.unavailable):
-            missing[library[1]] = None
+        if info.missing_library:
+            missing[info.missing_library] = None
         elif info.unavailable:
             names[info.unavailable].append(info.name)
     lines = [f"{', '.join(each)}: {one_line(reason, _MAX_REASON)}" for reason, each in names.items()]

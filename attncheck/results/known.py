@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from attncheck.results.ids import case_of
 from attncheck.results.known_file import KnownFault
-from attncheck.results.known_scope import reason_for
+from attncheck.results.known_scope import scope_of
 from attncheck.results.model import FAULTS, JUDGED, BackendInfo, Environment, Report, Result
 from attncheck.results.summary import STATUSES, tallies
+from attncheck.results.warning_codes import KNOWN_FIXED, KNOWN_STALE, replace_warnings
 from attncheck.text import count
-
-_WARNING = "known fault "  # starts every warning made here
 
 
 def matches_known(
@@ -24,7 +23,7 @@ def matches_known(
 
 def matcher(faults: Iterable[KnownFault], info: BackendInfo, environment: Environment) -> Callable[[Result], bool]:
     """Returns `matches_known` for many results of one backend."""
-    in_scope = [fault for fault in faults if reason_for(fault, info, environment) is not None]
+    in_scope = [fault for fault in faults if scope_of(fault, info, environment)]
     return lambda result: any(_covers(fault, result) and not _difference(fault, result) for fault in in_scope)
 
 
@@ -50,24 +49,24 @@ def apply_known(report: Report, faults: Sequence[KnownFault]) -> Report:
     report = replace(report, results=[_unlisted(result) for result in report.results])
     backends = tallies(report)
     listed: dict[tuple[str, str, str], Result] = {}
-    warnings = [text for text in report.warnings if not text.startswith(_WARNING)]
+    stale: dict[str, str] = {}
     whole = not (report.run.shard or _is_narrowed(report))
     for fault in faults:
         matched = []  # for each backend whose release the entry lists, whether it covers any result
         for tally in backends:
-            if (reason := reason_for(fault, tally.info, report.environment)) is None:
+            if (scope := scope_of(fault, tally.info, report.environment)) is None:
                 continue
             covered = [result for result in tally.results if result.status in JUDGED and _covers(fault, result)]
-            made = [_listed_fault(fault, result, reason) for result in covered if result.status in FAULTS]
-            if reason == fault.reason:
+            made = [_listed_fault(fault, result, scope.reason) for result in covered if result.status in FAULTS]
+            if not scope.is_newer_release:
                 made += _listed_passes(fault, covered, report)
                 matched.append(bool(covered))
             for result in made:
                 if result.key not in listed or _precedence(result) > _precedence(listed[result.key]):
                     listed[result.key] = result
         if whole and matched and not any(matched) and not fault.shipped:
-            warnings.append(f"{_WARNING}at {fault.origin} is stale: it matches no judged case of this run")
-    return _with_results(report, [listed.get(result.key, result) for result in report.results], warnings)
+            stale[f"known fault at {fault.origin} is stale: it matches no judged case of this run"] = KNOWN_STALE
+    return _with_results(report, [listed.get(result.key, result) for result in report.results], stale)
 
 
 def _is_narrowed(report: Report) -> bool:
@@ -94,15 +93,15 @@ def _listed_fault(fault: KnownFault, result: Result, reason: str) -> Result:
 def _listed_passes(fault: KnownFault, covered: list[Result], report: Report) -> Iterable[Result]:
     """Yields what an entry makes of the passes among the results of one backend that it covers."""
     failing = {result.case for result in covered if result.status in FAULTS}
-    mended = not (fault.shipped or failing)
+    is_fixed = not (fault.shipped or failing)
     for result in covered:
         if result.status != "pass" or fault.flaky:
             continue
         if result.case in fault.ids and result.case not in failing:
             yield _fixed(result, fault.reason)
-        elif mended and report.run.shard:  # another shard may still fail: `settle_shards` decides
+        elif is_fixed and report.run.shard:  # another shard may still fail: `settle_shards` decides
             yield replace(result, known=fault.reason)
-        elif mended and not _is_narrowed(report):
+        elif is_fixed and not _is_narrowed(report):
             yield _fixed(result, fault.reason)
 
 
@@ -120,19 +119,20 @@ def settle_shards(report: Report) -> Report:
         open_still = _is_narrowed(report) or (result.backend, result.known) in failing
         return _unlisted(result) if open_still else _fixed(result, result.known)
 
-    warnings = [text for text in report.warnings if not text.startswith(_WARNING)]
-    return _with_results(report, [settled(result) for result in report.results], warnings)
+    return _with_results(report, [settled(result) for result in report.results], {})
 
 
-def _with_results(report: Report, results: list[Result], warnings: list[str]) -> Report:
+def _with_results(report: Report, results: list[Result], stale: dict[str, str]) -> Report:
+    """Returns the report with these results, their summary, and new warnings about known faults."""
     fixed: dict[tuple[str, str], int] = defaultdict(int)
     for result in results:
         if result.status == "fixed":
             fixed[result.backend, result.known] += 1
-    mended = [
-        f"{_WARNING}of {backend} is fixed in {count(number, 'result')}, so its entry is stale there: {reason}"
+    fixed_texts = [
+        f"known fault of {backend} is fixed in {count(number, 'result')}, so its entry is stale there: {reason}"
         for (backend, reason), number in sorted(fixed.items())
     ]
     counts = Counter(result.status for result in results)
     summary = {status: counts[status] for status in STATUSES}
-    return replace(report, results=results, summary=summary, warnings=warnings + mended)
+    warnings = stale | dict.fromkeys(fixed_texts, KNOWN_FIXED)
+    return replace_warnings(replace(report, results=results, summary=summary), (KNOWN_STALE, KNOWN_FIXED), warnings)

@@ -1,6 +1,7 @@
 """Which backends, devices and releases a known-fault entry applies to."""
 
 import re
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from packaging.specifiers import Specifier, SpecifierSet
@@ -11,10 +12,18 @@ from attncheck.results.known_file import KnownFault
 from attncheck.results.model import BackendInfo, Environment
 
 
-def reason_for(fault: KnownFault, info: BackendInfo, environment: Environment) -> str | None:
-    """Returns the entry's reason if it applies to the backend, and None if it does not.
+@dataclass(frozen=True)
+class Scope:
+    """How an entry applies to one backend."""
 
-    An entry with a symptom also applies to releases newer than those that it lists. Its reason then ends in a note.
+    reason: str  # the entry's own, with a note if the release is newer
+    is_newer_release: bool = False  # than those that the entry lists
+
+
+def scope_of(fault: KnownFault, info: BackendInfo, environment: Environment) -> Scope | None:
+    """Returns how the entry applies to the backend, or None if it does not.
+
+    An entry with a symptom also applies to releases newer than those that it lists.
     """
     names = (info.name, info.spec)
     if fault.backends and not any(p == name or fnmatchcase(name, p) for p in fault.backends for name in names):
@@ -26,10 +35,10 @@ def reason_for(fault: KnownFault, info: BackendInfo, environment: Environment) -
         return None
     unlisted = [name for name, wanted in fault.versions.items() if not _satisfies(installed[name], wanted)]
     if not unlisted:
-        return fault.reason
+        return Scope(fault.reason)
     if fault.symptom and all(_is_newer(installed[name], fault.versions[name]) for name in unlisted):
         releases = ", ".join(f"{name} {installed[name]}" for name in unlisted)
-        return f"{fault.reason} (listed for a release before {releases})"
+        return Scope(f"{fault.reason} (listed for a release before {releases})", is_newer_release=True)
     return None
 
 

@@ -34,9 +34,9 @@ def merge(reports: Sequence[Report]) -> Report:
                 values = f"{ours.get(name) or 'none'} in shard 1, {theirs.get(name) or 'none'} in shard {number}"
                 raise UsageError(one_line(f"cannot merge: the shards differ in {name}: {values}"))
     results = [result for shard in shards for result in shard.results]
-    for key, times in Counter(result.key for result in results).most_common(1):
-        if times > 1:
-            raise UsageError(one_line(f"cannot merge: {' '.join(key)} has {times} results"))
+    key, times = _most_common(" ".join(result.key) for result in results)
+    if times > 1:
+        raise UsageError(one_line(f"cannot merge: {key} has {times} results"))
 
     hardware = " + ".join(dict.fromkeys(shard.environment.hardware for shard in shards))
     run = replace(
@@ -50,6 +50,7 @@ def merge(reports: Sequence[Report]) -> Report:
         run=run,
         backends=[_joined(info, shards) for info in first.backends],
         warnings=[warning for shard in shards for warning in shard.warnings],
+        warning_codes={text: code for shard in shards for text, code in shard.warning_codes.items()},
         results=results,
     )
     return finish(settle_shards(joined))
@@ -70,13 +71,17 @@ def side_by_side(reports: Sequence[Report]) -> Report:
         versions = dict(report.environment.versions.items() - first.environment.versions.items())
         available = (info for info in report.backends if not info.unavailable)
         backends += [replace(i, notes=i.notes + notes, versions=versions | i.versions) for i in available]
-    for name, times in Counter(info.name for info in backends).most_common(1):
-        if times > 1:
-            raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
+    name, times = _most_common(info.name for info in backends)
+    if times > 1:
+        raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
     stopped = next((report.run.stopped for report in reports if report.run.stopped), "")
     run = replace(first.run, select="", assume="", shard=None, stopped=stopped)
     results = [result for report in reports for result in report.results]
     return finish(Report(environment=first.environment, run=run, backends=backends, results=results))
+
+
+def _most_common(texts: Iterable[str]) -> tuple[str, int]:
+    return next(iter(Counter(texts).most_common(1)), ("", 0))
 
 
 def _in_order(reports: Sequence[Report]) -> list[Report]:

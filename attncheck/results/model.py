@@ -89,6 +89,7 @@ class BackendInfo(Struct, omit_defaults=True):
     conventions: dict[str, str] = {}  # declared or probed: layout, causal alignment, LSE form...
     notes: list[str] = []  # for the user, such as parameters that were left untested
     source_hash: str = ""
+    missing_library: str = ""  # the module to install, if its absence is why the backend is unavailable
 
 
 class Environment(Struct, omit_defaults=True):
@@ -121,6 +122,7 @@ class Report(Struct):
     summary: dict[str, int] = {}  # status to count
     warnings: list[str] = []
     results: list[Result] = []
+    warning_codes: dict[str, str] = {}  # by a warning's text, for those that are derived from the results
 
     @property
     def ok(self) -> bool:

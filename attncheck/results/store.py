@@ -12,6 +12,7 @@ import msgspec
 
 from attncheck.disk import explained
 from attncheck.errors import UsageError
+from attncheck.results.migration import with_reason_codes
 from attncheck.results.model import FORMAT, Report, Result
 
 MAX_BYTES = 2**31  # of a report, unpacked: about three million results
@@ -24,6 +25,7 @@ class _Header(msgspec.Struct):
 
     format: int
     results: msgspec.Raw = msgspec.Raw()
+    warning_codes: msgspec.Raw = msgspec.Raw()
 
 
 class Journal:
@@ -80,7 +82,8 @@ def load_report(path_or_dir: str | os.PathLike[str]) -> Report:
     try:
         header = msgspec.json.decode(data, type=_Header)
         if header.format == FORMAT and header.results:
-            return msgspec.json.decode(data, type=Report)
+            report = msgspec.json.decode(data, type=Report)
+            return report if header.warning_codes else with_reason_codes(report)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         problem = "is truncated" if "truncated" in str(error) else f"is not an attncheck report: {error}"
         raise UsageError(f"{path} {problem}") from None
@@ -118,7 +121,8 @@ def _read(path: Path) -> bytearray:
 
 def encode_report(report: Report) -> bytes:
     """Indented, but with one result a line, so that grep and a version control's diff are of use."""
-    head = msgspec.json.format(_encode(msgspec.structs.replace(report, results=[])), indent=1)
+    fields = {name: value for name, value in msgspec.structs.asdict(report).items() if name != "results"}
+    head = msgspec.json.format(_encode(fields | {"results": []}), indent=1)
     return head[: head.rindex(b"[")] + b"[\n" + b",\n".join(map(_encode, report.results)) + b"\n]}\n"
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from attncheck.cases.checks import APPLIES
 from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Report, Result, Status
 from attncheck.results.separate import Separator
+from attncheck.results.warning_codes import BEYOND_FUSED, FEW_JUDGED, replace_warnings
 from attncheck.text import count, percent
 
 if TYPE_CHECKING:
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_SIGMAS = 6  # what the default rule allows an element
 LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size can fall below it
-# The warnings that `finish` derives hold these words, by which it finds them again.
-_BEYOND_FUSED = " meets the fused class on "
-_FEW_JUDGED = " was judged on only "
 # Every eager kernel leaves the fused class where scores are large, so a selector that says only that is no finding.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
@@ -88,14 +86,14 @@ def finish(report: Report) -> Report:
     )
     counts = Counter(result.status for result in results)
     report = replace(report, results=results, summary={status: counts[status] for status in STATUSES})
-    warnings = [text for text in report.warnings if _BEYOND_FUSED not in text and _FEW_JUDGED not in text]
+    warnings: dict[str, str] = {}
     for tally in tallies(report):
         if not tally.info.precision:
-            warnings += _beyond_fused(tally)
+            warnings |= dict.fromkeys(_beyond_fused(tally), BEYOND_FUSED)
         if 0 < tally.judged < LOW_SHARE * len(tally.results) and not report.run.shard:
             judged = f"{tally.judged:,} of {count(len(tally.results), 'result')} ({tally.share})"
-            warnings.append(f"{tally.info.name}{_FEW_JUDGED}{judged}; the rest are unsupported or skipped")
-    return replace(report, warnings=list(dict.fromkeys(warnings)))
+            warnings[f"{tally.info.name} was judged on only {judged}; the rest are unsupported or skipped"] = FEW_JUDGED
+    return replace_warnings(report, (BEYOND_FUSED, FEW_JUDGED), warnings)
 
 
 def _beyond_fused(tally: Tally) -> list[str]:
@@ -116,8 +114,9 @@ def _beyond_fused(tally: Tally) -> list[str]:
         plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
         if found.text and not plain_eager:
             warnings.append(
-                f"{tally.info.name}{_BEYOND_FUSED}{check} except in {count(len(beyond), 'case')} with {found.text}, "
-                f"where it reaches {max(beyond.values()):.0f} sigma of the {MAX_SIGMAS} that the class allows"
+                f"{tally.info.name} meets the fused class on {check} except in {count(len(beyond), 'case')} "
+                f"with {found.text}, where it reaches {max(beyond.values()):.0f} sigma "
+                f"of the {MAX_SIGMAS} that the class allows"
             )
     return warnings
 
@@ -132,14 +131,19 @@ def exit_status(report: Report, changes: Diff | None = None) -> int:
 
 
 def verdict(report: Report, changes: Diff | None = None) -> str:
-    """The exit status in one sentence."""
+    """Returns the exit status as one sentence."""
+    return ": ".join(verdict_parts(report, changes))
+
+
+def verdict_parts(report: Report, changes: Diff | None = None) -> tuple[str, str]:
+    """Returns the verdict's headline, and the figures or problems that follow it."""
     if problems := report.obstacles:
-        return "Could not run as asked: " + "; ".join(problems)
+        return "Could not run as asked", "; ".join(problems)
     counts: Counter[str] = Counter(result.status for result in report.results)
     faults = sum(counts[status] for status in FAULTS)
     figures = f"{sum(counts[status] for status in PASSED):,} passed, {faults:,} failed"
     figures += "".join(f", {counts[s]:,} {s}" for s in ("known", "unsupported", "skipped") if counts[s])
     stopped = f"; stopped early ({report.run.stopped})" if report.run.stopped else ""
     if changes:
-        return f"{'Regressed' if changes.regressed else 'No regression'}: {figures}{stopped}"
-    return f"{'Does not conform' if faults else 'Conforms'}: {figures}{stopped}"
+        return "Regressed" if changes.regressed else "No regression", figures + stopped
+    return "Does not conform" if faults else "Conforms", figures + stopped

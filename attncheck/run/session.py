@@ -39,10 +39,13 @@ def held_to(specs: Iterable[BackendSpec], infos: Mapping[str, BackendInfo]) -> l
 
 
 def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
-    """Starts the stations and loads every backend. Returns what was found of each, in the plan's order."""
+    """Starts the workers and loads every backend. Returns what was found of each, in the plan's order."""
     # The cluster's nodes may have what this machine lacks.
     absent = {spec.name: reason for spec in plan.specs if not plan.settings.ray and (reason := why_absent(spec))}
     infos = {spec.name: BackendInfo(spec.name, spec.text, absent.get(spec.name, "")) for spec in plan.specs}
+    for spec in plan.specs:
+        if spec.name in absent:
+            infos[spec.name].missing_library = spec.entry.requires
     specs = [spec for spec in plan.specs if spec.name not in absent]
     if specs:
         size = max(len(plan.core), len(plan.baseline.results) if plan.baseline else 0)

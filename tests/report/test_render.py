@@ -154,8 +154,10 @@ def junit_counts(folder):
 
 def test_unavailable_backends_take_one_line_for_each_reason():
     absent = {"a": "runs on cuda, not on cpu", "b": "runs on cuda, not on cpu", "c": "ImportError: bad ABI"}
-    absent |= {f"{name}-{n}": f"{name} is not installed; pip install it" for name in ("jax", "aiter") for n in range(9)}
     infos = [BackendInfo(name, name, reason) for name, reason in absent.items()]
+    infos += [
+        BackendInfo(f"{x}-{n}", x, "pip install it", missing_library=x) for x in ("jax", "aiter") for n in range(9)
+    ]
     assert printed(print_report, report(results(), backends=infos)).split("\n\n")[1].splitlines() == [
         "unavailable  a, b: runs on cuda, not on cpu",
         "             c: ImportError: bad ABI",
