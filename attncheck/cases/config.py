@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import (
@@ -28,18 +28,12 @@ from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
 from attncheck.cases.rng import stable_hash
 from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
-
-T = TypeVar("T")
+from attncheck.tables import Reader, instance_reader, key_of, read_fields, read_texts
 
 _NUMBER = r"\s*[+-]?[\d_.]+\s*"
 MAX_RANGE = 100_000  # values in one {min, max} range
 MAX_VALUES = 500_000  # of all axes of all grids, with ranges written out
 MAX_FILES = 100  # a config and all that it includes
-_TOP_KEYS = (
-    *("description", "backends", "checks", "rule", "known", "select", "assume", "args", "top_up", "compile_share"),
-    *("include", "cases", "grid"),
-)
-_GRID_KEYS = ("strategy", "count", "where", "checks", "compile_share")
 _SPELLINGS = {"backend": "backends", "check": "checks", "grids": "grid", "case": "cases", "samples": "count"}
 _AXIS_ORDER = [name for axis in AXES for name in ((axis, *WINDOW_SIDES) if axis == "window" else (axis,))]
 
@@ -151,46 +145,49 @@ def _load_file(path: Path, loading: _Loading) -> Suite:
     return suite
 
 
+def _read_selector(raw: object) -> Selector:
+    return Selector.all_of(read_texts(raw))
+
+
+def _read_checks(raw: object) -> tuple[str, ...]:
+    return read_checks(name for text in read_texts(raw) for name in text.replace(",", " ").split())
+
+
+_TOP_KEYS: dict[str, Reader] = {
+    "description": read_texts,
+    "backends": read_texts,
+    "checks": _read_checks,
+    "rule": read_texts,
+    "known": read_texts,
+    "select": _read_selector,
+    "assume": _read_selector,
+    "args": instance_reader(Mapping, "a table of names and values"),
+    "top_up": read_flag,
+    "compile_share": number_reader(0),
+    "include": read_texts,
+    "cases": read_texts,
+    "grid": as_list,
+}
+_GRID_KEYS: dict[str, Reader] = {  # beside the axes
+    "strategy": lambda raw: str(raw).strip().lower().replace("_", "-"),
+    "count": integer_reader(1),
+    "where": _read_selector,
+    "checks": _read_checks,
+    "compile_share": number_reader(0),
+}
+
+
 def _key(name: object) -> str:
-    word = str(name).strip().lower().replace("-", "_")
-    return _SPELLINGS.get(word, word)
+    return key_of(name, _SPELLINGS)
 
 
-def _texts(table: Mapping[str, Any], key: str) -> list[str]:
-    values = as_list(table.get(key, []))
-    if not all(isinstance(value, str) and "\0" not in value for value in values):
-        raise UsageError(f"{key}: expected text or a list of texts")
-    return [value.strip() for value in values if value.strip()]
-
-
-def _selector(table: Mapping[str, Any], key: str) -> Selector:
-    texts = _texts(table, key)
-    with within(key):
-        return Selector.all_of(texts)
-
-
-def _checks(table: Mapping[str, Any]) -> tuple[str, ...]:
-    names = [name for text in _texts(table, "checks") for name in text.replace(",", " ").split()]
-    with within("checks"):
-        return read_checks(names)
-
-
-def _setting(table: Mapping[str, Any], key: str, read: Callable[[object], T], default: T) -> T:
-    with within(key):
-        return read(table[key]) if key in table else default
+def _table_of(key: str) -> str:
+    return "a [[grid]] table" if find_axis(key) or key in _GRID_KEYS else ""
 
 
 def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, loading: _Loading) -> Suite:
-    table = {_key(key): value for key, value in raw.items()}
     with within(origin):
-        require_once(map(_key, raw))
-        for key in table:
-            if key not in _TOP_KEYS and (find_axis(key) or key in _GRID_KEYS):
-                raise UsageError(f"{key} belongs in a [[grid]] table")
-            if key not in _TOP_KEYS:
-                raise UsageError(f"unknown key {key!r}; {suggest(key, _TOP_KEYS)}")
-        if not isinstance(table.get("args", {}), Mapping):
-            raise UsageError("args: expected a table of names and values")
+        table = read_fields(raw, _TOP_KEYS, _SPELLINGS, belongs_in=_table_of)
         parts = list(_read_parts(origin, table, folder, loading))
         if not parts:
             raise UsageError('holds no case: add a [[grid]] table, or include = "quick"')
@@ -199,56 +196,52 @@ def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, loading: _Loa
         return Suite(
             name=Path(origin).stem,
             parts=parts,
-            description=" ".join(_texts(table, "description")),
-            backends=tuple(_anchored(name, folder) for name in _texts(table, "backends")),
-            rule=",".join(_texts(table, "rule")) or "default",
-            known=tuple(folder / os.path.expanduser(name) for name in _texts(table, "known")),
-            select=_selector(table, "select"),
-            assume=_selector(table, "assume").text,
+            description=" ".join(table.get("description", ())),
+            backends=tuple(_anchored(name, folder) for name in table.get("backends", ())),
+            rule=",".join(table.get("rule", ())) or "default",
+            known=tuple(folder / os.path.expanduser(name) for name in table.get("known", ())),
+            select=table.get("select", Selector()),
+            assume=table.get("assume", Selector()).text,
             args=dict(table.get("args", {})),
-            top_up=_setting(table, "top_up", read_flag, False),
+            top_up=table.get("top_up", False),
         )
 
 
 def _read_parts(origin: str, table: Mapping[str, Any], folder: Path, loading: _Loading) -> Iterator[Part]:
-    checks = _checks(table)
-    share = _setting(table, "compile_share", number_reader(0), 1.0)
-    for name in _texts(table, "include"):
+    checks, share = table.get("checks", ()), table.get("compile_share", 1.0)
+    for name in table.get("include", ()):
         for part in _load_file(_locate(name, folder), loading).parts:
             kept = tuple(check for check in part.checks if check in checks or not checks)
             yield Part(part.origin, part.grid, kept, min(share, part.compile_share))
-    if ids := _texts(table, "cases"):
+    if ids := table.get("cases", ()):
         listed = [{axis: x for axis, x in vars(case).items() if axis in AXES} for case in map(Case.parse, ids)]
         yield Part(f"{origin}: cases", Grid([listed]), checks or DEFAULT_CHECKS, share)
-    for number, raw in enumerate(as_list(table.get("grid", [])), 1):
+    for number, raw in enumerate(table.get("grid", ()), 1):
         with within(f"grid {number}"):
             if not isinstance(raw, Mapping):
                 raise UsageError("expected a table of axes")
-            require_once(map(_key, raw))
-            settings = {_key(key): value for key, value in raw.items() if _key(key) in _GRID_KEYS}
             axes = {key: value for key, value in raw.items() if _key(key) not in _GRID_KEYS}
-            own_checks = _checks(settings)
-            own_share = _setting(settings, "compile_share", number_reader(0), share)
+            settings = read_fields({key: raw[key] for key in raw if key not in axes}, _GRID_KEYS, _SPELLINGS)
             grid = _read_grid(settings, axes, folder)
             loading.values += sum(map(len, grid.factors))
             if loading.values > MAX_VALUES:
                 raise UsageError(f"the grids list more than the limit of {MAX_VALUES:,} values")
-        yield Part(f"{origin}: grid {number}", grid, own_checks or checks or DEFAULT_CHECKS, own_share)
+        own_checks = settings.get("checks") or checks or DEFAULT_CHECKS
+        yield Part(f"{origin}: grid {number}", grid, own_checks, settings.get("compile_share", share))
 
 
 def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Path) -> Grid:
-    strategy = str(settings.get("strategy", "product")).strip().lower().replace("_", "-")
+    strategy = settings.get("strategy", "product")
     if strategy not in STRATEGIES:
         raise UsageError(f"unknown strategy {strategy!r}; {suggest(strategy, STRATEGIES)}")
     if "count" in settings and strategy != "random":
         raise UsageError('count needs strategy = "random"')
-    count = _setting(settings, "count", integer_reader(1), Grid.count)
 
     factors = [_read_factor(str(key), value, folder) for key, value in axes.items()]
     require_once(axis for levels in factors for axis in levels[0])
     # The order of keys in the file must not change the cases.
     factors.sort(key=lambda levels: min(map(_AXIS_ORDER.index, levels[0])))
-    return Grid(factors, strategy, count, _selector(settings, "where"))
+    return Grid(factors, strategy, settings.get("count", Grid.count), settings.get("where", Selector()))
 
 
 def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:

@@ -20,10 +20,9 @@ from attncheck.files import as_list, read_table
 from attncheck.results.ids import case_of
 from attncheck.results.model import FAULTS, TENSORS
 from attncheck.results.symptom import SIZES, STATES, Symptom
+from attncheck.tables import Reader, instance_reader, read_fields
 
 FORMAT = 1
-_SYMPTOM_KEYS = Symptom.__struct_fields__
-_KEYS = ("backend", "case", "cases", "check", "device", "versions", "status", "reason", "flaky", *_SYMPTOM_KEYS)
 _SPELLINGS = {"backends": "backend", "checks": "check", "devices": "device", "version": "versions", "faults": "fault"}
 _ID_KEYS = 4  # an id names at least dtype, q_len, kv_len and dim
 
@@ -65,59 +64,38 @@ def _load_file(path: Path) -> list[KnownFault]:
             raise UsageError(
                 f"format: this version reads format {FORMAT}, not {found!r}; a newer file needs an upgrade"
             )
-        entries = as_list(_with_keys(table, ("format", "fault")).get("fault") or [])
+        entries = read_fields(table, _TOP_KEYS, _SPELLINGS, belongs_in=_table_of).get("fault", ())
     faults = []
     for number, entry in enumerate(entries, 1):
         with within(origin := f"{path}: fault {number}"):
-            faults.append(_read_entry(_with_keys(entry, _KEYS), origin, shipped))
+            faults.append(_read_entry(read_fields(entry, _FAULT_KEYS, _SPELLINGS), origin, shipped))
     return faults
 
 
-def _with_keys(raw: Any, valid: Sequence[str]) -> dict[str, Any]:
-    if not isinstance(raw, Mapping):
-        raise UsageError(f"expected a table with the keys {', '.join(valid)}")
-    table = {}
-    for name, value in raw.items():
-        key = _SPELLINGS.get(name.strip().lower(), name.strip().lower())
-        if key in _KEYS and key not in valid:
-            raise UsageError(f"{key} belongs in a [[fault]] table")
-        if key not in valid:
-            raise UsageError(f"unknown key {name!r}; {suggest(key, valid)}")
-        if key in table:
-            raise UsageError(f"{key} is given twice")
-        table[key] = value
-    return table
+def _table_of(key: str) -> str:
+    return "a [[fault]] table" if key in _FAULT_KEYS else ""
 
 
 def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault:
-    def read(key: str, reader: Any) -> Any:
-        with within(key):
-            return reader(table[key]) if key in table else ()
-
     if "reason" not in table:
         raise UsageError("reason is missing: say why this fault is accepted")
-    selectors = read("case", lambda raw: tuple(map(Selector, _texts(raw))))
-    listed = read("cases", lambda raw: [Case.parse(text).id for text in _texts(raw)])
-    readers: dict[str, Any] = dict.fromkeys(STATES, partial(_read_names, "tensor", TENSORS)) | dict.fromkeys(
-        SIZES, _read_limits
-    )
-    shown = {key: read(key, readers.get(key, _texts)) for key in _SYMPTOM_KEYS if key in table}
-    statuses = read("status", partial(_read_names, "status", FAULTS))
-    if shown and not statuses:
-        statuses = ("fail", "error") if "message" in shown else ("fail",)
+    selectors, statuses = table.get("case", ()), table.get("status", ())
+    symptom = {key: table[key] for key in Symptom.__struct_fields__ if key in table}
+    if symptom and not statuses:
+        statuses = ("fail", "error") if "message" in symptom else ("fail",)
     return KnownFault(
-        reason=" ".join(" ".join(read("reason", _texts)).split()),
-        backends=read("backend", _texts),
+        reason=table["reason"],
+        backends=table.get("backend", ()),
         selectors=selectors,
-        ids=frozenset([*listed, *filter(None, map(_named_id, selectors))]),
-        checks=read("check", lambda raw: read_checks(_texts(raw))),
-        devices=read("device", lambda raw: tuple(text.lower() for text in _texts(raw))),
-        versions=dict(read("versions", _read_versions)),
+        ids=frozenset([*table.get("cases", ()), *filter(None, map(_named_id, selectors))]),
+        checks=table.get("check", ()),
+        devices=table.get("device", ()),
+        versions=table.get("versions", {}),
         statuses=statuses,
-        flaky=bool(read("flaky", read_flag)),
+        flaky=table.get("flaky", False),
         origin=origin,
         shipped=shipped,
-        symptom=msgspec.convert(shown, Symptom) if shown else None,
+        symptom=Symptom(**symptom) if symptom else None,
     )
 
 
@@ -151,10 +129,9 @@ def _read_limits(raw: Any) -> dict[str, float]:
 
 
 def _read_versions(raw: Any) -> dict[str, SpecifierSet]:
-    if not isinstance(raw, Mapping):
-        raise UsageError('expected a table such as { torch = ">=2.11,<2.13" }')
+    table = instance_reader(Mapping, 'a table such as { torch = ">=2.11,<2.13" }')(raw)
     versions: dict[str, SpecifierSet] = {}
-    for package, text in raw.items():
+    for package, text in table.items():
         if not isinstance(text, str):  # as a number, 2.10 has already become 2.1
             raise UsageError(f'{package}: write the version in quotes, as in "2.11" or ">=2.11,<2.13"')
         text = text.strip()
@@ -164,3 +141,21 @@ def _read_versions(raw: Any) -> dict[str, SpecifierSet]:
         except InvalidSpecifier:
             raise UsageError(f'{package}: {text!r} is not a version range such as ">=2.11,<2.13"') from None
     return versions
+
+
+_TOP_KEYS: dict[str, Reader] = {"format": str, "fault": lambda raw: as_list(raw or [])}
+_FAULT_KEYS: dict[str, Reader] = {
+    "backend": _texts,
+    "case": lambda raw: tuple(map(Selector, _texts(raw))),
+    "cases": lambda raw: [Case.parse(text).id for text in _texts(raw)],
+    "check": lambda raw: read_checks(_texts(raw)),
+    "device": lambda raw: tuple(text.lower() for text in _texts(raw)),
+    "versions": _read_versions,
+    "status": partial(_read_names, "status", FAULTS),
+    "reason": lambda raw: " ".join(" ".join(_texts(raw)).split()),
+    "flaky": read_flag,
+    **dict.fromkeys(STATES, partial(_read_names, "tensor", TENSORS)),
+    **dict.fromkeys(SIZES, _read_limits),
+    "message": _texts,
+    "cause": _texts,
+}

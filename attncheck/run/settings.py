@@ -10,16 +10,17 @@ from typing import Any
 
 from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.errors import UsageError, suggest
+from attncheck.tables import instance_reader, read_fields
 
 DEFAULT_TIMEOUT = 30.0  # seconds for one call of a backend
 MAX_WORKERS = 256
-# Of the settings that come straight from a user's Python.
-_KINDS: dict[str, tuple[Any, str]] = {
-    "config": (str | os.PathLike | Mapping | None, "a file, a suite's name or a dict"),
-    "args": (Mapping, "a dict"),
-    "timeout": (int | float, "a number of seconds"),
-    **dict.fromkeys(("select", "assume", "rule"), (str, "text")),
-    **dict.fromkeys(("seed", "workers"), (int, "a whole number")),
+# The types of the settings that come straight from a user's Python.
+_READERS = {
+    "config": instance_reader(str | os.PathLike | Mapping | None, "a file, a suite's name or a dict"),
+    "args": instance_reader(Mapping, "a dict"),
+    "timeout": instance_reader(int | float, "a number of seconds"),
+    **dict.fromkeys(("select", "assume", "rule"), instance_reader(str, "text")),
+    **dict.fromkeys(("seed", "workers"), instance_reader(int, "a whole number")),
 }
 
 
@@ -49,9 +50,7 @@ class Settings:
     diagnosis_seconds: float = 30.0  # for explaining failures, and as much again for shrinking them
 
     def __post_init__(self) -> None:
-        for name, (kind, wanted) in _KINDS.items():
-            if not isinstance(getattr(self, name), kind):
-                raise UsageError(f"{name} takes {wanted}, got {getattr(self, name)!r}")
+        read_fields({name: getattr(self, name) for name in _READERS}, _READERS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
             raise UsageError(f"unknown device {self.device!r}; choose from auto, cpu, cuda, cuda:N")
         if self.autotune not in AUTOTUNE_MODES:
