@@ -9,20 +9,23 @@ from attncheck.report.matrix import Cell, Column, Matrix, build_matrix
 from attncheck.results.diff import Diff, entries
 from attncheck.results.groups import Group, by_reason
 from attncheck.results.model import Report
-from attncheck.results.summary import STATUSES, exit_status, verdict
+from attncheck.results.summary import STATUSES, Tally, exit_status, verdict
 from attncheck.text import count, one_line
 
 MAX_BYTES = 1_000_000  # GitHub drops a step summary of over 1 MiB
 _MAX_GROUPS = 50
 _MAX_ROWS = 50  # of a list
 _MAX_TEXT = 400  # characters in a cell
-# The features that people choose a library by.
-_HEADLINE = ("gqa", "causal", "window", "mask", "bias", "alibi", "softcap", "sinks", "packed", "paged", "dropout")
+# The short matrix leaves out these features, since few people choose a library by them.
+_DETAILS = {
+    *("v_dim", "empty", "top_left", "bottom_right", "chunk", "scale", "bias_grad", "splits"),
+    *("dense", "padded", "gappy", "packed_paged", "int4_cache", "fp8_cache", "descale", "quantize"),
+}
 _LEGEND = (
     "✓ every judged result passes; a percentage is the share that passes, the rest being known faults or, "
     "with ✗, other faults; – nothing judged, as it is unsupported or was skipped."
 )
-# All that can start markup, a link, a mention, an emoji or maths. An underscore inside a word cannot.
+# Matches whatever can start markup, a link, a mention, an emoji or maths. An underscore inside a word cannot.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
 
 
@@ -31,7 +34,7 @@ def _text(text: str) -> str:
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
-    """The first `left` columns are aligned left, the others centred."""
+    """Returns a Markdown table whose first `left` columns are aligned left and whose others are centred."""
     rule = ["---" if index < left else ":-:" for index in range(len(head))]
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
 
@@ -56,18 +59,29 @@ def _cell(cell: Cell) -> str:
 
 
 def _matrix_table(found: Matrix, columns: Sequence[Column], *, graded: bool = False) -> str:
-    head = ["backend", *["grade", "judged", "faults"] * graded, *(_text(name) for _, name in columns)]
-    rows = []
-    for tally, cells in found.rows:
-        listed = {f"**{tally.faults:,}**": tally.faults, f"{tally.counts['known']:,}&nbsp;known": tally.counts["known"]}
-        faults = " + ".join(text for text, number in listed.items() if number) or "0"
-        overall = [_text(tally.grade) or "–", f"{tally.judged:,}", faults] * graded
-        rows.append([_text(tally.info.name), *overall, *(_cell(cells[column]) for column in columns)])
-    return _table(head, rows, 1)
+    overall = ["grade", "judged", "faults"] if graded else []
+    rows = [
+        [_text(tally.info.name), *(_overall(tally) if graded else []), *(_cell(cells[column]) for column in columns)]
+        for tally, cells in found.rows
+    ]
+    return _table(["backend", *overall, *(_text(name) for _, name in columns)], rows, 1)
+
+
+def _overall(tally: Tally) -> list[str]:
+    """Returns the cells for a backend's grade, judged results and faults."""
+    faults = [f"**{tally.faults:,}**"] if tally.faults else []
+    if known := tally.counts["known"]:
+        faults.append(f"{known:,}&nbsp;known")
+    return [_text(tally.grade) or "–", f"{tally.judged:,}", " + ".join(faults) or "0"]
+
+
+def _is_main(column: Column) -> bool:
+    kind, name = column
+    return name in DEFAULT_CHECKS if kind == "check" else name not in _DETAILS
 
 
 def matrix(report: Report, *, full: bool = False) -> str:
-    """One table of the main dtypes, checks and features or, if `full`, two tables of all of them."""
+    """Returns one table of the main dtypes, checks and features or, if `full`, two tables of all of them."""
     return _matrix(build_matrix(report), full=full)
 
 
@@ -77,9 +91,7 @@ def _matrix(found: Matrix, *, full: bool) -> str:
         tables = [_matrix_table(found, [column for column in found.columns if column not in features], graded=True)]
         tables += [_matrix_table(found, features)] if features else []
     else:
-        main = {"check": DEFAULT_CHECKS, "feature": _HEADLINE}
-        columns = [(kind, name) for kind, name in found.columns if kind == "dtype" or name in main[kind]]
-        tables = [_matrix_table(found, columns, graded=True)]
+        tables = [_matrix_table(found, list(filter(_is_main, found.columns)), graded=True)]
     return "\n\n".join([*tables, _LEGEND])
 
 
@@ -95,7 +107,7 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
 
 
 def _blocks(report: Report, groups: list[Group], changes: Diff | None) -> Iterator[str]:
-    """The most important first, since the end may be cut."""
+    """Yields the summary's blocks, the most important first, since the end may be cut."""
     environment, found = report.environment, build_matrix(report)
     yield f"## {'✅' if exit_status(report, changes) == 0 else '❌'} attncheck"
     yield f"**{_text(verdict(report, changes).strip())}.**"

@@ -1,6 +1,7 @@
 """The conformance matrix: each backend against each dtype, check and feature."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from attncheck.cases.features import FEATURES, features_of
@@ -9,7 +10,7 @@ from attncheck.results.model import FAULTS, PASSED, Report
 from attncheck.results.summary import Tally, check_order, tallies
 from attncheck.text import percent
 
-DTYPES = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
+_FIRST_DTYPES = ("fp32", "fp16", "bf16")  # the others follow in alphabetical order
 
 Column = tuple[str, str]  # "dtype", "check" or "feature", and its name
 
@@ -33,13 +34,13 @@ class Cell:
 
     @property
     def state(self) -> str:
-        """The worst that happened."""
+        """Returns the worst outcome among the cell's results."""
         states = {"fail": self.faults, "known": self.known, "pass": self.passed, "unjudged": self.unjudged}
         return next((state for state, number in states.items() if number), "absent")
 
     @property
     def passing(self) -> str:
-        """The share of the judged results that pass."""
+        """Returns the percentage of the judged results that pass."""
         return percent(self.passed, self.passed + self.known + self.faults)
 
 
@@ -67,5 +68,6 @@ def build_matrix(report: Report) -> Matrix:
         rows.append((tally, cells))
     touched = {column for _, cells in rows for column in cells}
     checks = sorted((name for kind, name in touched if kind == "check"), key=check_order)
-    kinds = {"dtype": DTYPES, "check": checks, "feature": FEATURES}
+    dtypes = dict.fromkeys([*_FIRST_DTYPES, *sorted(name for kind, name in touched if kind == "dtype")])
+    kinds: dict[str, Iterable[str]] = {"dtype": dtypes, "check": checks, "feature": FEATURES}
     return Matrix([(kind, name) for kind, names in kinds.items() for name in names if (kind, name) in touched], rows)

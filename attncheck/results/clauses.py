@@ -20,15 +20,15 @@ from attncheck.cases.case import DEFAULTS
 FIELDS = (*(axis for axis in AXES if axis != "seed"), "group", "window_left", "window_right")
 _PLAIN = DEFAULTS | {"group": 1, "window_left": -1, "window_right": -1}
 _SIZES = ("batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim", "page_size")
-_ORDERED = (*_SIZES, "group", "window_left", "window_right", "chunk", "softcap", "dropout", "splits")
+_ORDERED = {field for field in FIELDS if type(_PLAIN[field]) in (int, float)}
 _TILED = ("kv_len", "q_len", "dim", "v_dim")
-_TILES = (128, 64, 32, 16, 8, 4, 2, 256)  # where several fit, the first is named: the safest limit to assume
+_TILES = (128, 64, 32, 16, 8, 4, 2, 256)  # if several fit, the first is named, as the safest limit to assume
 _COMPARED = (("q_len", "kv_len"), ("v_dim", "dim"))
 _OPERATORS = {"!=": operator.ne, "=": operator.eq, ">": operator.gt, "<": operator.lt}
 _OPERATORS |= {">=": operator.ge, "<=": operator.le}
 _OPPOSITE = {"=": "!=", "!=": "=", ">": "<=", "<=": ">", "<": ">=", ">=": "<"}
 _MAX_LISTED = 3  # values in `dim=16|24|40`
-_MAX_LEVELS = 24  # of one field, that are tried without a hint from the failures
+_MAX_LEVELS = 24  # values of one field that are tried whatever the failures are
 
 # What a clause costs the reader, and how likely it is to fit by chance. Of two selectors that fit, the cheaper wins.
 _FEATURE, _VALUE, _PATTERN, _THRESHOLD, _ODD, _LIST = 10, 11, 12, 13, 15, 17
@@ -45,7 +45,7 @@ class Clause:
 
     @property
     def is_exception(self) -> bool:
-        """It rules out one ordinary value, as `q_len!=63` does."""
+        """Whether the clause rules out one ordinary value, as `q_len!=63` does."""
         return self.op == "!=" and self.cost == _ODD
 
     def text(self, *, negated: bool = False) -> str:
@@ -76,7 +76,7 @@ class _Column:
 
     def among(self, codes: Sequence[int], op: str = "=") -> Clause:
         levels = [self.levels[code] for code in codes]
-        # Saying that a feature is on beats naming its setting.
+        # A clause that says that a feature is on is cheaper than one that names its value.
         plain = levels == [_PLAIN[self.field]] and self.field not in _SIZES and self.field != "dtype"
         single = {"=": _THRESHOLD if plain else _VALUE, "!=": _FEATURE if plain else _ODD}[op]
         cost = single if len(codes) == 1 else _LIST + len(codes) * (2 if self.field in _SIZES else 0)
@@ -94,17 +94,19 @@ class _Column:
         return Clause(self.field, op, str(remainder), _bits(holds), cost, tile)
 
     def general(self) -> Iterator[Clause]:
-        for tile in _TILES if self.field in _TILED else ():
-            yield from (self.remainder(tile, op, 0) for op in ("!=", "="))
+        if self.field in _TILED:
+            yield from (self.remainder(tile, op, 0) for tile in _TILES for op in ("!=", "="))
         if self.field == "scale":  # `scale<=0` would do, but its opposite leaves out the default
             odd = [code for code, scale in enumerate(self.levels) if scale is not None and scale <= 0]
-            yield from [self.among(odd)] if odd else []
+            if odd:
+                yield self.among(odd)
         for code in range(0, len(self.levels), -(-len(self.levels) // _MAX_LEVELS)):
             yield from (self.among([code], op) for op in ("=", "!="))
-            yield from (self.beyond(op, code) for op in (">", "<") if self.field in _ORDERED)
+            if self.field in _ORDERED:
+                yield from (self.beyond(op, code) for op in (">", "<"))
 
     def around(self, rows: NDArray[Any]) -> Iterator[Clause]:
-        """The tightest clauses that hold for all these cases. A threshold is the nearest value outside them."""
+        """Yields the tightest clauses that hold for all these cases. A threshold is the nearest value outside them."""
         codes = np.unique(self.codes[rows]).tolist()
         if len(codes) <= _MAX_LISTED:
             yield self.among(codes)
@@ -112,10 +114,11 @@ class _Column:
             yield self.beyond(">", codes[0] - 1)
         if self.field in _ORDERED and codes[-1] < len(self.levels) - 1:
             yield self.beyond("<", codes[-1] + 1)
-        for tile in _TILES if self.field in _TILED and len(codes) >= _MAX_LISTED else ():
-            remainders = {self.levels[code] % tile for code in codes}
-            if len(remainders) == 1:
-                yield self.remainder(tile, "=", remainders.pop())
+        if self.field in _TILED and len(codes) >= _MAX_LISTED:
+            for tile in _TILES:
+                remainders = {self.levels[code] % tile for code in codes}
+                if len(remainders) == 1:
+                    yield self.remainder(tile, "=", remainders.pop())
 
 
 class CaseTable:
@@ -140,7 +143,7 @@ class CaseTable:
 
     @cached_property
     def general(self) -> list[Clause]:
-        """Clauses worth trying on any failures, cheapest first."""
+        """Lists the clauses that are worth trying on any failures, cheapest first."""
         clauses = [clause for column in self._varying for clause in column.general()]
         for left, right in _COMPARED:
             for op, compare in _OPERATORS.items():
