@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old one whole."""
+"""Writes files so that a failure leaves the old one whole."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from attncheck.errors import UsageError
 
 @contextmanager
 def explained(action: str, path: Path | str) -> Iterator[None]:
-    """Turns the system's refusal, such as a full disk, into a UsageError."""
+    """Turns an `OSError`, such as a full disk, into a `UsageError` that names the action and the path."""
     try:
         yield
     except OSError as error:
@@ -18,7 +18,7 @@ def explained(action: str, path: Path | str) -> Iterator[None]:
 
 
 def require_writable(folder: Path) -> None:
-    """For a folder that need not exist yet, before the work whose results go there."""
+    """Raises `UsageError` unless the folder can be written to, or created. Call it before long work."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(nearest):
         raise UsageError(f"cannot write to {folder}: {nearest} is not a folder")
@@ -27,7 +27,7 @@ def require_writable(folder: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, *, verify: Callable[[Path], object] | None = None) -> None:
-    """`verify` sees the new file before it replaces the old one, and may raise."""
+    """Replaces a file in one step. `verify` gets the new file's path first, and may raise to keep the old one."""
     draft = path.with_name(f".{path.stem}.{os.getpid()}.draft{path.suffix}")
     with explained("write", path):
         try:

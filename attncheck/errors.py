@@ -30,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def within(place: object) -> Iterator[None]:
-    """Has a `UsageError` name the file or key that it is about."""
+    """Prefixes any `UsageError` with the file or key that it is about."""
     try:
         yield
     except UsageError as error:
@@ -38,7 +38,7 @@ def within(place: object) -> Iterator[None]:
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of an error message about an unknown name: the nearest valid one, or else all of them."""
+    """Returns the end of an error about an unknown name: the nearest valid one, or else all of them."""
     names = list(valid)
     nearest = difflib.get_close_matches(word.lower(), names, n=1)
     if not names:

@@ -1,4 +1,4 @@
-"""Reading the TOML and YAML files that people type."""
+"""Reads the TOML and YAML files that people type."""
 
 import codecs
 import json
@@ -28,10 +28,10 @@ _JSON_SURROGATES = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """The top-level table of a TOML or YAML file. Errors name the file."""
+    """Returns the top-level table of a TOML or YAML file. Errors name the file."""
     try:
         text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
-        if path.suffix.lower() == ".json":  # it is YAML too, but for characters that are escaped in two halves
+        if path.suffix.lower() == ".json":  # JSON is read as YAML, which does not join escaped surrogate pairs
             text = _JSON_SURROGATES.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
         table = _parse_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _parse_toml(text)
         if not isinstance(table, dict):
@@ -47,7 +47,7 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Line ends stay as they are."""
+    """Reads a file as UTF-8, or as UTF-16 if it has that byte-order mark. Line ends stay as they are."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -72,7 +72,7 @@ def _parse_yaml(text: str) -> Any:
     import yaml
 
     class Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
-        """Leaves every scalar as text, for its reader to interpret: YAML's own guesses turn `64:0` into 3840."""
+        """Leaves every scalar as text, for its reader to interpret: YAML's own typing turns `64:0` into 3840."""
 
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             pairs = self.construct_pairs(node, deep=True)
@@ -100,7 +100,7 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _check_yaml_size(events: Iterable[Any]) -> None:
-    """Counts an alias as all that it stands for, before anything is built."""
+    """Checks a YAML file against the limits before anything is built. An alias counts at its expanded size."""
     import yaml
 
     nodes = characters = 0
@@ -127,14 +127,14 @@ def _check_yaml_size(events: Iterable[Any]) -> None:
 
 
 def _last_line_named(problem: str, text: str) -> str:
-    """As a repr, the line shows what an editor hides, such as a tab or a no-break space."""
+    """Quotes the last line that a parser's error names, as a repr, which shows a tab or a no-break space."""
     numbers = re.findall(r"at line (\d+)", problem)
     lines = text.split("\n")[int(numbers[-1]) - 1 :] if numbers else []
     return f": {lines[0][:120]!r}" if lines and lines[0] else ""
 
 
 def _typed(node: Any, depth: int = 0) -> Any:
-    """A YAML node's value with the types that TOML would give it. Quoted text stays text."""
+    """Returns a YAML node's value with the types that TOML would give it. Quoted text stays text."""
     if node.id == "sequence" and depth < 2:
         return [_typed(item, depth + 1) for item in node.value]
     if node.id != "scalar":
@@ -161,5 +161,5 @@ def _check_size(table: dict[str, Any]) -> None:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A scalar where a list is expected is a list of one."""
+    """Returns a list, tuple or range as a list, and any other value as a list of one."""
     return list(value) if isinstance(value, list | tuple | range) else [value]

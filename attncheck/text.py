@@ -1,4 +1,4 @@
-"""Wording that every report shares, and the defusing of text that comes from users and their kernels."""
+"""Formats the figures in reports, and escapes text that comes from users and their kernels."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ _NUMBER_LIST = re.compile(r"#(?:[, x]+#)+")
 
 
 def visible(text: str) -> str:
-    """The text with each control character spelled out, as in `\\x1b`. Newlines and tabs stay."""
+    """Returns the text with each control character spelled out, as in `\\x1b`. Newlines and tabs stay."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -21,7 +21,7 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def without_numbers(text: str) -> str:
-    """What two messages share when they differ only in sizes, addresses and figures."""
+    """Replaces numbers with `#`, so that messages which differ only in sizes, addresses and figures are equal."""
     return _NUMBER_LIST.sub("#", _NUMBER.sub("#", text))
 
 
@@ -34,7 +34,7 @@ def figure(value: float) -> str:
 
 
 def percent(part: int, whole: int) -> str:
-    """Never rounds to 0% or 100% what is not exactly that."""
+    """Formats a share as a percentage. Only an exact 0% or 100% is shown as such."""
     if part in (0, whole):
         return "100%" if part else "0%"
     return f"{min(99, round(100 * part / whole))}%" if 100 * part >= whole else "<1%"

@@ -1,4 +1,4 @@
-"""From a config file to a suite, with validation."""
+"""Reads a config into a suite, and validates it."""
 
 import os
 import re
@@ -73,7 +73,7 @@ class Suite:
 
     @cached_property
     def cases(self) -> dict[Case, Work]:
-        """Each case, once, with the checks that apply to it."""
+        """Maps each distinct case to the checks that apply to it."""
         found: dict[Case, Work] = {}
         for part in self.parts:
             with within(part.origin):
@@ -94,12 +94,12 @@ class Suite:
         return found
 
 
-_work = cache(Work)  # a million cases have only a few between them
+_work = cache(Work)  # cases share the few distinct values, which saves memory in a large suite
 
 
 @dataclass
 class _Loading:
-    """What one config and its includes have used so far, so that a limit stops them before the work is done."""
+    """Counts the files and values that a config and its includes have used so far, to enforce the limits early."""
 
     open_files: list[Path] = field(default_factory=list)
     files: int = 0
@@ -107,7 +107,7 @@ class _Loading:
 
 
 def shipped_folder() -> Path:
-    """Inside the package when installed from a wheel, beside it in a checkout."""
+    """Returns the folder of the shipped configs: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
@@ -117,7 +117,7 @@ def shipped_names() -> list[str]:
 
 
 def load_suite(source: str | os.PathLike[str] | Mapping[str, Any]) -> Suite:
-    """The suite of a config file, a shipped config's name, or a mapping with a config's keys."""
+    """Loads the suite of a config file, a shipped config's name, or a mapping with a config's keys."""
     if isinstance(source, Mapping):
         return _read_suite("config", source, Path(), _Loading())
     return _load_file(_locate(os.fspath(source), Path()), _Loading())
@@ -245,7 +245,7 @@ def _read_grid(settings: Mapping[str, Any], axes: Mapping[str, Any], folder: Pat
 
 
 def _read_factor(key: str, raw: Any, folder: Path) -> list[Level]:
-    """The levels of `dim = [64, 128]`, of `dim = {min = 1, max = 64}`, or of `"q_len,kv_len" = [[1, 8], [4, 4]]`."""
+    """Reads the levels of `dim = [64, 128]`, `dim = {min = 1, max = 64}` or `"q_len,kv_len" = [[1, 8], [4, 4]]`."""
     if _key(key) in _TOP_KEYS:
         raise UsageError(f"{key} belongs at the top of the file, above the first grid")
     if _key(key) in BOTH_LENGTHS:
@@ -292,7 +292,7 @@ def _read_range(key: str, raw: Mapping[str, Any]) -> list[int]:
 
 
 def _anchored(reference: str, folder: Path, *, always: bool = False) -> str:
-    """A path in a config is relative to that config. `always`: the reference is a path even without `.py:`."""
+    """Resolves a path against its config's folder. Unless `always`, only a reference with `.py:` is a path."""
     if not always and ".py:" not in reference:
         return reference
     return os.path.normpath(folder / os.path.expanduser(reference))

@@ -7,14 +7,17 @@ from attncheck.cases.rng import Rng
 
 Row = tuple[int, ...]  # one level for each factor
 Cell = tuple[int, int]  # (factor, level)
-# For a row, None if it is forbidden, else the factors whose level has an effect in it.
-Judge = Callable[[Row], Sequence[int] | None]
+# Returns the factors whose level has an effect in a row, or None if the row is forbidden.
+ActiveFactors = Callable[[Row], Sequence[int] | None]
 
 _ATTEMPTS = 200  # random rows tried around a combination before it counts as impossible
 
 
-def covering_rows(levels: Sequence[int], strength: int, judge: Judge, rng: Rng) -> Iterator[Row]:
-    """Greedy: start each row from an uncovered combination, then set one factor at a time to cover the most."""
+def covering_rows(levels: Sequence[int], strength: int, active_in: ActiveFactors, rng: Rng) -> Iterator[Row]:
+    """Yields allowed rows that cover every possible combination of `strength` levels.
+
+    The search is greedy: a row starts from an uncovered combination, and each other factor is set to cover the most.
+    """
     strength = min(strength, len(levels))
     wanted = [
         tuple(zip(factors, picked, strict=True))
@@ -28,21 +31,21 @@ def covering_rows(levels: Sequence[int], strength: int, judge: Judge, rng: Rng) 
         if cells not in uncovered:
             continue
         hopeless = any(pair in impossible for pair in combinations(cells, 2))
-        row = None if hopeless else _row_around(cells, levels, judge, rng)
+        row = None if hopeless else _row_around(cells, levels, active_in, rng)
         if row is None:
             uncovered.discard(cells)
             if strength > 2 and not hopeless:  # one bad pair rules out many triples
-                impossible.update(p for p in combinations(cells, 2) if _row_around(p, levels, judge, rng) is None)
+                impossible.update(p for p in combinations(cells, 2) if _row_around(p, levels, active_in, rng) is None)
             continue
         fixed = {factor for factor, _ in cells}
         for factor in rng.shuffled([f for f in range(len(levels)) if f not in fixed]):
-            row = _best_level(row, factor, fixed, levels[factor], strength, uncovered, judge, rng)
-        uncovered.difference_update(combinations([(f, row[f]) for f in judge(row) or ()], strength))
+            row = _best_level(row, factor, fixed, levels[factor], strength, uncovered, active_in, rng)
+        uncovered.difference_update(combinations([(f, row[f]) for f in active_in(row) or ()], strength))
         yield row
 
 
-def _row_around(cells: Sequence[Cell], levels: Sequence[int], judge: Judge, rng: Rng) -> Row | None:
-    """An allowed row in which all the cells have an effect."""
+def _row_around(cells: Sequence[Cell], levels: Sequence[int], active_in: ActiveFactors, rng: Rng) -> Row | None:
+    """Returns an allowed row in which all the cells have an effect, or None if none is found."""
     fixed = dict(cells)
     for attempt in range(_ATTEMPTS if len(fixed) < len(levels) else 1):
         # Configs list the plainest value first, so every other attempt leans towards it.
@@ -50,7 +53,7 @@ def _row_around(cells: Sequence[Cell], levels: Sequence[int], judge: Judge, rng:
             fixed[f] if f in fixed else 0 if attempt % 2 and rng.below(2) else rng.below(count)
             for f, count in enumerate(levels)
         )
-        effective = judge(row)
+        effective = active_in(row)
         if effective is not None and fixed.keys() <= set(effective):
             return row
     return None
@@ -63,10 +66,10 @@ def _best_level(
     count: int,
     strength: int,
     uncovered: set[tuple[Cell, ...]],
-    judge: Judge,
+    active_in: ActiveFactors,
     rng: Rng,
 ) -> Row:
-    others = [(f, row[f]) for f in judge(row) or () if f != factor]
+    others = [(f, row[f]) for f in active_in(row) or () if f != factor]
     partners = list(combinations(others, strength - 1))
 
     def gain(level: int) -> int:
@@ -74,7 +77,7 @@ def _best_level(
 
     for level in sorted(rng.shuffled(range(count)), key=gain, reverse=True):
         candidate = (*row[:factor], level, *row[factor + 1 :])
-        effective = judge(candidate)
+        effective = active_in(candidate)
         if effective is not None and fixed <= set(effective):
             return candidate
     return row

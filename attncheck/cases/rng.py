@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def stable_hash(*parts: object) -> int:
-    """64 bits that depend only on the text of the parts."""
+    """Returns 64 bits that depend only on the text of the parts."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
 
 

@@ -7,7 +7,7 @@ from typer import Option
 
 
 def _configs(incomplete: str) -> list[str]:
-    """Shipped suites and files: a shell offers files by itself only where nothing else fits."""
+    """Completes shipped suites and config files. A shell would offer files only if nothing else matched."""
     from attncheck.cases.config import shipped_names
 
     files = glob.glob(f"{glob.escape(incomplete)}*")
@@ -56,5 +56,5 @@ Shard = Annotated[str, Option(metavar="I/N", help="Only the I-th of N parts of t
 
 
 def words(values: list[str] | None) -> list[str]:
-    """`--check a,b` is `--check a --check b`."""
+    """Splits a repeatable option's values at commas, so that `--check a,b` is `--check a --check b`."""
     return [word for value in values or () for word in value.split(",") if word.strip()]

@@ -1,4 +1,4 @@
-"""Printing."""
+"""Prints the commands' errors and summaries."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _KEPT = 600  # characters at each end of a line of an error
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Nothing that it prints is read as markup."""
+    """Returns a console that reads nothing as markup."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -44,7 +44,7 @@ class Progress(Observer):
         resumed = f", {reused:,} of them resumed" if reused else ""
         out.print(one_line(f"{self._suite}: {count(total, 'check')}{resumed}, on {machine(environment)}"), style="bold")
         for info in available:
-            if ":" in info.spec:  # a user's: what it is held to is news to its author
+            if ":" in info.spec:  # a user's backend, whose author needs to see which conventions were found
                 held = ", ".join(f"{name} {value}" for name, value in info.conventions.items())
                 out.print(one_line(f"{info.name}: {held}"))
         self._bar.update(self._task, description=self._suite, total=total, completed=reused)

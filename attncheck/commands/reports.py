@@ -13,7 +13,7 @@ Baseline = Annotated[Path | None, Option(metavar="REPORT", help="Compare with th
 
 def diff(
     old: Annotated[Path, Argument(help="A run's folder or report.json.")],
-    new: Annotated[Path, Argument(help="The same, of the later run.")],
+    new: Annotated[Path, Argument(help="The later run's folder or report.json.")],
 ) -> None:
     """Compare two runs. Exits 1 if the new one regressed."""
     from attncheck.report.terminal import print_diff

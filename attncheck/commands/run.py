@@ -32,7 +32,7 @@ def run(
     rule: options.Rule = "",
     seed: options.Seed = 0,
     repeat: Annotated[int, Option(help="Run each case with this many consecutive seeds.")] = 1,
-    workers: Annotated[int, Option(help="Worker processes, spread over the GPUs. 0 chooses.")] = 0,
+    workers: Annotated[int, Option(help="Worker processes, spread over the GPUs. 0 means automatic.")] = 0,
     timeout: Annotated[float, Option(help="Seconds for one call of a kernel; four times that if it may compile.")] = 30,
     max_failures: Annotated[int, Option(help="Stop after this many failures. 0 never stops.")] = 0,
     diagnosis_seconds: Annotated[float, Option(help="Time for explaining failures, and again for shrinking.")] = 30,

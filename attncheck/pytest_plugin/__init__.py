@@ -28,17 +28,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     usage = "attncheck(config='quick', *, select=''): the cases for which the attncheck_case fixture runs a test"
     config.addinivalue_line("markers", usage)
-    config.pluginmanager.register(_SuiteWatcher(config), "attncheck-lookout")
+    config.pluginmanager.register(_SuiteWatcher(config), "attncheck-watcher")
 
 
 class _SuiteWatcher:
-    """Watches for the first sign of a suite."""
+    """Loads the rest of the plugin when an option, a test file or a test's report first names a suite."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     def _suites(self) -> Suites:
-        """Not a property: pytest 8 reads every attribute of a plugin."""
+        """Returns the `Suites` plugin, and registers it on first use.
+
+        This is not a property, since pytest 8 reads every attribute of a plugin.
+        """
         from attncheck.pytest_plugin.suites import Suites
 
         manager = self._config.pluginmanager
@@ -58,7 +61,7 @@ class _SuiteWatcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
-        # xdist's controller collects nothing, so a report may be its first news of a suite.
+        # xdist's controller collects nothing, so it may first learn of a suite from a test's report.
         if hasattr(report, "attncheck") and not hasattr(self._config, "workerinput"):
             self._suites().receive(report)
         return (yield)
@@ -73,7 +76,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def attncheck_case(request: pytest.FixtureRequest) -> CaseUnderTest:
-    """One case of the test's `attncheck` marker: its `inputs()`, and `assert_close(out)` against the reference."""
+    """Gives one case of the test's `attncheck` marker, with its `inputs()` and `assert_close(out)`."""
     from attncheck.pytest_plugin.fixture import CaseUnderTest
 
     return CaseUnderTest(request.param, request.config)

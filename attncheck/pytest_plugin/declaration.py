@@ -40,10 +40,10 @@ def suite(
     known: _Path | Sequence[_Path] = (),
     baseline: _Path | None = None,
 ) -> SuiteDeclaration:
-    """A suite that pytest collects once it is given a name in a test file: `test_mine = attncheck.suite(mine)`.
+    """Declares a suite for pytest to collect. Give it a name in a test file: `test_mine = attncheck.suite(mine)`.
 
-    Each backend is a function, a `Backend` or a backend's name. The options are those of `attncheck run`, and paths
-    are relative to the test file.
+    Each backend is a function, a `Backend` or a backend's name. The options are those of `attncheck run`, and paths are
+    relative to the test file.
     """
     options = dict(locals())
     return SuiteDeclaration(options.pop("backends"), options)

@@ -25,7 +25,7 @@ class SuiteNode(pytest.Collector):
         with reported_as(self.CollectError):
             self.runner = self._make_runner()
         plan, self.items = self.runner.plan, 0
-        # An absent library that was asked for keeps its items, which say so.
+        # A backend that was asked for keeps its items even if its library is missing: they skip with that reason.
         specs = [spec for spec in plan.specs if plan.named or not why_absent(spec)]
         cases = {spec.name: plan.cases_of(spec.name, {}) for spec in specs}
         for job in (job for task in make_tasks(cases, specs) for job in task.jobs):
@@ -39,7 +39,10 @@ class SuiteNode(pytest.Collector):
 
 
 class CaseItem(pytest.Item):
-    """`cases` None stands for the backend's top-up, which is known only once the backend has been loaded."""
+    """The test of one backend on one case.
+
+    If `cases` is None it runs the backend's top-up cases, which are known only once the backend has been loaded.
+    """
 
     def __init__(self, *, parent: SuiteNode, backend: str, cases: Cases | None, **kwargs: Any) -> None:
         super().__init__(parent=parent, **kwargs)
@@ -86,4 +89,4 @@ class CaseItem(pytest.Item):
 
 
 class _Failure(Exception):
-    """Its message is all that there is to show."""
+    """A test's failure, which is shown as its message alone, without a traceback."""

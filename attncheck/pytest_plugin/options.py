@@ -1,4 +1,4 @@
-"""From pytest's options, ini settings and markers to the settings of a run."""
+"""Turns pytest's options, ini settings and markers into the settings of a run."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _PATHS = ("known", "baseline", "out")
 
 @contextmanager
 def reported_as(kind: type[Exception]) -> Iterator[None]:
-    """Has pytest print a `UsageError` without a traceback."""
+    """Raises a `UsageError` again as `kind`, which pytest prints without a traceback."""
     try:
         yield
     except UsageError as error:
@@ -32,7 +32,7 @@ def reported_as(kind: type[Exception]) -> Iterator[None]:
 
 
 def _anchored(name: str, value: Any, folder: Path) -> Any:
-    """A path written in a file is relative to that file. It stays relative, since case ids may come to hold it."""
+    """Resolves a path against the folder of the file that gives it. It stays relative, since case ids may hold it."""
     if isinstance(value, list | tuple):
         return [_anchored(name, each, folder) for each in value]
     if not value or not isinstance(value, str | os.PathLike):
@@ -45,7 +45,7 @@ def _anchored(name: str, value: Any, folder: Path) -> Any:
 
 
 def option(config: pytest.Config, name: str) -> Any:
-    """The command line's value, or else the ini file's."""
+    """Returns the command line's value of an option, or else the ini file's."""
     folder = config.inipath.parent if config.inipath else config.rootpath
     return config.getoption(f"attncheck_{name}") or _anchored(name, config.getini(f"attncheck_{name}"), folder)
 
@@ -88,7 +88,10 @@ def _settings(given: Mapping[str, Any], **more: Any) -> Settings:
 
 
 def configured_settings(config: pytest.Config) -> Settings | None:
-    """Of the suite that the options ask for. An ini file's suite stays out of a run of chosen files or tests."""
+    """Returns the settings of the suite that the options ask for, or None if it is not to run.
+
+    An ini file's suite does not run when the command line names particular files or tests.
+    """
     given = {name: option(config, name) for name in OPTIONS}
     if not (given["config"] or given["backend"]) and _holds_suites(Path(given["baseline"])):
         return None
@@ -100,7 +103,7 @@ def configured_settings(config: pytest.Config) -> Settings | None:
 
 
 def declared_settings(config: pytest.Config, declaration: SuiteDeclaration, file: Path, key: str) -> Settings:
-    """The options narrow a test file's suite, and give it a folder of its own within theirs."""
+    """Returns the settings of a test file's suite. pytest's options narrow it, and it gets its own subfolder."""
     given = {name: option(config, name) for name in OPTIONS}
     own = {name: _anchored(name, value, file.parent) for name, value in declaration.options.items()}
     backends = _anchored("backend", declaration.backends, file.parent)
@@ -120,7 +123,7 @@ def declared_settings(config: pytest.Config, declaration: SuiteDeclaration, file
 
 
 def marked_cases(metafunc: pytest.Metafunc) -> list[Case]:
-    """Cases with dropout are left out: without the kernel's own mask they have no reference."""
+    """Returns the cases of a test's marker, except those with dropout, whose reference needs the kernel's mask."""
 
     def cases(config: Any = "quick", *, select: str = "") -> list[Case]:
         suite = load_suite(_anchored("config", config, metafunc.definition.path.parent))

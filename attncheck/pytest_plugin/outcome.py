@@ -1,4 +1,4 @@
-"""What the results of one test item come to in pytest's terms."""
+"""Turns the results of one test item into a pytest outcome."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -18,7 +18,7 @@ Outcome = Literal["pass", "fail", "xfail", "skip"]
 
 
 def outcome_of(plan: Plan, report: Report) -> tuple[Outcome, str]:
-    """And its text. `report` holds one backend and the item's results. The worst of them decides."""
+    """Returns the outcome of an item's worst result, and its text. `report` holds one backend and those results."""
     (info,), results = report.backends, apply_known(report, plan.known).results
     failures = [result for result in results if result.status in FAULTS]
     regressions: list[str] = []

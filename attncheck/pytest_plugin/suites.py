@@ -1,5 +1,7 @@
-"""The suites of one pytest run. Whichever process runs an item, its results travel in the item's report to the one
-process that keeps the ledgers and writes the reports."""
+"""Runs the suites of one pytest session.
+
+An item's results travel in its test report to the one process that records them and writes the reports.
+"""
 
 import base64
 import pickle
@@ -75,10 +77,10 @@ class Suites:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if isinstance(item, CaseItem):
-            self._turn_to(item.suite.runner)
+            self._switch_to(item.suite.runner)
 
-    def _turn_to(self, runner: SuiteRunner | None) -> None:
-        """Only one suite's workers are alive at a time."""
+    def _switch_to(self, runner: SuiteRunner | None) -> None:
+        """Stops the previous suite's workers, so that only one suite has any at a time."""
         if self._busy and self._busy is not runner:
             self._busy.rest()
         self._busy = runner
@@ -91,7 +93,7 @@ class Suites:
             if key not in self._announced:
                 self._announced.add(key)
                 start = SuiteStart(runner.plan.settings, runner.pool.environment, runner.infos, item.suite.items)
-            # As text, since plugins write reports to JSON.
+            # Encoded as text, since plugins write reports to JSON.
             vars(report)["attncheck"] = base64.b64encode(pickle.dumps((key, start, item.results))).decode()
             item.results = None
             if report.skipped and isinstance(report.longrepr, tuple):  # pytest would point at our own source
@@ -125,7 +127,7 @@ class Suites:
                 if not ok and session.exitstatus == pytest.ExitCode.OK:
                     session.exitstatus = pytest.ExitCode.TESTS_FAILED
         finally:
-            self._turn_to(None)
+            self._switch_to(None)
 
     def _conclude(self, runner: SuiteRunner, record: _SuiteRecord, interrupted: bool) -> tuple[str, bool]:
         """Writes a suite's reports. Returns its summary, and whether `attncheck run` would have exited 0."""
@@ -133,7 +135,7 @@ class Suites:
         def investigate(report: Report) -> Report:
             if not any(result.status in FAULTS for result in report.results):
                 return report
-            self._turn_to(runner)
+            self._switch_to(runner)
             return runner.investigate(report)
 
         whole = len(record.finished) >= record.items
@@ -141,7 +143,7 @@ class Suites:
             record.recorder.report.run.stopped = _PARTIAL
         report, baseline = record.recorder.conclude(None if interrupted else investigate), runner.plan.baseline
         if not whole:
-            report, baseline = _as_chosen(report, baseline)
+            report, baseline = _only_tests_run(report, baseline)
         changes, colour = diff(baseline, report) if baseline else None, self._config.get_terminal_writer().hasmarkup
         text = report_text(report, folder=runner.plan.settings.out, changes=changes, colour=colour)
         return text, exit_status(report, changes) == 0
@@ -152,8 +154,8 @@ class Suites:
             terminalreporter.write(text)
 
 
-def _as_chosen(report: Report, baseline: Report | None) -> tuple[Report, Report | None]:
-    """What `-k`, `--lf` or `-x` left of a suite is judged by itself: the tests that did not run are not lost."""
+def _only_tests_run(report: Report, baseline: Report | None) -> tuple[Report, Report | None]:
+    """Narrows a report and its baseline to the tests that ran, so that the others do not count as lost."""
     names, cases = {r.backend for r in report.results}, {(r.backend, r.case) for r in report.results}
     backends = [info for info in report.backends if info.name in names]
     warnings = [*report.warnings, _PARTIAL]

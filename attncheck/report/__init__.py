@@ -1,1 +1,1 @@
-"""Results, and the reports made of them. Nothing here imports torch."""
+"""Renders a report for the terminal, and as HTML, JUnit XML and Markdown. Nothing here imports torch."""

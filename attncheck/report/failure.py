@@ -31,7 +31,7 @@ def group_lines(group: Group, report: Report, folder: Path | None = None) -> lis
 
 
 def _both(first: str, second: str) -> str:
-    """The selector of the cases that are in both."""
+    """Returns the selector of the cases that match both selectors."""
     return ";".join(",".join(filter(None, (a.strip(), b))) for a in first.split(";") for b in second.split(";"))
 
 
@@ -80,7 +80,7 @@ def _figures(m: Measurement) -> Iterator[str]:
 
 
 def rerun_line(result: Result, info: BackendInfo | None, run: RunInfo, device: str = "") -> str:
-    """The shell command that runs this case again; empty if it has no id."""
+    """Returns the shell command that runs this case again, or an empty text if the case has no id."""
     if case_of(result.case) is None:
         return ""
     options = rerun_options(info.spec if info else result.backend, result.check, run, device)
@@ -101,7 +101,7 @@ def rerun_options(spec: str, check: str, run: RunInfo, device: str) -> str:
 
 
 def _quote(word: str, *, always: bool = False) -> str:
-    """Quoted for a POSIX shell, on one line."""
+    """Quotes a word for a POSIX shell, on one line."""
     if one_line(word) == word:
         return f"'{word}'" if always and "'" not in word else shlex.quote(word)
     escaped = visible(re.sub(r"['\\]", r"\\\g<0>", word))
@@ -113,7 +113,7 @@ def as_text(heading: str, lines: list[Line]) -> str:
 
 
 def describe_failure(result: Result, backend_info: BackendInfo | None, run_info: RunInfo, *, device: str = "") -> str:
-    """One result as plain text."""
+    """Returns one result as plain text, with its traceback."""
     heading = f"{result.status.upper()}  {result.backend}  {result.check}"
     text = as_text(heading, result_lines(result, backend_info, run_info, device=device))
     return f"{text}\n\n{visible(result.traceback).rstrip()}" if result.traceback else text

@@ -82,12 +82,12 @@ def _shown(value: object) -> object:
 
 
 def _pictures(group: Group) -> tuple[str, list[Picture]]:
-    """A case of the group and its pictures."""
+    """Returns the id and the pictures of the group's first case that has any."""
     return next(((r.case, r.pictures) for r in (group.first, *group.results) if r.pictures), ("", []))
 
 
 def _indexed(values: Iterable[str]) -> tuple[list[str], list[int]]:
-    """The distinct values, and each value's index among them."""
+    """Returns the distinct values, and each value's index among them."""
     index: dict[str, int] = {}
     codes = [index.setdefault(value, len(index)) for value in values]
     return list(index), codes
@@ -134,7 +134,7 @@ def _results(report: Report, matrix: Matrix, groups: list[Group]) -> dict[str, A
 
 
 def _curves(results: list[Result]) -> list[dict[str, Any]]:
-    """Error against the number of keys, for each backend, dtype and tensor."""
+    """Returns a curve of error against the number of keys for each backend, dtype and tensor."""
     # By backend, dtype and tensor; then by whether the values are normal; then by length, in powers of two.
     bins: dict[tuple[str, str, str], tuple[dict[int, list[Measurement]], ...]] = defaultdict(
         lambda: (defaultdict(list), defaultdict(list))

@@ -58,7 +58,7 @@ def _describe(test: Element, result: Result, info: BackendInfo, report: Report, 
 
 
 def _add_gate(root: Element, report: Report, changes: Diff | None) -> None:
-    """What makes the run fail and is no single result's fault."""
+    """Adds a test for each reason for failing the run that is not a single result's fault."""
     problems = report.obstacles
     regressions = [entry for entry in entries(changes) if entry.label in REGRESSIONS] if changes else []
     if not problems and not regressions:

@@ -33,7 +33,7 @@ def write_report(report: Report, folder: str | os.PathLike[str], *, baseline: Re
 
 
 def schema() -> dict[str, Any]:
-    """The JSON Schema of `report.json`."""
+    """Returns the JSON Schema of `report.json`."""
     generated = msgspec.json.schema(Report)
     report = generated["$defs"]["Report"]
     report["required"] = ["format", "environment", "summary", "results"]

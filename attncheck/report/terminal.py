@@ -26,7 +26,7 @@ _COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported":
 def print_report(
     report: Report, console: Console, *, folder: str | os.PathLike[str] | None = None, changes: Diff | None = None
 ) -> None:
-    """`changes`, the diff from a baseline, is printed too and decides the last line."""
+    """Prints a run's summary. If `changes`, the diff from a baseline, is given, it also decides the verdict."""
     backends = tallies(report)
     if backends:
         console.print(_table(backends), soft_wrap=True)
@@ -58,14 +58,14 @@ def report_text(
 
 
 def _print_block(console: Console, lines: Iterable[Text]) -> None:
-    """After an empty line, and never wrapped: ids and commands must survive being copied."""
+    """Prints an empty line and then the lines. They are never wrapped, so that ids and commands can be copied."""
     if block := list(lines):
         console.print()
         console.print(Text("\n").join(block), soft_wrap=True)
 
 
 def _table(backends: list[Tally]) -> Text:
-    """Laid out here, since a rich Table would fold names and figures to fit a narrow log."""
+    """Returns the counts of each backend. A rich Table would fold names and figures to fit a narrow log."""
     shown = [s for s in STATUSES if s in ("pass", "fail") or any(tally.counts[s] for tally in backends)]
     rows = [[Text(heading, "bold") for heading in ("backend", *shown, "judged", "grade")]]
     for tally in backends:
@@ -129,7 +129,7 @@ def _reasons(label: str, results: list[Result], limit: int) -> list[Text]:
 
 
 def _unavailable(report: Report) -> list[Text]:
-    """One line for each reason, and one for all the libraries that are missing."""
+    """Returns one line for each reason why backends could not run, and one for all the missing libraries."""
     names: dict[str, list[str]] = defaultdict(list)
     missing: dict[str, None] = {}
     for info in report.backends:

@@ -1,1 +1,1 @@
-"""Results and what follows from them: reports as data, known faults, diffs and merged shards. No torch."""
+"""Holds results as data, and derives known faults, diffs and merged reports from them. Nothing here imports torch."""

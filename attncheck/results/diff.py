@@ -1,4 +1,4 @@
-"""What changed between two reports, and whether that is a regression."""
+"""Finds what changed between two reports, and whether that is a regression."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -34,7 +34,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Setting:
-    """Something about a backend or the environment that differs."""
+    """A convention, version or option that differs between the two runs."""
 
     name: str
     old: str
@@ -177,7 +177,7 @@ class DiffEntry:
 
 
 def entries(changes: Diff) -> list[DiffEntry]:
-    """The diff, with like changes together, those that fail the gate first."""
+    """Returns an entry for each group of similar changes. Those that fail the gate come first."""
     kinds = {
         "NEW": changes.new_failures,
         "WORSE": changes.worse,

@@ -1,4 +1,4 @@
-"""Failures grouped so that one fault is one group, each with the selector that tells it from the passes."""
+"""Groups failures so that one fault is one group, and finds the selector that tells each from the passes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,11 +11,11 @@ from attncheck.results.model import FAULTS, PASSED, Result, Status
 from attncheck.results.separate import Separator
 from attncheck.text import count, without_numbers
 
-# What a kernel's author may have taken for granted. A fault that needs certain values or a mode is not a limit.
+# Fields on which a kernel may have an unchecked limit. A fault that needs certain values or a mode is not a limit.
 _LIMITS = {"batch", "q_len", "kv_len", "heads", "kv_heads", "group", "dim", "v_dim", "layout", "do_layout"}
 _NEVER_LIMITS = {"values", "deterministic", "splits"}
 _MAX_LIMIT_ALTERNATIVES = 4
-_SAMPLES = 8  # members of a group with which a stray result is compared
+_SAMPLES = 8  # members of a group with which an undiagnosed result is compared
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Limit:
     """A condition that a backend relies on for one check, and does not test."""
 
     correct: str  # a selector: every such case passed
-    wrong: str  # the opposite: such cases failed, but for a lucky few
+    wrong: str  # the opposite: such cases failed, except for a few whose values hid the fault
     silent: bool  # none of them raised or crashed
 
 
@@ -43,14 +43,14 @@ class Group:
 
     @cached_property
     def first(self) -> Result:
-        """The result to show: the one that was shrunk, else a diagnosed one, else the cheapest."""
+        """Returns the result to show: the one that was shrunk, else a diagnosed one, else the cheapest."""
         return min(
             self.results, key=lambda r: (not (r.smallest or r.script), not r.cause, not r.diagnosis, cost_of(r.case))
         )
 
     @property
     def extent(self) -> str:
-        """How many cases fail, and which."""
+        """Says how many cases fail, and which."""
         cases = count(len(self.results), "case")
         if not self.selector:
             others = (
@@ -74,7 +74,7 @@ class _Cluster:
 
 
 def failure_groups(results: Iterable[Result]) -> list[Group]:
-    """The faults that are not known ones, by backend and check, the largest group first."""
+    """Groups the faults that are not known ones. Within a backend and check, the largest group comes first."""
     faults: dict[tuple[str, str], list[Result]] = defaultdict(list)
     passes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
@@ -88,12 +88,15 @@ def failure_groups(results: Iterable[Result]) -> list[Group]:
 
 
 def _failing_ids(faults: list[Result]) -> list[str]:
-    """A shrunk case fails too, so a selector must hold for it: that rules out many that fit the suite by chance."""
+    """Returns the ids of the failing cases and of their shrunk forms.
+
+    A selector must hold for the shrunk cases too, which rules out many that fit the suite by chance.
+    """
     return [result.case for result in faults] + [r.smallest for r in faults if r.smallest and case_of(r.smallest)]
 
 
 def _groups_of(faults: list[Result], passing: list[str], separator: Separator) -> list[Group]:
-    """The groups of one backend and check."""
+    """Returns the groups of one backend and check."""
     passes = separator.set_of(passing)
     groups = []
     for status in dict.fromkeys(result.status for result in faults):
@@ -108,27 +111,30 @@ def _groups_of(faults: list[Result], passing: list[str], separator: Separator) -
 
 
 def _symptoms(result: Result) -> frozenset[str]:
-    """The tensors that are wrong or, where none is, the kind of message."""
+    """Returns the names of the wrong tensors or, if there are none, the reason without its numbers."""
     tensors = frozenset(name for name, measurement in result.measurements.items() if not measurement.ok)
     return tensors or frozenset([without_numbers(result.reason)])
 
 
 def _clusters(faults: list[Result], separator: Separator, passes: int) -> list[_Cluster]:
-    """One for each cause. The rest join a cause that they resemble, or else each other where symptoms overlap."""
+    """Returns a cluster for each cause, and clusters of the faults that have none.
+
+    A fault without a cause joins a cause that it resembles, or else the other faults whose symptoms overlap its own.
+    """
     explained: dict[str, _Cluster] = {}
     for result in faults:
         if result.cause:
             explained.setdefault(result.cause, _Cluster(result.cause)).take([result], _symptoms(result))
-    homes = [_Home(cluster, separator, passes) for cluster in explained.values()]
-    strays: dict[frozenset[str], list[Result]] = defaultdict(list)
+    candidates = [_DiagnosedCluster(cluster, separator, passes) for cluster in explained.values()]
+    unmatched: dict[frozenset[str], list[Result]] = defaultdict(list)
     for result in faults:
         if not result.cause:
             symptoms = _symptoms(result)
-            home = _home_for(result, [home for home in homes if home.cluster.symptoms & symptoms])
-            (home.cluster.results if home else strays[symptoms]).append(result)
+            match = _best_match(result, [each for each in candidates if each.cluster.symptoms & symptoms])
+            (match.cluster.results if match else unmatched[symptoms]).append(result)
 
     unexplained: list[_Cluster] = []
-    for symptoms, results in strays.items():
+    for symptoms, results in unmatched.items():
         joined = _Cluster("", set(symptoms), results)
         for other in [cluster for cluster in unexplained if not cluster.symptoms.isdisjoint(symptoms)]:
             joined.take(other.results, other.symptoms)
@@ -137,7 +143,7 @@ def _clusters(faults: list[Result], separator: Separator, passes: int) -> list[_
     return [*explained.values(), *unexplained]
 
 
-class _Home:
+class _DiagnosedCluster:
     """A cluster with a cause, as it was before any result without one joined it."""
 
     def __init__(self, cluster: _Cluster, separator: Separator, passes: int) -> None:
@@ -155,15 +161,19 @@ class _Home:
         case = case_of(result.case)
         return bool(self._selector and case and self._selector.matches(case))
 
-    def likeness(self, result: Result) -> tuple[bool, int]:
+    def similarity(self, result: Result) -> tuple[bool, int]:
         pairs = set(result.case.split(","))
         return self.selects(result), -min(len(pairs ^ sample) for sample in self._samples)
 
 
-def _home_for(result: Result, homes: list[_Home]) -> _Home | None:
-    if result.diagnosis:  # it was examined and no cause fits, so a likeness of symptoms is not enough
-        homes = [home for home in homes if home.selects(result)]
-    return max(homes, key=lambda home: home.likeness(result)) if len(homes) > 1 else next(iter(homes), None)
+def _best_match(result: Result, candidates: list[_DiagnosedCluster]) -> _DiagnosedCluster | None:
+    if result.diagnosis:  # it was diagnosed and no cause fits, so similar symptoms are not enough
+        candidates = [each for each in candidates if each.selects(result)]
+    return (
+        max(candidates, key=lambda each: each.similarity(result))
+        if len(candidates) > 1
+        else next(iter(candidates), None)
+    )
 
 
 def _limit(faults: list[Result], separator: Separator, passes: int) -> Limit | None:
@@ -178,7 +188,7 @@ def _limit(faults: list[Result], separator: Separator, passes: int) -> Limit | N
 
 
 def by_reason(results: Iterable[Result]) -> list[list[Result]]:
-    """Results that give the same reason but for its numbers, the most common first."""
+    """Groups results whose reasons differ only in their numbers, the largest group first."""
     alike: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     for result in results:
         alike[result.backend, result.status, result.known or without_numbers(result.reason)].append(result)

@@ -1,7 +1,7 @@
-"""Whether a kernel's error grew between two runs by more than reordered additions explain.
+"""Tests whether a kernel's error grew between two runs by more than reordered additions explain.
 
-A mean over n elements' errors varies from run to run by about 1/√n of itself at worst, when atomics make every
-rounding anew. So the growth that counts is larger for a tensor in which few elements carry the error.
+A mean over n elements' errors varies from run to run by about 1/√n of itself at worst, when atomics change every
+rounding. An error that few elements carry must therefore grow by more before it counts.
 """
 
 import math
@@ -36,7 +36,7 @@ class Growth:
 
 
 def grown(pairs: Sequence[tuple[Result, Result]]) -> dict[int, Growth]:
-    """For each pair of an old and a new result whose error grew, by its index, the tensor that grew most."""
+    """Maps the index of each (old, new) pair whose error grew to the tensor that grew most."""
     found: list[tuple[int, Growth]] = []
     small: dict[tuple[str, str, str], list[tuple[int, Growth, float]]] = defaultdict(list)
     for index, (old, new) in enumerate(pairs):
@@ -53,7 +53,7 @@ def grown(pairs: Sequence[tuple[Result, Result]]) -> dict[int, Growth]:
             elif samples < _DECISIVE:
                 small[new.backend, new.check, tensor].append((index, growth, samples))
 
-    # Tensors too small to tell alone may tell together.
+    # Tensors that are too small to show growth one by one are pooled and tested together.
     for members in small.values():
         total = sum(samples for _, _, samples in members)
         if total and _significant(sum(_log_ratio(growth) * samples for _, growth, samples in members) / total, total):
@@ -75,7 +75,7 @@ def _matters(before: Measurement, after: Measurement) -> bool:
 
 
 def _log_ratio(growth: Growth) -> float:
-    """Bounded, so that one nearly exact tensor cannot outweigh the others."""
+    """Returns the logarithm of the growth, clamped so that one nearly exact tensor cannot outweigh the others."""
     return math.log(min(max(growth.ratio, 1 / 4), 4))
 
 
@@ -84,14 +84,14 @@ def _significant(log_ratio: float, samples: float) -> bool:
 
 
 def _evenness(measurement: Measurement) -> float:
-    """A lower bound on the share of elements that carry the error."""
+    """Returns a lower bound on the share of elements that carry the error."""
     if measurement.max_error is None:
         return 1 / _PEAK_OVER_MEAN
     return (measurement.mean_error or 0) / measurement.max_error if measurement.max_error else 1
 
 
 def _elements(case_id: str, tensor: str) -> int:
-    """How many of the tensor's elements round independently."""
+    """Returns how many of the tensor's elements round independently."""
     case = case_of(case_id)
     if case is None:
         return _UNKNOWN_ELEMENTS

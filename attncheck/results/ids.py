@@ -1,4 +1,4 @@
-"""From the ids in results back to cases."""
+"""Finds the case and the cost behind the id in a result."""
 
 import functools
 
@@ -8,7 +8,7 @@ from attncheck.errors import UsageError
 
 @functools.lru_cache(maxsize=2**17)
 def case_of(case_id: str) -> Case | None:
-    """None for what is not an id of this version, such as the name of a file of the user's tensors."""
+    """Returns the case with this id, or None if the text is not an id, such as the name of a user's tensor file."""
     try:
         return Case.parse(case_id)
     except UsageError:
@@ -16,6 +16,6 @@ def case_of(case_id: str) -> Case | None:
 
 
 def cost_of(case_id: str) -> tuple[int, int, str]:
-    """Orders cases from the cheapest and plainest."""
+    """Returns a sort key that puts the cheapest and plainest cases first."""
     case = case_of(case_id)
     return case.scores * case.dim if case else 0, len(case_id), case_id

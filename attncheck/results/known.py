@@ -1,4 +1,4 @@
-"""Known faults: which results an entry covers, and what it makes of them."""
+"""Applies known-fault entries to results: a listed fault becomes `known`, and one that now passes `fixed`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -45,7 +45,7 @@ def _covers(fault: KnownFault, result: Result) -> bool:
 
 
 def apply_known(report: Report, faults: Sequence[KnownFault]) -> Report:
-    """The report with listed faults as `known` and mended ones as `fixed`. It replaces any earlier listing."""
+    """Returns the report with its `known` and `fixed` results marked. Any earlier marks are replaced."""
     report = replace(report, results=[_unlisted(result) for result in report.results])
     backends = tallies(report)
     listed: dict[tuple[str, str, str], Result] = {}
@@ -74,7 +74,7 @@ def _is_narrowed(report: Report) -> bool:
 
 
 def _precedence(result: Result) -> tuple[bool, bool]:
-    """Orders what several entries make of one result. Among equals, the first entry counts."""
+    """Ranks the results that several entries give for one check. Among equals, the first entry wins."""
     return result.status in ("known", "fixed"), result.flaky
 
 
@@ -91,7 +91,7 @@ def _listed_fault(fault: KnownFault, result: Result, reason: str) -> Result:
 
 
 def _listed_passes(fault: KnownFault, covered: list[Result], report: Report) -> Iterable[Result]:
-    """Yields what an entry makes of the passes among the results of one backend that it covers."""
+    """Yields those of one backend's covered passes that the entry marks as fixed, or as candidates for it."""
     failing = {result.case for result in covered if result.status in FAULTS}
     is_fixed = not (fault.shipped or failing)
     for result in covered:

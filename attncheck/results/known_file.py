@@ -1,4 +1,4 @@
-"""Reading known-fault files."""
+"""Reads known-fault files."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _ID_KEYS = 4  # an id names at least dtype, q_len, kv_len and dim
 
 @dataclass(frozen=True)
 class KnownFault:
-    """One `[[fault]]` entry. An empty field narrows nothing."""
+    """One `[[fault]]` entry. An empty field matches everything."""
 
     reason: str
     backends: tuple[str, ...] = ()  # names or globs
@@ -50,7 +50,7 @@ def shipped_known_path() -> Path:
 
 
 def load_known(paths: Iterable[str | os.PathLike[str]]) -> list[KnownFault]:
-    """The entries of these TOML or YAML files, in order."""
+    """Returns the entries of these TOML or YAML files, in order."""
     files = {Path(path).resolve(): Path(path) for path in paths}
     return [fault for path in files.values() for fault in _load_file(path)]
 
@@ -100,7 +100,7 @@ def _read_entry(table: dict[str, Any], origin: str, shipped: bool) -> KnownFault
 
 
 def _texts(raw: Any) -> tuple[str, ...]:
-    """An empty list or text is refused: it would widen the entry to everything."""
+    """Reads one or more texts. An empty list or text is refused, since it would widen the entry to everything."""
     values = as_list(raw)
     if not values or not all(isinstance(value, str) and value.strip(" \t\n,;") for value in values):
         raise UsageError("expected text or a list of texts, none of them empty")

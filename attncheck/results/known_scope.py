@@ -1,4 +1,4 @@
-"""Which backends, devices and releases a known-fault entry applies to."""
+"""Decides which backends, devices and releases a known-fault entry applies to."""
 
 import re
 from dataclasses import dataclass
@@ -55,7 +55,10 @@ def _is_device(device: str, environment: Environment) -> bool:
 
 
 def _satisfies(text: str, wanted: SpecifierSet) -> bool:
-    """A build such as 2.13.0.dev20260101+cu130 counts as 2.13.0, unless the range itself names such a build."""
+    """Whether a version is in a range.
+
+    A build such as 2.13.0.dev20260101+cu130 counts as 2.13.0, unless the range itself names such a build.
+    """
     if str(wanted) == f"==={text}":
         return True
     if re.search("[a-z]", str(wanted)):

@@ -1,4 +1,4 @@
-"""`--write-known`: adding a run's faults to a known-fault file."""
+"""Adds a run's faults to a known-fault file, for `--write-known`."""
 
 import math
 import os
@@ -65,7 +65,7 @@ def _entries(group: Group, device: str) -> Iterator[dict[str, Any]]:
 
 
 def require_extensible(path: Path) -> None:
-    """Raises what `write_known` would, as far as that can be told before a run."""
+    """Raises `UsageError` before a run if `write_known` will not be able to add to this file."""
     if path.suffix.lower() == ".json":
         raise UsageError(f"{path}: known faults are written as .toml or .yaml")
     require_writable(path.parent)

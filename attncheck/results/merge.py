@@ -1,4 +1,4 @@
-"""Splitting a suite into shards, and joining their reports."""
+"""Splits a suite into shards, and joins their reports."""
 
 import os
 from collections import Counter
@@ -19,12 +19,12 @@ _MAX_NAMED = 10  # shards in one message
 
 
 def shard_of(case_id: str, n: int) -> int:
-    """Which of `n` shards, counted from 1, holds the case."""
+    """Returns which of `n` shards, counted from 1, holds the case."""
     return stable_hash("shard", case_id) % n + 1
 
 
 def merge(reports: Sequence[Report]) -> Report:
-    """The report of the whole run. Every shard must be there once, whole, and from the same setup."""
+    """Joins shards into the report of the whole run. Each must be given once, be complete and have the same setup."""
     shards = _in_order(reports)
     first = shards[0]
     for number, shard in enumerate(shards[1:], 2):
@@ -57,7 +57,7 @@ def merge(reports: Sequence[Report]) -> Report:
 
 
 def side_by_side(reports: Sequence[Report]) -> Report:
-    """One report of runs on different backends, such as libraries that cannot be installed together."""
+    """Joins runs on different backends, such as libraries that cannot be installed together, into one report."""
     first, backends = reports[0], []
     for position, report in enumerate(reports, 1):
         ours, theirs = ((r.run.suite_hash, r.run.rule, r.environment.device) for r in (first, report))
@@ -114,7 +114,7 @@ def _in_order(reports: Sequence[Report]) -> list[Report]:
 
 
 def _setup(report: Report) -> dict[str, str]:
-    """What must be the same in every shard. The hardware's name and the platform may differ within a fleet."""
+    """Returns what must be equal in every shard. The hardware's name and the platform may differ between machines."""
     run = report.run
     setup = {"the rule": run.rule, "the seed": str(run.seed), "--select": run.select, "--assume": run.assume}
     setup |= {f"--arg {name}": value for name, value in run.args.items()}

@@ -11,7 +11,7 @@ from attncheck.text import count
 
 FORMAT = 1
 
-# `known` and `fixed` are what a known-faults file makes of the others; `Result.observed` keeps the original.
+# A known-fault file turns a fault into `known` and a pass into `fixed`. `Result.observed` keeps the original.
 Status = Literal["pass", "fail", "unsupported", "error", "crash", "timeout", "skipped", "known", "fixed"]
 FAULTS = ("fail", "error", "crash", "timeout")
 PASSED = ("pass", "fixed")
@@ -131,7 +131,7 @@ class Report(Struct):
 
     @property
     def obstacles(self) -> list[str]:
-        """Why the run did not do what was asked, whatever the backends' faults."""
+        """Lists the reasons why the run did not do what was asked. A backend's faults are not among them."""
         problems = []
         if broken := sum(result.harness_fault for result in self.results):
             problems.append(f"attncheck itself failed on {count(broken, 'result')}")

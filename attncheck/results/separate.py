@@ -1,4 +1,4 @@
-"""Finding the simplest selector that tells failing cases from passing ones."""
+"""Finds the simplest selector that tells failing cases from passing ones."""
 
 import itertools
 import math
@@ -14,8 +14,8 @@ MAX_ALTERNATIVES = 3
 _MAX_CANDIDATES = 32  # clauses whose every triple is tried
 _BEAM = 6  # first clauses from which an alternative is grown
 _MIN_SUPPORT = 2  # failures for each clause of an alternative; with fewer it fits by chance
-_MIN_NARROWING = 0.75  # of an inexact selector, a clause must leave at most this share of the passes
-_LUCKY_PASSES = 0.35  # for each failure: so few are taken for cases whose values hide the fault
+_MIN_NARROWING = 0.75  # each clause of an inexact selector must leave at most this share of the passes
+_LUCKY_PASSES = 0.35  # passes for each failure that are put down to values which hide the fault
 
 _Conjunction = tuple[Clause, ...]
 
@@ -44,7 +44,7 @@ class Separation:
 
     @property
     def opposite(self) -> str:
-        """The selector of all other cases."""
+        """Returns the selector of all other cases."""
         negations = ([clause.text(negated=True) for clause in clauses] for clauses in self.alternatives)
         terms = dict.fromkeys(tuple(dict.fromkeys(term)) for term in itertools.product(*negations))
         return ";".join(",".join(term) for term in terms if not any(set(other) < set(term) for other in terms))
@@ -64,7 +64,7 @@ class Separator:
         return self._table.set_of(ids)
 
     def separate(self, failing: Collection[str], passes: int) -> Separation:
-        """`passes` comes from `set_of`."""
+        """Returns the simplest selector found that holds for `failing` and not for `passes`, a set from `set_of`."""
         table = self._table
         if not (passes and failing and all(case_id in table for case_id in failing)):
             return Separation(passing=passes.bit_count())
@@ -118,7 +118,7 @@ def _narrowest(clauses: list[Clause], passes: int, size: int) -> _Conjunction:
 
 
 def _cover(clauses: list[Clause], failures: int, passes: int) -> list[_Conjunction]:
-    """Conjunctions that hold for no pass and, between them, for every failure; none if there are no such few."""
+    """Returns a few conjunctions that hold for no pass and together cover every failure, or none if it fails."""
     alternatives: list[_Conjunction] = []
     left = failures
     while left and len(alternatives) < MAX_ALTERNATIVES:
@@ -143,14 +143,14 @@ def _grow(first: Clause, clauses: list[Clause], failures: int, passes: int) -> _
 
 
 def _by_gain(clauses: list[Clause], failures: int, passes: int) -> list[Clause]:
-    """Clauses that raise the share of failures, best first by Quinlan's FOIL gain; the cheaper wins a tie."""
+    """Returns the clauses that raise the share of failures, by Quinlan's FOIL gain. The cheaper wins a tie."""
     before = failures.bit_count() / (failures | passes).bit_count()
     gains: dict[tuple[int, int], tuple[float, Clause]] = {}
     for clause in clauses:
         if hit := clause.cases & failures:
-            spared = clause.cases & passes
+            passing = clause.cases & passes
             hits = hit.bit_count()
-            gain = hits * math.log(hits / (hits + spared.bit_count()) / before)
+            gain = hits * math.log(hits / (hits + passing.bit_count()) / before)
             if gain > 0:
-                gains.setdefault((hit, spared), (gain, clause))
+                gains.setdefault((hit, passing), (gain, clause))
     return [clause for _, clause in sorted(gains.values(), key=lambda pair: -pair[0])]

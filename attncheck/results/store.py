@@ -1,4 +1,4 @@
-"""The files of a run's folder: the journal and `report.json`."""
+"""Reads and writes a run's journal and its `report.json`."""
 
 import gzip
 import mmap
@@ -21,7 +21,7 @@ _READ_BYTES = 2**24
 
 
 class _Header(msgspec.Struct):
-    """What every format of a report has, and what tells this one from other JSON."""
+    """The fields that tell a report from other JSON, and show whether it needs a migration."""
 
     format: int
     results: msgspec.Raw = msgspec.Raw()
@@ -29,7 +29,7 @@ class _Header(msgspec.Struct):
 
 
 class Journal:
-    """`results.jsonl`: one result a line, handed to the system as soon as it is known."""
+    """Appends each result to `results.jsonl` at once, one a line and without buffering."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -62,7 +62,7 @@ class Journal:
 
 
 def read_journal(path: str | os.PathLike[str]) -> list[Result]:
-    """The results in a journal. A last line that a killed run left unfinished is ignored."""
+    """Returns the results in a journal. A last line that a killed run left unfinished is ignored."""
     decoder = msgspec.json.Decoder(Result)
     results = []
     with explained("read", Path(path)), open(path, "rb") as file:
@@ -76,7 +76,7 @@ def read_journal(path: str | os.PathLike[str]) -> list[Result]:
 
 
 def load_report(path_or_dir: str | os.PathLike[str]) -> Report:
-    """The report in a run's folder, a `report.json` or a `report.json.gz`."""
+    """Loads the report in a run's folder, a `report.json` or a `report.json.gz`."""
     path = _locate(Path(path_or_dir))
     data = _read(path)
     try:
@@ -120,7 +120,7 @@ def _read(path: Path) -> bytearray:
 
 
 def encode_report(report: Report) -> bytes:
-    """Indented, but with one result a line, so that grep and a version control's diff are of use."""
+    """Returns the report as indented JSON with one result a line, which suits grep and line diffs."""
     fields = {name: value for name, value in msgspec.structs.asdict(report).items() if name != "results"}
     head = msgspec.json.format(_encode(fields | {"results": []}), indent=1)
     return head[: head.rindex(b"[")] + b"[\n" + b",\n".join(map(_encode, report.results)) + b"\n]}\n"

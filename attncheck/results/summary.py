@@ -1,4 +1,4 @@
-"""What a run comes to: counts, grades, warnings and the exit status."""
+"""Derives a run's counts, grades, warnings and exit status from its results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_SIGMAS = 6  # what the default rule allows an element
 LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size can fall below it
-# Every eager kernel leaves the fused class where scores are large, so a selector that says only that is no finding.
+# Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
 _CHECK_ORDER = {check: position for position, check in enumerate(APPLIES)}
@@ -48,7 +48,10 @@ class Tally:
 
     @property
     def grade(self) -> str:
-        """The tightest precision class met, known faults aside, with the declared extras; empty if none is measured."""
+        """Returns the tightest precision class that the backend meets, with its declared extras.
+
+        Known faults do not count. The grade is empty if no tensor was measured.
+        """
         if any(r.status == "fail" and any(not m.ok for m in r.measurements.values()) for r in self.results):
             return "none"
         measured = [m for result in self.results if result.status in PASSED for m in result.measurements.values()]
@@ -57,13 +60,13 @@ class Tally:
         if max(fused) <= MAX_SIGMAS:
             # `fused_sigmas` is measured with the extras allowed.
             return "+".join(["fused", *self.info.precision.split("+")[1:]])
-        if any((m.sigmas or 0) > MAX_SIGMAS for m in measured):  # a peer's rule let it pass
+        if any((m.sigmas or 0) > MAX_SIGMAS for m in measured):  # it passed under another rule than the default
             return "none"
         return self.info.precision or "eager"
 
 
 def tallies(report: Report) -> list[Tally]:
-    """One for each backend that could run, in the report's order."""
+    """Returns a tally for each backend that could run, in the report's order."""
     by_name = {info.name: Tally(info) for info in report.backends}
     for result in report.results:
         if result.backend not in by_name:
@@ -79,7 +82,7 @@ def check_order(check: str) -> tuple[int, str]:
 
 
 def finish(report: Report) -> Report:
-    """The report with its results in canonical order, its summary, and the warnings that follow from them."""
+    """Returns the report with its results in canonical order, its summary, and the warnings that they give."""
     position = {info.name: index for index, info in enumerate(report.backends)}
     results = sorted(
         report.results, key=lambda r: (position.get(r.backend, len(position)), r.backend, r.case, check_order(r.check))
@@ -97,7 +100,10 @@ def finish(report: Report) -> Report:
 
 
 def _beyond_fused(tally: Tally) -> list[str]:
-    """A kernel that keeps float32 precision but for one kind of case has probably lost it there by mistake."""
+    """Returns a warning for each check on which the backend meets `fused` in all but one kind of case.
+
+    Such a kernel has probably lost float32 precision there by mistake.
+    """
     sigmas: dict[str, dict[str, float]] = defaultdict(dict)  # by check and case
     for result in tally.results:
         measured = [m.fused_sigmas for m in result.measurements.values() if m.fused_sigmas is not None]
@@ -122,7 +128,10 @@ def _beyond_fused(tally: Tally) -> list[str]:
 
 
 def exit_status(report: Report, changes: Diff | None = None) -> int:
-    """0 conforms, 1 does not, 2 could not run as asked. Given the diff from a baseline, 1 means that it regressed."""
+    """Returns 0 if the run conforms, 1 if it does not, and 2 if it could not run as asked.
+
+    Given the diff from a baseline, 1 means that the run regressed.
+    """
     if report.obstacles:
         return 2
     if changes.regressed if changes else any(result.status in FAULTS for result in report.results):

@@ -1,4 +1,4 @@
-"""How a fault shows, and whether another result shows the same fault or a worse one."""
+"""Describes how a fault shows, and tests whether another result shows the same fault or a worse one."""
 
 import math
 import re
@@ -16,9 +16,9 @@ STATES = {"wrong": "wrong", "not_finite": "not finite", "zeros": "all zeros"}
 SIZES = {"max_error": "largest error", "mean_error": "mean error"}
 _WORSE_RATIO = 4  # a race hits other elements in each run, so a fault's size varies more than rounding does
 _UNRELATED_COSINE = 0.1  # below this a tensor holds next to nothing of the answer, and its error's size is chance
-_STRAY_ERROR = 1e4  # an unrelated tensor that is this far off holds stray bits, which may be NaN in the next run
+_GARBAGE_ERROR = 1e4  # an unrelated tensor that is this far off holds garbage, which may be NaN in the next run
 _MAX_MESSAGE = 60  # characters
-# What follows varies between runs: a path, an example, or which of several repeats met a race.
+# A message is cut here, since the rest varies between runs: a path, an example, or which of several repeats met a race.
 _MESSAGE_END = re.compile(r"[/;]|(?<= changed) ")
 
 
@@ -79,8 +79,8 @@ def _is_unrelated(measurement: Measurement) -> bool:
     return measurement.cosine is not None and abs(measurement.cosine) < _UNRELATED_COSINE
 
 
-def _is_stray(measurement: Measurement) -> bool:
-    return _is_unrelated(measurement) and (measurement.max_error or 0) > _STRAY_ERROR
+def _is_garbage(measurement: Measurement) -> bool:
+    return _is_unrelated(measurement) and (measurement.max_error or 0) > _GARBAGE_ERROR
 
 
 def _limits(result: Result, tensor: str) -> dict[str, float]:
@@ -112,7 +112,7 @@ def symptom_of(results: Sequence[Result]) -> Symptom:
     sizes: dict[str, dict[str, float]] = {size: {} for size in SIZES}
     for tensor, state in failed_tensors(results[0]).items():
         tensors[state].append(tensor)
-        if any(_is_stray(result.measurements[tensor]) for result in results):
+        if any(_is_garbage(result.measurements[tensor]) for result in results):
             tensors["not_finite"].append(tensor)
         for result in results:
             for size, limit in _limits(result, tensor).items():
@@ -149,7 +149,7 @@ def _tensor_worsening(old: Result, new: Result, tensor: str) -> str:
         # Reordered additions can take a tensor that was at the limit just past it.
         borderline = before and before.sigmas and after.sigmas and after.sigmas < MIN_RATIO * before.sigmas
         return "" if borderline else f"{tensor} is now {STATES[_state(after)]} too"
-    if _state(before) == "not_finite" or _is_stray(before):
+    if _state(before) == "not_finite" or _is_garbage(before):
         return ""
     if _state(after) not in ("wrong", _state(before)):
         return f"{tensor} was {STATES[_state(before)]} and is now {STATES[_state(after)]}"

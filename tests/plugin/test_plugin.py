@@ -37,7 +37,8 @@ def test_it_costs_nothing_when_unused(project):
 
         def test_little_is_loaded(request):
             ours = {name for name in sys.modules if name.startswith("attncheck")}
-            assert ours == {"attncheck", "attncheck.errors", "attncheck.pytest_plugin", "attncheck.pytest_plugin.declaration"}
+            plugin = {"attncheck.pytest_plugin", "attncheck.pytest_plugin.declaration"}
+            assert ours == {"attncheck", "attncheck.errors", *plugin}
             assert not {"torch", "numpy", "rich", "msgspec"} & set(sys.modules)
     """)
     run(project).assert_outcomes(passed=1)

@@ -1,4 +1,4 @@
-"""Measures how near right kernels come to the limits, for docs/verdict.md: `python -m tests.pins.margins`."""
+"""Measures how near right kernels come to the limits, for docs/verdict.md: `python benchmarks/margins.py`."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,7 +13,7 @@ from attncheck.checks import Trial, run_check
 from attncheck.results.store import load_report
 from attncheck.selftest.catalogue import CORRECT
 
-BASELINE = Path(__file__).parents[2] / "reports/baseline"
+BASELINE = Path(__file__).parents[1] / "reports/baseline"
 _ALIKE = ("repeated", "sink", "equal_keys", "uniform")
 
 # The tensors whose σ a constant helps to set, as a test of the case, the declared class and the tensor's name.
