@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import attncheck
 from attncheck.cli import app
 
-FORMAT_1 = Path(__file__).parent / "report" / "format1"
+FORMAT_1 = Path(__file__).parent / "results" / "format1"
 ONE_KEY_LOST = """
     def attention(q, k, v, causal=False, scale=None):
         if k.shape[2] == 4096 and not causal:
