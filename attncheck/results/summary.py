@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from attncheck.cases.checks import APPLIES
+from attncheck.cases.checks import CHECKS
 from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Report, Result, Status
 from attncheck.results.separate import Separator
 from attncheck.results.warning_codes import BEYOND_FUSED, FEW_JUDGED, replace_warnings
@@ -23,7 +23,7 @@ LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size c
 # Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
-_CHECK_ORDER = {check: position for position, check in enumerate(APPLIES)}
+_CHECK_ORDER = {check: position for position, check in enumerate(CHECKS)}
 
 
 @dataclass
