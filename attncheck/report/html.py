@@ -23,7 +23,7 @@ from attncheck.results.diff import Diff, entries
 from attncheck.results.groups import Group, by_reason
 from attncheck.results.ids import case_of
 from attncheck.results.model import FAULTS, Measurement, Picture, Report, Result
-from attncheck.results.summary import STATUSES, exit_status, verdict
+from attncheck.results.summary import STATUSES, exit_status, verdict_parts
 from attncheck.text import count, one_line, visible
 
 MAX_GROUPS = 300  # shown in full; the table of results holds the rest
@@ -48,7 +48,7 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
     matrix, shown = build_matrix(report), groups[:MAX_GROUPS]
     data = _results(report, matrix, shown) | {"curves": _curves(report.results)}
     script = _asset("draw.js") + _asset("report.js")
-    headline, _, figures = verdict(report, changes).partition(": ")
+    headline, figures = verdict_parts(report, changes)
     return jinja.from_string(_asset("report.html.jinja")).render(
         report=report,
         ok=exit_status(report, changes) == 0,
@@ -82,12 +82,12 @@ def _shown(value: object) -> object:
 
 
 def _pictures(group: Group) -> tuple[str, list[Picture]]:
-    """A case of the group and its pictures."""
+    """Returns the id and the pictures of the group's first case that has any."""
     return next(((r.case, r.pictures) for r in (group.first, *group.results) if r.pictures), ("", []))
 
 
 def _indexed(values: Iterable[str]) -> tuple[list[str], list[int]]:
-    """The distinct values, and each value's index among them."""
+    """Returns the distinct values, and each value's index among them."""
     index: dict[str, int] = {}
     codes = [index.setdefault(value, len(index)) for value in values]
     return list(index), codes
@@ -134,7 +134,7 @@ def _results(report: Report, matrix: Matrix, groups: list[Group]) -> dict[str, A
 
 
 def _curves(results: list[Result]) -> list[dict[str, Any]]:
-    """Error against the number of keys, for each backend, dtype and tensor."""
+    """Returns a curve of error against the number of keys for each backend, dtype and tensor."""
     # By backend, dtype and tensor; then by whether the values are normal; then by length, in powers of two.
     bins: dict[tuple[str, str, str], tuple[dict[int, list[Measurement]], ...]] = defaultdict(
         lambda: (defaultdict(list), defaultdict(list))

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,14 +20,13 @@ MAX_GROUPS = 20
 MAX_REASONS = 5  # of each kind: unsupported, skipped
 MAX_KNOWN = 10
 _MAX_REASON = 200  # characters
-_NOT_INSTALLED = re.compile(r"(\w+) is not installed")
 _COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported": "dim", "skipped": "dim"}
 
 
 def print_report(
     report: Report, console: Console, *, folder: str | os.PathLike[str] | None = None, changes: Diff | None = None
 ) -> None:
-    """`changes`, the diff from a baseline, is printed too and decides the last line."""
+    """Prints a run's summary. If `changes`, the diff from a baseline, is given, it also decides the verdict."""
     backends = tallies(report)
     if backends:
         console.print(_table(backends), soft_wrap=True)
@@ -60,14 +58,14 @@ def report_text(
 
 
 def _print_block(console: Console, lines: Iterable[Text]) -> None:
-    """After an empty line, and never wrapped: ids and commands must survive being copied."""
+    """Prints an empty line and then the lines. They are never wrapped, so that ids and commands can be copied."""
     if block := list(lines):
         console.print()
         console.print(Text("\n").join(block), soft_wrap=True)
 
 
 def _table(backends: list[Tally]) -> Text:
-    """Laid out here, since a rich Table would fold names and figures to fit a narrow log."""
+    """Returns the counts of each backend. A rich Table would fold names and figures to fit a narrow log."""
     shown = [s for s in STATUSES if s in ("pass", "fail") or any(tally.counts[s] for tally in backends)]
     rows = [[Text(heading, "bold") for heading in ("backend", *shown, "judged", "grade")]]
     for tally in backends:
@@ -131,12 +129,12 @@ def _reasons(label: str, results: list[Result], limit: int) -> list[Text]:
 
 
 def _unavailable(report: Report) -> list[Text]:
-    """One line for each reason, and one for all the libraries that are missing."""
+    """Returns one line for each reason why backends could not run, and one for all the missing libraries."""
     names: dict[str, list[str]] = defaultdict(list)
     missing: dict[str, None] = {}
     for info in report.backends:
-        if library := _NOT_INSTALLED.match(info.unavailable):
-            missing[library[1]] = None
+        if info.missing_library:
+            missing[info.missing_library] = None
         elif info.unavailable:
             names[info.unavailable].append(info.name)
     lines = [f"{', '.join(each)}: {one_line(reason, _MAX_REASON)}" for reason, each in names.items()]

@@ -1,4 +1,4 @@
-"""Splitting a suite into shards, and joining their reports."""
+"""Splits a suite into shards, and joins their reports."""
 
 import os
 from collections import Counter
@@ -19,12 +19,12 @@ _MAX_NAMED = 10  # shards in one message
 
 
 def shard_of(case_id: str, n: int) -> int:
-    """Which of `n` shards, counted from 1, holds the case."""
+    """Returns which of `n` shards, counted from 1, holds the case."""
     return stable_hash("shard", case_id) % n + 1
 
 
 def merge(reports: Sequence[Report]) -> Report:
-    """The report of the whole run. Every shard must be there once, whole, and from the same setup."""
+    """Joins shards into the report of the whole run. Each must be given once, be complete and have the same setup."""
     shards = _in_order(reports)
     first = shards[0]
     for number, shard in enumerate(shards[1:], 2):
@@ -34,9 +34,9 @@ def merge(reports: Sequence[Report]) -> Report:
                 values = f"{ours.get(name) or 'none'} in shard 1, {theirs.get(name) or 'none'} in shard {number}"
                 raise UsageError(one_line(f"cannot merge: the shards differ in {name}: {values}"))
     results = [result for shard in shards for result in shard.results]
-    for key, times in Counter(result.key for result in results).most_common(1):
-        if times > 1:
-            raise UsageError(one_line(f"cannot merge: {' '.join(key)} has {times} results"))
+    key, times = _most_common(" ".join(result.key) for result in results)
+    if times > 1:
+        raise UsageError(one_line(f"cannot merge: {key} has {times} results"))
 
     hardware = " + ".join(dict.fromkeys(shard.environment.hardware for shard in shards))
     run = replace(
@@ -50,13 +50,14 @@ def merge(reports: Sequence[Report]) -> Report:
         run=run,
         backends=[_joined(info, shards) for info in first.backends],
         warnings=[warning for shard in shards for warning in shard.warnings],
+        warning_codes={text: code for shard in shards for text, code in shard.warning_codes.items()},
         results=results,
     )
     return finish(settle_shards(joined))
 
 
 def side_by_side(reports: Sequence[Report]) -> Report:
-    """One report of runs on different backends, such as libraries that cannot be installed together."""
+    """Joins runs on different backends, such as libraries that cannot be installed together, into one report."""
     first, backends = reports[0], []
     for position, report in enumerate(reports, 1):
         ours, theirs = ((r.run.suite_hash, r.run.rule, r.environment.device) for r in (first, report))
@@ -70,13 +71,17 @@ def side_by_side(reports: Sequence[Report]) -> Report:
         versions = dict(report.environment.versions.items() - first.environment.versions.items())
         available = (info for info in report.backends if not info.unavailable)
         backends += [replace(i, notes=i.notes + notes, versions=versions | i.versions) for i in available]
-    for name, times in Counter(info.name for info in backends).most_common(1):
-        if times > 1:
-            raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
+    name, times = _most_common(info.name for info in backends)
+    if times > 1:
+        raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
     stopped = next((report.run.stopped for report in reports if report.run.stopped), "")
     run = replace(first.run, select="", assume="", shard=None, stopped=stopped)
     results = [result for report in reports for result in report.results]
     return finish(Report(environment=first.environment, run=run, backends=backends, results=results))
+
+
+def _most_common(texts: Iterable[str]) -> tuple[str, int]:
+    return next(iter(Counter(texts).most_common(1)), ("", 0))
 
 
 def _in_order(reports: Sequence[Report]) -> list[Report]:
@@ -109,7 +114,7 @@ def _in_order(reports: Sequence[Report]) -> list[Report]:
 
 
 def _setup(report: Report) -> dict[str, str]:
-    """What must be the same in every shard. The hardware's name and the platform may differ within a fleet."""
+    """Returns what must be equal in every shard. The hardware's name and the platform may differ between machines."""
     run = report.run
     setup = {"the rule": run.rule, "the seed": str(run.seed), "--select": run.select, "--assume": run.assume}
     setup |= {f"--arg {name}": value for name, value in run.args.items()}

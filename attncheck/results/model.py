@@ -11,7 +11,7 @@ from attncheck.text import count
 
 FORMAT = 1
 
-# `known` and `fixed` are what a known-faults file makes of the others; `Result.observed` keeps the original.
+# A known-fault file turns a fault into `known` and a pass into `fixed`. `Result.observed` keeps the original.
 Status = Literal["pass", "fail", "unsupported", "error", "crash", "timeout", "skipped", "known", "fixed"]
 FAULTS = ("fail", "error", "crash", "timeout")
 PASSED = ("pass", "fixed")
@@ -92,6 +92,7 @@ class BackendInfo(Struct, omit_defaults=True):
     conventions: dict[str, str] = {}  # declared or probed: layout, causal alignment, LSE form...
     notes: list[str] = []  # for the user, such as parameters that were left untested
     source_hash: str = ""
+    missing_library: str = ""  # the module to install, if its absence is why the backend is unavailable
 
 
 class Environment(Struct, omit_defaults=True):
@@ -124,6 +125,7 @@ class Report(Struct):
     summary: dict[str, int] = {}  # status to count
     warnings: list[str] = []
     results: list[Result] = []
+    warning_codes: dict[str, str] = {}  # by a warning's text, for those that are derived from the results
 
     @property
     def ok(self) -> bool:
@@ -132,7 +134,7 @@ class Report(Struct):
 
     @property
     def obstacles(self) -> list[str]:
-        """Why the run did not do what was asked, whatever the backends' faults."""
+        """Lists the reasons why the run did not do what was asked. A backend's faults are not among them."""
         problems = []
         if broken := sum(result.harness_fault for result in self.results):
             problems.append(f"attncheck itself failed on {count(broken, 'result')}")

@@ -1,4 +1,4 @@
-"""What a run comes to: counts, grades, warnings and the exit status."""
+"""Derives a run's counts, grades, warnings and exit status from its results."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from attncheck.cases.checks import CHECKS
 from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Report, Result, Status
 from attncheck.results.separate import Separator
+from attncheck.results.warning_codes import BEYOND_FUSED, FEW_JUDGED, replace_warnings
 from attncheck.text import count, percent
 
 if TYPE_CHECKING:
@@ -19,10 +20,7 @@ if TYPE_CHECKING:
 STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_SIGMAS = 6  # what the default rule allows an element
 LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size can fall below it
-# The warnings that `finish` derives hold these words, by which it finds them again.
-_BEYOND_FUSED = " meets the fused class on "
-_FEW_JUDGED = " was judged on only "
-# Every eager kernel leaves the fused class where scores are large, so a selector that says only that is no finding.
+# Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
 _CHECK_ORDER = {check: position for position, check in enumerate(CHECKS)}
@@ -50,7 +48,10 @@ class Tally:
 
     @property
     def grade(self) -> str:
-        """The tightest precision class met, known faults aside, with the declared extras; empty if none is measured."""
+        """Returns the tightest precision class that the backend meets, with its declared extras.
+
+        Known faults do not count. The grade is empty if no tensor was measured.
+        """
         if any(r.status == "fail" and any(not m.ok for m in r.measurements.values()) for r in self.results):
             return "none"
         measured = [m for result in self.results if result.status in PASSED for m in result.measurements.values()]
@@ -59,13 +60,13 @@ class Tally:
         if max(fused) <= MAX_SIGMAS:
             # `fused_sigmas` is measured with the extras allowed.
             return "+".join(["fused", *self.info.precision.split("+")[1:]])
-        if any((m.sigmas or 0) > MAX_SIGMAS for m in measured):  # a peer's rule let it pass
+        if any((m.sigmas or 0) > MAX_SIGMAS for m in measured):  # it passed under another rule than the default
             return "none"
         return self.info.precision or "eager"
 
 
 def tallies(report: Report) -> list[Tally]:
-    """One for each backend that could run, in the report's order."""
+    """Returns a tally for each backend that could run, in the report's order."""
     by_name = {info.name: Tally(info) for info in report.backends}
     for result in report.results:
         if result.backend not in by_name:
@@ -81,25 +82,28 @@ def check_order(check: str) -> tuple[int, str]:
 
 
 def finish(report: Report) -> Report:
-    """The report with its results in canonical order, its summary, and the warnings that follow from them."""
+    """Returns the report with its results in canonical order, its summary, and the warnings that they give."""
     position = {info.name: index for index, info in enumerate(report.backends)}
     results = sorted(
         report.results, key=lambda r: (position.get(r.backend, len(position)), r.backend, r.case, check_order(r.check))
     )
     counts = Counter(result.status for result in results)
     report = replace(report, results=results, summary={status: counts[status] for status in STATUSES})
-    warnings = [text for text in report.warnings if _BEYOND_FUSED not in text and _FEW_JUDGED not in text]
+    warnings: dict[str, str] = {}
     for tally in tallies(report):
         if not tally.info.precision:
-            warnings += _beyond_fused(tally)
+            warnings |= dict.fromkeys(_beyond_fused(tally), BEYOND_FUSED)
         if 0 < tally.judged < LOW_SHARE * len(tally.results) and not report.run.shard:
             judged = f"{tally.judged:,} of {count(len(tally.results), 'result')} ({tally.share})"
-            warnings.append(f"{tally.info.name}{_FEW_JUDGED}{judged}; the rest are unsupported or skipped")
-    return replace(report, warnings=list(dict.fromkeys(warnings)))
+            warnings[f"{tally.info.name} was judged on only {judged}; the rest are unsupported or skipped"] = FEW_JUDGED
+    return replace_warnings(report, (BEYOND_FUSED, FEW_JUDGED), warnings)
 
 
 def _beyond_fused(tally: Tally) -> list[str]:
-    """A kernel that keeps float32 precision but for one kind of case has probably lost it there by mistake."""
+    """Returns a warning for each check on which the backend meets `fused` in all but one kind of case.
+
+    Such a kernel has probably lost float32 precision there by mistake.
+    """
     sigmas: dict[str, dict[str, float]] = defaultdict(dict)  # by check and case
     for result in tally.results:
         measured = [m.fused_sigmas for m in result.measurements.values() if m.fused_sigmas is not None]
@@ -116,14 +120,18 @@ def _beyond_fused(tally: Tally) -> list[str]:
         plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
         if found.text and not plain_eager:
             warnings.append(
-                f"{tally.info.name}{_BEYOND_FUSED}{check} except in {count(len(beyond), 'case')} with {found.text}, "
-                f"where it reaches {max(beyond.values()):.0f} sigma of the {MAX_SIGMAS} that the class allows"
+                f"{tally.info.name} meets the fused class on {check} except in {count(len(beyond), 'case')} "
+                f"with {found.text}, where it reaches {max(beyond.values()):.0f} sigma "
+                f"of the {MAX_SIGMAS} that the class allows"
             )
     return warnings
 
 
 def exit_status(report: Report, changes: Diff | None = None) -> int:
-    """0 conforms, 1 does not, 2 could not run as asked. Given the diff from a baseline, 1 means that it regressed."""
+    """Returns 0 if the run conforms, 1 if it does not, and 2 if it could not run as asked.
+
+    Given the diff from a baseline, 1 means that the run regressed.
+    """
     if report.obstacles:
         return 2
     if changes.regressed if changes else any(result.status in FAULTS for result in report.results):
@@ -132,14 +140,19 @@ def exit_status(report: Report, changes: Diff | None = None) -> int:
 
 
 def verdict(report: Report, changes: Diff | None = None) -> str:
-    """The exit status in one sentence."""
+    """Returns the exit status as one sentence."""
+    return ": ".join(verdict_parts(report, changes))
+
+
+def verdict_parts(report: Report, changes: Diff | None = None) -> tuple[str, str]:
+    """Returns the verdict's headline, and the figures or problems that follow it."""
     if problems := report.obstacles:
-        return "Could not run as asked: " + "; ".join(problems)
+        return "Could not run as asked", "; ".join(problems)
     counts: Counter[str] = Counter(result.status for result in report.results)
     faults = sum(counts[status] for status in FAULTS)
     figures = f"{sum(counts[status] for status in PASSED):,} passed, {faults:,} failed"
     figures += "".join(f", {counts[s]:,} {s}" for s in ("known", "unsupported", "skipped") if counts[s])
     stopped = f"; stopped early ({report.run.stopped})" if report.run.stopped else ""
     if changes:
-        return f"{'Regressed' if changes.regressed else 'No regression'}: {figures}{stopped}"
-    return f"{'Does not conform' if faults else 'Conforms'}: {figures}{stopped}"
+        return "Regressed" if changes.regressed else "No regression", figures + stopped
+    return "Does not conform" if faults else "Conforms", figures + stopped
