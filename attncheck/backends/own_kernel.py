@@ -9,8 +9,7 @@ from torch import Tensor
 from attncheck.backends.base import Backend
 from attncheck.backends.interpreted import mark_interpreted
 from attncheck.cases import Case
-from attncheck.cases.features import FEATURES
-from attncheck.inputs import DTYPES, Call, Outputs
+from attncheck.inputs import Call, Outputs
 
 _CHEAP_PROGRAMS = 4  # the interpreter runs one program, for one head, at a time
 # Options that the kernel and `Call` have under the same name.
@@ -34,9 +33,17 @@ def _options(call: Call) -> dict[str, Any]:
 
 
 class OwnKernel(Backend):
-    dtypes = tuple(DTYPES)
-    features = tuple(FEATURES)
-    limits = {"dim>576; v_dim>512": "dim is at most 576, and v_dim 512"}  # noqa: RUF012
+    # Listed in full, so that a new format or option is declined until the kernel has it.
+    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
+    features = (
+        *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
+        *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
+        *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits"),
+    )
+    limits = {  # noqa: RUF012
+        "dim>576; v_dim>512": "dim is at most 576, and v_dim 512",
+        "cache!=none|int4|int4_g8|fp8; quantize!=none|e4m3": "does not know this quantised format",
+    }
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     promises = ("graph", "compile")
     precision = "fused"

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from attncheck.attention.problem import GRADIENTS
 from attncheck.backends.base import Backend
-from attncheck.cases.features import FEATURES
-from attncheck.inputs import DTYPES, Call, Outputs
+from attncheck.inputs import Call, Outputs
 from attncheck.selftest.kernel import Kernel, Partial
 
 
@@ -28,8 +27,14 @@ class _Differentiable(torch.autograd.Function):
 
 
 class Emulated(Backend):
-    dtypes = tuple(DTYPES)
-    features = tuple(FEATURES)
+    # Listed in full, so that a new format or option is declined until the emulation has it.
+    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
+    features = (
+        *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
+        *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
+        *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits"),
+    )
+    limits = {"cache!=none|int4|int4_g8|fp8; quantize!=none|e4m3": "does not know this quantised format"}  # noqa: RUF012
     deterministic_backward = "flag"
     nan_in_unused_slots = True
 

@@ -176,6 +176,7 @@ class XformersSplitK(TritonLibrary, _Xformers):
         "storage=dense,causal!=none; storage=dense,window!=none": "has causal and local masks only for a KV cache",
         "q_len>16,causal!=none; q_len>16,window!=none": "causal and local masks take up to 16 queries",
         "storage=paged|packed_paged,page_size%64!=0": "a page is a multiple of 64 keys",
+        "cache!=none|int4|int4_g8|fp8": "the adapter does not know this cache format",
     }
     backward_limits = FORWARD_ONLY
     compiles_per_shape = True
