@@ -104,4 +104,4 @@ def test_on_a_gpu(name):
 def test_flex_without_a_compiler_is_unavailable_not_wrong(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(Unsupported, match="no-such-compiler was not found"):
-        registry.load_backend(BackendSpec.parse("flex"), torch.device("cpu"))
+        named("flex")

@@ -53,6 +53,15 @@ EXPECTED = {
         (f"{GROUPED},storage=gappy,cache=fp8,splits=2", "forward lse merge", "pass"),
     ],
 }
+# Backend to (the backend whose script is run on its library, case, check). FlashAttention 2's compiled kernels need a
+# GPU, but its Triton back end has the same Python functions.
+SCRIPTS = {
+    "sage": [("sage", f"{GROUPED},scale=0.2", "forward")],
+    "flash-attn-2-triton": [
+        ("flash-attn-2", f"{CAUSAL},scale=0.2", "lse"),
+        ("flash-attn-2", f"{CAUSAL},storage=packed", "backward"),
+    ],
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -70,14 +79,16 @@ def test_verdicts_on_the_real_library(name):
 
 
 def surprises(name):
-    """The results that are not as expected, or the reason why the backend is unavailable."""
+    """Returns the results that are not as expected, or the reason why the backend is unavailable."""
     import torch
 
     from attncheck.backends.registry import load_backend
-    from attncheck.backends.spec import BackendSpec
+    from attncheck.backends.spec import BackendSpec, entries
     from attncheck.cases import Case
     from attncheck.checks import Trial, run_check
+    from attncheck.diagnose import write_script
     from attncheck.errors import Unsupported
+    from attncheck.loading import load_object
 
     try:
         backend = load_backend(BackendSpec.parse(name), torch.device("cpu"))
@@ -88,6 +99,12 @@ def surprises(name):
         trial = Trial(backend, Case.parse(case))
         outcomes = {check: run_check(trial, check) for check in checks.split()}
         found += [f"{case} {check}: {o.status} {o.reason}" for check, o in outcomes.items() if o.status != status]
+    for writer, case, check in SCRIPTS.get(name, []):
+        backend.script = load_object(entries()[writer].target)().script
+        with backend.running(), pytest.raises(SystemExit) as stopped:
+            exec(write_script(Trial(backend, Case.parse(case)), check, None), {})
+        if stopped.value.code:
+            found.append(f"{case} {check}: the script of {writer} fails")
     return found
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, batch_slopes, gradient_buffers, pack_lse
 from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
@@ -42,11 +43,26 @@ def _options(call: Call) -> dict[str, Any]:
     }
 
 
-def _sequences(call: Call) -> tuple[Any, ...]:
-    offsets = call.cu_seqlens_k
-    if call.kv_lens is not None:  # paged keys give their lengths as offsets too
-        offsets = torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
-    return call.cu_seqlens_q, offsets, call.max_q_len, call.max_kv_len
+def _without_cache(
+    call: Call, flash_attn_interface: Any, options: dict[str, Any], cu_seqlens_k: Tensor | None, with_probs: bool
+) -> tuple[Any, ...]:
+    """Returns the output, the LSE and the signed probabilities. The last two are None unless `with_probs` is set."""
+    options = options | {"window_size": call.window, "dropout_p": call.dropout, "return_attn_probs": with_probs}
+    options["deterministic"] = call.case.deterministic
+    if call.case.packed_queries:
+        sequences = call.cu_seqlens_q, cu_seqlens_k, call.max_q_len, call.max_kv_len
+        options["block_table"] = call.page_table
+        result = flash_attn_interface.flash_attn_varlen_func(call.q, call.k, call.v, *sequences, **options)
+    else:
+        result = flash_attn_interface.flash_attn_func(call.q, call.k, call.v, **options)
+    return result if with_probs else (result, None, None)
+
+
+def _key_offsets(call: Call) -> Tensor | None:
+    """Returns `cu_seqlens_k`, by which the library also takes the lengths of paged keys."""
+    if call.kv_lens is None:
+        return call.cu_seqlens_k
+    return torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 class _Interface(Backend):
@@ -73,23 +89,17 @@ class _Interface(Backend):
         return {"flash-attn": self._version} | super().versions()
 
     def attend(self, call: Call) -> Outputs:
-        options = _options(call) | {"window_size": call.window}
+        options = _options(call)
         if _uses_cache(call.case):
             k, v, where = cache_arguments(call)
-            options |= where | {"block_table": call.page_table, "num_splits": call.case.splits}
-            out, lse = self._library.flash_attn_with_kvcache(call.q, k, v, **options, return_softmax_lse=True)
-            return Outputs(out, lse)
-        options |= {"dropout_p": call.dropout, "deterministic": call.case.deterministic}
-        options["return_attn_probs"] = call.return_lse or call.return_keep
-        if call.case.packed_queries:
-            result = self._library.flash_attn_varlen_func(
-                call.q, call.k, call.v, *_sequences(call), **options, block_table=call.page_table
+            options |= where | {"window_size": call.window, "block_table": call.page_table}
+            out, lse = self._library.flash_attn_with_kvcache(
+                call.q, k, v, **options, num_splits=call.case.splits, return_softmax_lse=True
             )
-        else:
-            result = self._library.flash_attn_func(call.q, call.k, call.v, **options)
-        if not options["return_attn_probs"]:
-            return Outputs(result)
-        out, lse, signed = result  # `signed` is padded, and its sign bit marks the dropped probabilities
+            return Outputs(out, lse)
+        with_probs = call.return_lse or call.return_keep
+        out, lse, signed = _without_cache(call, self._library, options, _key_offsets(call), with_probs)
+        # `signed` is padded, and its sign bit marks the dropped probabilities.
         keep = ~signed[..., : call.max_q_len, : call.max_kv_len].signbit() if call.return_keep else None
         return Outputs(out, lse, keep=keep)
 
@@ -136,15 +146,13 @@ class Compiled(_Interface):
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if case.storage not in ("dense", "packed") or case.splits or (lse and case.alibi != "none"):
             return None
-        name = "flash_attn_varlen_func" if case.packed_queries else "flash_attn_func"
-        sizes = f" cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}," if case.packed_queries else ""
-        return (
-            f"from flash_attn import {name}\n"
-            f"out, lse, _ = {name}(\n"
-            f"    q, k, v,{sizes} dropout_p={case.dropout}, softmax_scale=scale, causal={case.causal != 'none'},\n"
-            f"    window_size={case.window}, softcap={case.softcap}, deterministic={case.deterministic},\n"
-            f"    alibi_slopes={'None' if case.alibi == 'none' else 'alibi'}, return_attn_probs=True,\n)"
-        )
+        lines = [
+            "from flash_attn import flash_attn_interface",
+            f"with_probs = {lse}",
+            inline(_options, case, into="options"),
+            inline(_without_cache, case, into="out, lse, _"),
+        ]
+        return "\n".join(lines)
 
 
 def _causal_kernel(call: Call) -> bool:

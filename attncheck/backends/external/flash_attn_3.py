@@ -12,11 +12,33 @@ from torch import Tensor
 from attncheck.backends.base import Backend
 from attncheck.backends.external.flash_attn_2 import cache_arguments
 from attncheck.backends.external.translate import CACHES, HALF, descales, gradient_buffers, stacked
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
 _SAVED_LSE = 4  # its place among the tensors that the forward saves, after q, k, v and the output
+
+
+def _options(call: Call) -> dict[str, Any]:
+    options = {
+        "softmax_scale": call.softmax_scale,
+        "causal": call.is_causal,
+        "window_size": call.window,
+        "attention_chunk": call.chunk,
+        "softcap": call.softcap,
+    }
+    if call.case.splits:
+        options["num_splits"] = call.case.splits
+    return options
+
+
+def _without_cache(call: Call, flash_attn_interface: Any, q: Tensor, options: dict[str, Any]) -> Any:
+    options = options | {"deterministic": call.case.deterministic}
+    if not call.case.packed_queries:
+        return flash_attn_interface.flash_attn_func(q, call.k, call.v, **options)
+    sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
+    return flash_attn_interface.flash_attn_varlen_func(q, call.k, call.v, *sequences, **options)
 
 
 class Interface(Backend):
@@ -26,31 +48,16 @@ class Interface(Backend):
     library: Any
 
     def attend(self, call: Call) -> Outputs:
-        options = dict(zip(("q_descale", "k_descale", "v_descale"), descales(call), strict=True)) | {
-            "softmax_scale": call.softmax_scale,
-            "causal": call.is_causal,
-            "window_size": call.window,
-            "attention_chunk": call.chunk,
-            "softcap": call.softcap,
-        }
-        if call.case.splits:
-            options["num_splits"] = call.case.splits
+        options = dict(zip(("q_descale", "k_descale", "v_descale"), descales(call), strict=True)) | _options(call)
         if call.kv_lens is not None:
             return self._with_cache(call, options)
         if not call.return_lse:
-            return Outputs(self._without_cache(call, call.q, options))
+            return Outputs(_without_cache(call, self.library, call.q, options))
         # Not every release returns the LSE, but each saves it for the backward.
         with torch.enable_grad():
             q = call.q if call.q.requires_grad else call.q.detach().requires_grad_()
-            out = self._without_cache(call, q, options)
+            out = _without_cache(call, self.library, q, options)
         return Outputs(out, out.grad_fn.saved_tensors[_SAVED_LSE])
-
-    def _without_cache(self, call: Call, q: Tensor, options: dict[str, Any]) -> Any:
-        options = options | {"deterministic": call.case.deterministic}
-        if not call.case.packed_queries:
-            return self.library.flash_attn_func(q, call.k, call.v, **options)
-        sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
-        return self.library.flash_attn_varlen_func(q, call.k, call.v, *sequences, **options)
 
     def _with_cache(self, call: Call, options: dict[str, Any]) -> Outputs:
         k, v, where = cache_arguments(call)
@@ -128,12 +135,10 @@ class FlashAttention3(Interface):
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if lse or case.fp8 or case.storage not in ("dense", "packed"):
             return None
-        name = "flash_attn_varlen_func" if case.packed_queries else "flash_attn_func"
-        sizes = f" cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}," if case.packed_queries else ""
-        return (
-            f"from {self.library.__name__} import {name}\n"
-            f"out = {name}(\n"
-            f"    q, k, v,{sizes} softmax_scale=scale, causal={case.causal != 'none'}, window_size={case.window},\n"
-            f"    attention_chunk={case.chunk}, softcap={case.softcap}, num_splits={case.splits or 1},\n"
-            f"    deterministic={case.deterministic},\n)"
-        )
+        moved = self.library.__name__.startswith("flash_attn_3.")
+        lines = [
+            "from flash_attn_3 import flash_attn_interface" if moved else "import flash_attn_interface",
+            inline(_options, case, into="options"),
+            inline(_without_cache, case, into="out"),
+        ]
+        return "\n".join(lines)

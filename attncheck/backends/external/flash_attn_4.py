@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import HALF, descales, stacked
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
@@ -19,8 +20,21 @@ from attncheck.inputs import Call, Outputs
 _BLACKWELL = 10  # the compute capability that has the fp8 kernels
 
 
-def _window(window: tuple[int, int]) -> tuple[int | None, ...]:
-    return tuple(None if side < 0 else side for side in window)
+def _options(call: Call) -> dict[str, Any]:
+    return {
+        "softmax_scale": call.scale,
+        "causal": call.is_causal,
+        "window_size": tuple(None if side < 0 else side for side in call.window),
+        "learnable_sink": call.sinks,
+        "softcap": call.softcap,
+        "num_splits": call.case.splits or 1,
+        "deterministic": call.case.deterministic,
+        "return_lse": call.return_lse,
+    }
+
+
+def _dense(call: Call, interface: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+    return interface.flash_attn_func(call.q, call.k, call.v, **options)
 
 
 def _sequences(call: Call) -> dict[str, Any]:
@@ -97,16 +111,7 @@ class FlashAttention4(Backend):
             self.dtypes = (*HALF, "e4m3", "e5m2")
 
     def forward(self, call: Call) -> Outputs:
-        options: dict[str, Any] = {
-            "softmax_scale": call.scale,
-            "causal": call.is_causal,
-            "window_size": _window(call.window),
-            "learnable_sink": call.sinks,
-            "softcap": call.softcap,
-            "num_splits": call.case.splits or 1,
-            "deterministic": call.case.deterministic,
-            "return_lse": call.return_lse,
-        }
+        options = _options(call)
         if call.q_descale is not None:
             options["scales"] = self._library.TensorwiseScales(*descales(call))
         mask = None if call.mask is None else call.mask.view(torch.uint8)
@@ -118,14 +123,14 @@ class FlashAttention4(Backend):
                     whole.__leading_dim__ = 3  # type: ignore[attr-defined]
                 options.setdefault("aux_tensors", []).append(whole)
         if call.case.storage == "dense":
-            return Outputs(*self._library.flash_attn_func(call.q, call.k, call.v, **options))
+            return Outputs(*_dense(call, self._library, options))
         return Outputs(*self._library.flash_attn_varlen_func(call.q, call.k, call.v, **_sequences(call), **options))
 
     @torch.no_grad()
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
         if call.case.storage != "dense" or any(x is not None for x in (call.sinks, call.mask, call.bias)):
             raise Unsupported("its backward takes an LSE for dense input without sinks, mask or bias")
-        left, right = _window(call.window)
+        left, right = _options(call)["window_size"]
         options = {"window_size_left": left, "window_size_right": right, "deterministic": call.case.deterministic}
         tensors = call.q, call.k, call.v, out, call.do, lse.contiguous()
         grads = self._library._flash_attn_bwd(*tensors, call.softmax_scale, call.is_causal, call.softcap, **options)
@@ -141,10 +146,9 @@ class FlashAttention4(Backend):
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if case.storage != "dense" or case.fp8 or case.mask != "none" or case.bias != "none":
             return None
-        return (
-            "from flash_attn.cute import flash_attn_func\n"
-            "out, lse = flash_attn_func(\n"
-            f"    q, k, v, softmax_scale=scale, causal={case.causal != 'none'}, window_size={_window(case.window)},\n"
-            f"    learnable_sink={'sinks' if case.sinks else None}, softcap={case.softcap},\n"
-            f"    num_splits={case.splits or 1}, deterministic={case.deterministic}, return_lse={lse},\n)"
-        )
+        lines = [
+            "from flash_attn.cute import interface",
+            inline(_options, case, into="options"),
+            inline(_dense, case, into="out, lse"),
+        ]
+        return "\n".join(lines)

@@ -1,11 +1,24 @@
 """SageAttention, which quantises Q and K to int8. `smooth_k` stays at its default."""
 
 import importlib
+from typing import Any
+
+from torch import Tensor
 
 from attncheck.backends.external.translate import FORWARD_ONLY
 from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.inputs import Call, Outputs
+
+
+def _sageattn(call: Call, sageattention: Any) -> Tensor:
+    options = {"is_causal": call.is_causal, "sm_scale": call.scale}
+    if call.case.packed_queries:
+        sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
+        return sageattention.sageattn_varlen(call.q, call.k, call.v, *sequences, **options)
+    query, key, value = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+    return sageattention.sageattn(query, key, value, **options).transpose(1, 2)
 
 
 class Sage(TritonLibrary):
@@ -22,17 +35,9 @@ class Sage(TritonLibrary):
         self._library = importlib.import_module("sageattention")
 
     def attend(self, call: Call) -> Outputs:
-        options = {"is_causal": call.is_causal, "sm_scale": call.scale}
-        if call.case.packed_queries:
-            sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
-            return Outputs(self._library.sageattn_varlen(call.q, call.k, call.v, *sequences, **options))
-        q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
-        return Outputs(self._library.sageattn(q, k, v, **options).transpose(1, 2))
+        return Outputs(_sageattn(call, self._library))
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if self.interpreted or case.packed_queries:
             return None
-        return (
-            "from sageattention import sageattn\n"
-            f'out = sageattn(q, k, v, tensor_layout="NHD", is_causal={case.causal != "none"}, sm_scale=scale)'
-        )
+        return "\n".join(["import sageattention", inline(_sageattn, case, into="out")])

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from attncheck.backends.base import Backend
-from attncheck.backends.torch.sdpa import deterministic_mode
+from attncheck.backends.inline import inline
+from attncheck.backends.torch.sdpa import deterministic_mode, deterministic_source
 from attncheck.cases import Case
 from attncheck.inputs import Call, Outputs
 
@@ -30,13 +31,17 @@ class _TorchFlash(Backend):
             return super().backward(call, outputs)
 
 
-def _sizes(call: Call) -> tuple[Any, ...]:
-    return call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len, call.dropout, call.is_causal
-
-
-def _options(call: Call) -> dict[str, Any]:
+def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the positional and keyword arguments that the forward and backward ops share."""
+    arguments = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len, call.dropout, call.is_causal
     left, right = (None if side < 0 else side for side in call.window)
-    return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+    options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+    return arguments, options
+
+
+def _forward_op(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(call.q, call.k, call.v, *arguments, False, **options)
+    return out, lse
 
 
 class FlashOp(_TorchFlash):
@@ -44,42 +49,36 @@ class FlashOp(_TorchFlash):
     promises = ("graph",)
 
     def forward(self, call: Call) -> Outputs:
-        out, lse, *_ = torch.ops.aten._flash_attention_forward(
-            call.q, call.k, call.v, *_sizes(call), False, **_options(call)
-        )
-        return Outputs(out, lse)
+        return Outputs(*_forward_op(call, *_arguments(call)))
 
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
         no_rng = torch.zeros(2, dtype=torch.uint64, device=out.device)  # unread without dropout
+        arguments, options = _arguments(call)
         with deterministic_mode(call.case.deterministic), torch.no_grad():
             dq, dk, dv = torch.ops.aten._flash_attention_backward(
-                call.do,
-                call.q,
-                call.k,
-                call.v,
-                out,
-                lse.contiguous(),
-                *_sizes(call),
-                no_rng,
-                no_rng[0],
-                **_options(call),
+                call.do, call.q, call.k, call.v, out, lse.contiguous(), *arguments, no_rng, no_rng[0], **options
             )
         return Outputs(out, lse, dq, dk, dv)
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
-        left, right = (None if side < 0 else side for side in case.window)
-        offsets = "cu_seqlens_q, cu_seqlens_k" if case.storage == "packed" else "None, None"
-        return (
-            f"torch.use_deterministic_algorithms({case.deterministic})\n"
-            "out, lse, *_ = torch.ops.aten._flash_attention_forward(\n"
-            f"    q, k, v, {offsets}, {case.q_len}, {case.kv_len}, {case.dropout}, {case.causal != 'none'}, False,\n"
-            f"    scale=scale, window_size_left={left}, window_size_right={right},\n)"
-        )
+        lines = [
+            *deterministic_source(case),
+            inline(_arguments, case, into="arguments, options"),
+            inline(_forward_op, case, into="out, lse"),
+        ]
+        return "\n".join(lines)
 
 
-def _window(causal: str, window: tuple[int, int]) -> tuple[int, int]:
-    """`varlen_attn` has no causal flag: a right side of 0 is what says so."""
-    return window if causal == "none" else (window[0], 0)
+def _varlen_attn(call: Call, varlen: Any, takes_gqa: bool) -> tuple[Any, ...]:
+    """Returns the output and the LSE or None. `varlen_attn` has no causal flag: a right window of 0 stands for it."""
+    sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
+    options = {"scale": call.scale, "window_size": (call.window[0], 0) if call.is_causal else call.window}
+    if takes_gqa:
+        options["enable_gqa"] = call.q.shape[1] != call.k.shape[1]
+    if call.return_lse:
+        options["return_aux"] = varlen.AuxRequest(lse=True)
+    result = varlen.varlen_attn(call.q, call.k, call.v, *sequences, **options)
+    return result if isinstance(result, tuple) else (result, None)
 
 
 class Varlen(_TorchFlash):
@@ -94,26 +93,13 @@ class Varlen(_TorchFlash):
             self.features = (*self.features, "gqa")
 
     def forward(self, call: Call) -> Outputs:
-        options: dict[str, Any] = {"enable_gqa": call.q.shape[1] != call.k.shape[1]} if self._takes_gqa else {}
-        if call.return_lse:
-            options["return_aux"] = self._varlen.AuxRequest(lse=True)
-        result = self._varlen.varlen_attn(
-            call.q,
-            call.k,
-            call.v,
-            *_sizes(call)[:4],
-            scale=call.scale,
-            window_size=_window(call.causal, call.window),
-            **options,
-        )
-        return Outputs(*result) if isinstance(result, tuple) else Outputs(result)
+        return Outputs(*_varlen_attn(call, self._varlen, self._takes_gqa))
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
-        return (
-            "from torch.nn.attention.varlen import AuxRequest, varlen_attn\n"
-            "out, lse = varlen_attn(\n"
-            f"    q, k, v, cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}, return_aux=AuxRequest(lse=True),\n"
-            f"    scale=scale, window_size={_window(case.causal, case.window)},\n"
-            + "    enable_gqa=True,\n" * (case.group > 1)
-            + ")"
-        )
+        lines = [
+            "from torch.nn.attention import varlen",
+            *deterministic_source(case),
+            f"takes_gqa = {self._takes_gqa}",
+            inline(_varlen_attn, case, into="out, lse"),
+        ]
+        return "\n".join(lines)

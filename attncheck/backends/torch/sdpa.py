@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend
 
 from attncheck.backends.base import Backend
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
@@ -38,6 +38,40 @@ def deterministic_mode(on: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(before)
+
+
+def deterministic_source(case: Case) -> list[str]:
+    """Returns the line of a script that stands for `deterministic_mode`, if the case needs it."""
+    return ["torch.use_deterministic_algorithms(True)"] if case.deterministic else []
+
+
+def _operands(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns SDPA's query, key, value and mask."""
+    query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+    attn_mask = call.bias if call.mask is None else call.mask
+    return query, key, value, attn_mask
+
+
+def _sdpa(
+    call: Call, kernel: SDPBackend, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
+) -> Tensor | None:
+    lower_right = call.causal == "bottom_right" and not query.is_nested and query.shape[-2] != key.shape[-2]
+    if lower_right:
+        from torch.nn.attention.bias import causal_lower_right
+
+        attn_mask = causal_lower_right(query.shape[-2], key.shape[-2])
+    with torch.nn.attention.sdpa_kernel(kernel):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=attn_mask,
+            dropout_p=call.dropout,
+            is_causal=call.is_causal and not lower_right,
+            scale=call.scale,
+            enable_gqa=call.q.shape[-2] != call.k.shape[-2] and query.ndim < 5,
+        )
+    return out  # noqa: RET504, since `inline` needs the return outside the `with`
 
 
 class _Sdpa(Backend):
@@ -69,26 +103,13 @@ class _Sdpa(Backend):
         return Outputs(out, _saved_lse(node, call) if call.return_lse else None)
 
     def _attend(self, call: Call) -> Tensor:
-        q, k, v = (_to_torch(x, call, name) for name, x in zip("qkv", (call.q, call.k, call.v), strict=True))
-        mask = call.bias if call.mask is None else call.mask
-        if mask is not None and call.case.layout in ("3d", "5d"):
-            mask = _to_form(mask.expand(call.q.shape[0], call.q.shape[2], -1, -1), call)
-        lower_right = call.causal == "bottom_right" and call.case.storage == "dense" and q.shape[-2] != k.shape[-2]
-        if lower_right:
-            from torch.nn.attention.bias import causal_lower_right
-
-            mask = causal_lower_right(q.shape[-2], k.shape[-2])
-        with sdpa_kernel(self.kernel):
-            out = scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                attn_mask=mask,
-                dropout_p=call.dropout,
-                is_causal=call.is_causal and not lower_right,
-                scale=call.scale,
-                enable_gqa=call.q.shape[-2] != call.k.shape[-2] and call.case.layout != "5d",
-            )
+        q, k, v = _nested(call) if call.case.storage == "packed" else (call.q, call.k, call.v)
+        query, key, value, attn_mask = _operands(call, q, k, v)
+        if call.case.layout in ("3d", "5d"):
+            query, key, value = (_to_form(x, call) for x in (query, key, value))
+            if attn_mask is not None:
+                attn_mask = _to_form(attn_mask.expand(call.q.shape[0], call.q.shape[2], -1, -1), call)
+        out = _sdpa(call, self.kernel, query, key, value, attn_mask)
         if out is None:
             raise Malformed("SDPA returned None")
         if out.is_nested:
@@ -107,39 +128,32 @@ class _Sdpa(Backend):
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if lse or case.storage != "dense" or case.layout in ("3d", "5d"):
             return None
-        lines = ["from torch.nn.attention import SDPBackend, sdpa_kernel"]
-        options = ["scale=scale", f"enable_gqa={case.group > 1}", f"dropout_p={case.dropout}"]
-        if case.causal == "bottom_right" and not case.square:
-            lines.append("from torch.nn.attention.bias import causal_lower_right")
-            options.append("attn_mask=causal_lower_right(q.shape[1], k.shape[1])")
-        elif case.causal != "none":
-            options.append("is_causal=True")
-        elif case.mask != "none" or case.bias != "none":
-            options.append("attn_mask=bias" if case.mask == "none" else "attn_mask=mask")
-        if case.deterministic:
-            lines.append("torch.use_deterministic_algorithms(True)")
-        lines += [
-            f"with sdpa_kernel(SDPBackend.{self.kernel.name}):",
-            "    out = torch.nn.functional.scaled_dot_product_attention(",
-            f"        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), {', '.join(options)}",
-            "    ).transpose(1, 2)",
+        lines = [
+            *deterministic_source(case),
+            f"kernel = torch.nn.attention.SDPBackend.{self.kernel.name}",
+            inline(_operands, case, into="query, key, value, attn_mask"),
+            inline(_sdpa, case, into="out"),
+            "out = out.transpose(1, 2)",
         ]
         return "\n".join(lines)
 
 
-def _to_torch(x: Tensor, call: Call, name: str) -> Tensor:
-    if call.case.storage != "packed":
-        return _to_form(x.transpose(1, 2), call)
-    offsets, longest = (call.cu_seqlens_q, call.max_q_len) if name == "q" else (call.cu_seqlens_k, call.max_kv_len)
-    shortest = min(pair[name != "q"] for pair in call.lengths)
-    return torch.nested.nested_tensor_from_jagged(x, offsets, min_seqlen=shortest, max_seqlen=longest).transpose(1, 2)
+def _nested(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns packed q, k and v as nested tensors (B, S, H, D)."""
+
+    def nest(x: Tensor, offsets: Tensor | None, lengths: list[int]) -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(x, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
+
+    queries, keys = [pair[0] for pair in call.lengths], [pair[1] for pair in call.lengths]
+    q = nest(call.q, call.cu_seqlens_q, queries)
+    return q, nest(call.k, call.cu_seqlens_k, keys), nest(call.v, call.cu_seqlens_k, keys)
 
 
 def _to_form(x: Tensor, call: Call) -> Tensor:
-    """(B, H, S, D) as (B·H, S, D) or as (B, Hk, H / Hk, S, D), where the case asks for that."""
+    """Returns (B, H, S, D) as (B·H, S, D) for the layout `3d`, and as (B, Hk, H / Hk, S, D) for `5d`."""
     if call.case.layout == "3d":
         return x.flatten(0, 1)
-    return x.unflatten(1, (call.k.shape[2], x.shape[1] // call.k.shape[2])) if call.case.layout == "5d" else x
+    return x.unflatten(1, (call.k.shape[2], x.shape[1] // call.k.shape[2]))
 
 
 def _fused_node(out: Tensor) -> torch.autograd.graph.Node | None:
