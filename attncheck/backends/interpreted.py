@@ -1,4 +1,4 @@
-"""Triton kernels on a CPU, under Triton's interpreter."""
+"""Prepares backends whose Triton kernels run on a CPU, under Triton's interpreter."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ MAX_SCORES = 2**19  # the interpreter takes about a second for this many, forwar
 
 @functools.cache
 def unreliable_dtypes() -> frozenset[torch.dtype]:
-    """Mends the interpreter's bf16 and fp8 arithmetic for every kernel in this process; returns what stays wrong."""
+    """Patches the interpreter's bf16 and fp8 arithmetic for this process, and returns the dtypes that stay wrong."""
     from attncheck.kernels import interpreter
 
     return interpreter.repair()
@@ -25,7 +25,10 @@ def enabled() -> bool:
 
 
 def launches() -> int:
-    """Interpreted launches so far. Call it before a kernel's first launch, once its module is imported."""
+    """Returns the number of interpreted launches so far.
+
+    Call it after a kernel's import and before its first launch.
+    """
     if not enabled() or "triton" not in sys.modules:
         return 0
     from attncheck.kernels import interpreter
@@ -35,7 +38,7 @@ def launches() -> int:
 
 
 def mark_interpreted(backend: Backend) -> None:
-    """Keeps the backend from the cases that the interpreter is too slow for, or gets wrong by itself."""
+    """Makes the backend decline the cases that the interpreter is too slow for, or miscomputes."""
     backend.interpreted, backend.max_scores = True, min(backend.max_scores, MAX_SCORES)
     wrong = "|".join(name for name, dtype in DTYPES.items() if dtype in unreliable_dtypes())
     if wrong:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class BackendEntry:
-    """What is known of a backend before it is imported."""
+    """Holds what is known of a backend before it is imported."""
 
     target: str  # module:class, under attncheck.backends for built-in ones
     install: str = ""  # how to get its library
-    worker: str = ""  # backends with the same word share a process, and with it their references
+    worker: str = ""  # backends with the same value share a process, and the references computed there
     env: Mapping[str, str] = field(default_factory=dict)  # set in that process before anything is imported
     by_default_on: tuple[str, ...] = ("cpu", "cuda")  # where it runs when no backend is named
     requires: str = ""  # a top-level module: without it, the backend is unavailable and no worker is started
-    untested: str = ""  # what of it has never run against the real library
+    untested: str = ""  # which parts have never run against the real library
 
 
 # Adapter file to the package that it imports, where the two differ.
@@ -31,7 +31,10 @@ _UNTESTED = {
 
 
 def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, BackendEntry]:
-    """A library's backends share one worker, and no other library does: imports can clash, and shims are global."""
+    """Returns the entries of one library's backends.
+
+    They get a worker of their own: imports can clash, and patches are global.
+    """
     requires = _PACKAGES.get(module, module)
     return {
         name: BackendEntry(

@@ -1,4 +1,4 @@
-"""attncheck's own Triton kernel: the one backend that supports every feature."""
+"""The adapter for attncheck's own Triton kernel."""
 
 from collections.abc import Sequence
 from typing import Any

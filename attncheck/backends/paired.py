@@ -1,4 +1,4 @@
-"""One backend's forward with another's backward, as when training mixes libraries."""
+"""Pairs one backend's forward with another's backward, as when training mixes libraries."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""`ref.baseline` in three kernels, with every rounding that plain PyTorch makes on a GPU.
+"""Computes `ref.baseline` in three kernels, with every rounding that plain PyTorch makes on a GPU.
 
     S  = round(round(Q Kᵀ) · c)      P = round(softmax(S))       O  = round(P V)
     dP = round(dO Vᵀ)                T = round(dP ∘ P)           dS = round(round(T - P · Σ T) · c)
@@ -26,7 +26,7 @@ def _rounded(x: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scores(h: Head, a: tl.tensor, b: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """S from Q and K, or its transpose from K and Q. `query` and `key` broadcast to the same."""
+    """Returns S from Q and K, or its transpose from K and Q. `query` and `key` broadcast to the result."""
     scores = _rounded(_rounded(tl.dot(a, tl.trans(b)), a) * h.scale.to(tl.float32), a)
     return tl.where(tiles.visible(h, query, key), scores, float("-inf"))
 
@@ -38,7 +38,7 @@ def _probabilities(scores: tl.tensor, top: tl.tensor, norm: tl.tensor, like: tl.
 
 @triton.jit
 def _weighted_dp(p: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """T from dO and V, or its transpose from V and dO."""
+    """Returns T from dO and V, or its transpose from V and dO."""
     return _rounded(_rounded(tl.dot(a, tl.trans(b)), p) * p.to(tl.float32), p)
 
 
@@ -61,7 +61,7 @@ def forward_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """P is rounded after it is normalised, so the keys are walked twice."""
+    """Computes the output and the LSE. P is rounded after it is normalised, so the keys are walked twice."""
     h, query = tiles.head_of(table, tl.program_id(1)), tl.program_id(0) * N + tl.arange(0, N)
     q = tiles.load_queries(Q, h, query, D)
     top, total = tl.full([N], float("-inf"), tl.float32), tl.zeros([N], tl.float32)
@@ -99,7 +99,7 @@ def dq_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """The first walk sums T, and the second uses that sum."""
+    """Computes dQ. A first pass over the keys sums T, and a second uses that sum."""
     h, query = tiles.head_of(table, tl.program_id(1)), tl.program_id(0) * N + tl.arange(0, N)
     q, do = tiles.load_queries(Q, h, query, D), tiles.load_queries(DO, h, query, D)
     top, norm = tiles.load_rows(Top, h, query)[:, None], tiles.load_rows(Norm, h, query)[:, None]
@@ -135,7 +135,7 @@ def dkv_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """Its matrices are transposed, (M, N)."""
+    """Computes dK and dV for a tile of keys. Its matrices are transposed, (M, N)."""
     group, key = tiles.first_of_group(table), tl.program_id(0) * M + tl.arange(0, M)
     k, v = tiles.load_keys(K, group, key, D), tiles.load_keys(V, group, key, D)
     dk, dv = tl.zeros([M, D], tl.float32), tl.zeros([M, D], tl.float32)

@@ -1,4 +1,4 @@
-"""`noise.budget` in four kernels: one for each of the output, dQ, dK and dV.
+"""Computes `noise.budget` in four kernels: one for each of the output, dQ, dK and dV.
 
 They need P and dS only roughly, so they compute them again in float32, where `noise.py` rounds the float64 ones.
 """
@@ -47,7 +47,10 @@ def forward_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """The first walk finds the errors that a row shares, and the second carries them into the output."""
+    """Computes σ of the output and the LSE.
+
+    A first pass over the keys finds the errors that a row shares, and a second carries them into the output.
+    """
     h, query = tiles.head_of(table, tl.program_id(1)), tl.program_id(0) * N + tl.arange(0, N)
     q = tiles.load_queries(Q, h, query, D)
     top, total = tl.full([N], float("-inf"), tl.float32), tl.zeros([N], tl.float32)
@@ -133,7 +136,7 @@ def dq_kernel(
 
 @triton.jit
 def _store_group(Sigma: tl.tensor, Truth: tl.tensor, u: Roundings, h: Head, key: tl.tensor, var: tl.tensor) -> None:
-    """From the sum of each query head's variance."""
+    """Stores σ of a KV head's gradient, given `var`, the sum of its query heads' variances."""
     var += tl.where(h.group > 1, variances.stored(u, tiles.load_keys(Truth, h, key, var.shape[1])), 0.0)
     tiles.store_keys(Sigma, h, key, variances.sigma(var * u.dkv_accumulations))
 
@@ -156,7 +159,7 @@ def dk_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """Its matrices are transposed, (M, N)."""
+    """Computes σ of dK for a tile of keys. Its matrices are transposed, (M, N)."""
     group, key = tiles.first_of_group(table), tl.program_id(0) * M + tl.arange(0, M)
     k, v = tiles.load_keys(K, group, key, D), tiles.load_keys(V, group, key, D)
     var_dk = tl.zeros([M, D], tl.float32)
@@ -198,7 +201,7 @@ def dv_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """Its matrices are transposed, (M, N)."""
+    """Computes σ of dV for a tile of keys. Its matrices are transposed, (M, N)."""
     group, key = tiles.first_of_group(table), tl.program_id(0) * M + tl.arange(0, M)
     k = tiles.load_keys(K, group, key, D)
     var_dv = tl.zeros([M, D], tl.float32)
@@ -230,8 +233,8 @@ def _roundings(x: Operands, precision: Precision) -> Roundings:
     )
 
 
-def _twins(x: Operands, precision: Precision) -> list[Tensor | None]:
-    """The keys' counts, and the effective squares of K, V, Q and dO, laid out like the inputs."""
+def _near_duplicates(x: Operands, precision: Precision) -> list[Tensor | None]:
+    """Returns the keys' near-duplicate counts and the effective squares of K, V, Q and dO, in the inputs' layout."""
     if x.problem.independent_rows:
         return [None] * 5
     keys, queries = noise.near_duplicates_of(x.problem, precision, *ref.operands(x.problem, torch.float64))
@@ -240,13 +243,16 @@ def _twins(x: Operands, precision: Precision) -> list[Tensor | None]:
 
 
 def budget(x: Operands, precision: Precision, truth: Outputs) -> noise.Budget:
-    u, (count, twin_k, twin_v, twin_q, twin_do) = _roundings(x, precision), _twins(x, precision)
+    u = _roundings(x, precision)
+    count, k_squares, v_squares, q_squares, do_squares = _near_duplicates(x, precision)
     sigma = Outputs(**{name: torch.empty_like(t, dtype=torch.float32) for name, t in truth.tensors().items()})
     rows, unbounded_rows = tuple(x.rows(torch.float32) for _ in Row._fields), x.rows(torch.bool)
-    x.over_queries(forward_kernel, _FORWARD, u, count, twin_v, truth.out, rows, sigma.out, sigma.lse, unbounded_rows)
+    x.over_queries(forward_kernel, _FORWARD, u, count, v_squares, truth.out, rows, sigma.out, sigma.lse, unbounded_rows)
     if x.do is not None:
         deltas = x.rows(torch.float32), x.rows(torch.float32)
-        x.over_queries(dq_kernel, _DQ, u, x.do, count, twin_k, truth.out, truth.dq, rows, sigma.out, *deltas, sigma.dq)
-        x.over_keys(dk_kernel, _DK, u, x.do, twin_q, truth.dk, rows, *deltas, sigma.dk)
-        x.over_keys(dv_kernel, _DV, u, x.do, twin_do, truth.dv, rows, sigma.dv)
+        x.over_queries(
+            dq_kernel, _DQ, u, x.do, count, k_squares, truth.out, truth.dq, rows, sigma.out, *deltas, sigma.dq
+        )
+        x.over_keys(dk_kernel, _DK, u, x.do, q_squares, truth.dk, rows, *deltas, sigma.dk)
+        x.over_keys(dv_kernel, _DV, u, x.do, do_squares, truth.dv, rows, sigma.dv)
     return noise.Budget(sigma, unbounded_rows)

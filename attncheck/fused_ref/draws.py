@@ -1,4 +1,4 @@
-"""`Draw.normals` in one launch for each tensor, with the same bits."""
+"""Draws the same bits as `Draw.normals`, in one launch for each tensor."""
 
 import functools
 
@@ -18,7 +18,7 @@ _SHIFT_1, _MULTIPLIER_1, _SHIFT_2, _MULTIPLIER_2, _SHIFT_3, _ = (tl.constexpr(x)
 
 @triton.jit(do_not_specialize=["key", "size"])
 def normal_kernel(Out: tl.tensor, Quantiles: tl.tensor, key: tl.int64, size: tl.int64, TILE: tl.constexpr) -> None:
-    """Each word of SplitMix64 gives four levels of 16 bits."""
+    """Draws normal values. Each word of SplitMix64 gives four 16-bit indices into the table of quantiles."""
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     word = key.to(tl.int64).to(tl.uint64, bitcast=True) + (at // 4).to(tl.uint64) * _INCREMENT
     word = (word ^ (word >> _SHIFT_1)) * _MULTIPLIER_1

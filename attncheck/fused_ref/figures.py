@@ -1,4 +1,4 @@
-"""`Comparison.figures` in one launch for each tensor, and one read for them all."""
+"""Computes `Comparison.figures` in one launch for each tensor, and one read from the device for them all."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,10 @@ def figures_kernel(
     size: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    """Partial is (tensors, 12, programs): `_MAXIMA`, then `_SUMS`. A NaN that a maximum drops still shows in a sum."""
+    """Reduces one tensor's errors into Partial, which is (tensors, 12, programs): `_MAXIMA`, then `_SUMS`.
+
+    A NaN that a maximum drops still shows in a sum.
+    """
     zeros = tl.zeros([TILE], tl.float64)
     max_error, max_baseline, max_ratio, max_fused, max_sigma, max_truth = zeros, zeros, zeros, zeros, zeros, zeros
     errors, baselines, dot, got_squares, truth_squares, sigmas = zeros, zeros, zeros, zeros, zeros, zeros
@@ -63,9 +66,10 @@ def figures_kernel(
 
 
 def figures(compared: Sequence[Sequence[Tensor]]) -> list[dict[str, float] | None]:
-    """For each (got, truth, baseline, σ, σ's bound, the bound for `fused`), over the elements whose truth is finite.
+    """Returns the figures of each (got, truth, baseline, σ, σ's bound, the bound for `fused`).
 
-    None for one where anything is not finite. That is rare, and left to torch.
+    They cover the elements whose truth is finite. An entry is None if any other value is not finite; that is rare, and
+    the caller then computes it with torch.
     """
     sizes = [tensors[0].numel() for tensors in compared]
     programs = min(-(-max(sizes) // _TILE), _MAX_PROGRAMS)

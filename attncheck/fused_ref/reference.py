@@ -1,4 +1,4 @@
-"""One problem's truth, baseline and budgets, from the fused kernels."""
+"""Computes one problem's truth, baseline and budgets with the fused kernels."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -17,7 +17,7 @@ _build_errors: dict[Hashable, str] = {}
 
 
 class Reference:
-    """For a problem that `fused_ref.covers`."""
+    """Gives the truth, baseline and budgets of a problem for which `fused_ref.covers` is true."""
 
     figures = staticmethod(figures.figures)
 
@@ -32,14 +32,14 @@ class Reference:
         return baseline.baseline(self._operands)
 
     def budget(self, precision: Precision) -> Budget | None:
-        """None for a class with terms that only `noise.py` has."""
+        """Returns the error budget, or None for a precision class with terms that only `noise.py` has."""
         if precision.int8_scores or precision.half_splits or precision.fp8:
             return None
         return budget.budget(self._operands, precision, self.truth)
 
 
 def build_error(problem: Problem) -> str:
-    """Why Triton cannot build this kind of problem's kernels here, or ""."""
+    """Returns why Triton cannot build this kind of problem's kernels here, or ""."""
     kind = problem.q.device, problem.dtype, problem.q.shape[-1], problem.do is None, problem.independent_rows
     if kind not in _build_errors:
         _build_errors[kind] = _build(problem) if problem.q.is_cuda else ""
@@ -47,7 +47,7 @@ def build_error(problem: Problem) -> str:
 
 
 def _build(problem: Problem) -> str:
-    """Compiles all of a problem's kernels side by side, and returns what went wrong.
+    """Compiles all of a problem's kernels in parallel, and returns the first error, or "".
 
     Each is launched on one query and one key, from a thread of its own. They run out of order and on unwritten memory,
     which is harmless: only the table decides what they address.
@@ -59,7 +59,7 @@ def _build(problem: Problem) -> str:
     )
     exact, plain = truth.truth(x), baseline.baseline(x)
     sigma = budget.budget(x, FUSED, exact).sigma.out
-    for got in (x.q, exact.out):  # a kernel's output, and a decoy
+    for got in (x.q, exact.out):  # the dtypes of a kernel's output and of a decoy, a trivially wrong answer
         launches.append(partial(figures.figures, [(got, exact.out, plain.out, sigma, sigma, sigma)]))
     torch.cuda.synchronize(x.q.device)  # the threads use another stream
     with ThreadPoolExecutor(len(launches), "attncheck-compile") as pool:

@@ -32,7 +32,7 @@ _compiled: dict[Hashable, Any] = {}
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: Any, sizes: tuple[int, ...], warps: int = 4, stages: int = 1
 ) -> None:
-    """On the device of the first argument. `sizes` are the constants that end the kernel's parameters.
+    """Launches the kernel on the device of its first argument. `sizes` are the constants that end its parameters.
 
     Triton takes longer to choose a kernel's variant than to launch it, so the choice is kept. That holds because every
     tensor is `dense` or fresh, and no integer argument is specialised.
@@ -50,7 +50,7 @@ def launch(
 
 
 def dense(x: Tensor) -> Tensor:
-    """Contiguous and aligned, since Triton would compile again for any other address."""
+    """Returns x contiguous and aligned, since Triton would compile again for any other address."""
     return (
         x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.detach().clone(memory_format=torch.contiguous_format)
     )
@@ -58,7 +58,7 @@ def dense(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Operands:
-    """A problem as the kernels read it."""
+    """Holds a problem as the kernels read it."""
 
     problem: Problem
     table: Tensor  # float64 (B, 9), read by `head_of`. Sizes in memory, unlike arguments, never cause a compile
@@ -80,7 +80,7 @@ class Operands:
         return cls(problem, table, q, k, v, None if problem.do is None else dense(problem.do), launch)
 
     def rows(self, dtype: torch.dtype) -> Tensor:
-        """Room for one value of each query, (B, H, Sq)."""
+        """Returns an empty tensor with one value for each query, (B, H, Sq)."""
         return self.q.new_empty(self.problem.shape[:3], dtype=dtype)
 
     def over_queries(self, kernel: Any, tilings: Mapping[int, Tiling], *args: Any) -> None:
@@ -99,7 +99,7 @@ class Operands:
 
 
 class Head(NamedTuple):
-    """One query head of one sequence."""
+    """Describes one query head of one sequence."""
 
     batch: Any
     head: Any
@@ -130,7 +130,7 @@ def head_of(table: tl.tensor, head: tl.tensor) -> Head:
 
 @triton.jit
 def first_of_group(table: tl.tensor) -> Head:
-    """For a program that has a KV head."""
+    """Returns the first query head of the group, in a program that works on one KV head."""
     return head_of(table, tl.program_id(1) * _field(table, 1))
 
 
@@ -141,7 +141,7 @@ def visible(h: Head, query: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def keys_seen(h: Head, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The range of keys outside which this program's queries see nothing."""
+    """Returns the range of keys outside which this program's queries see nothing."""
     first = tl.program_id(0) * N
     stop = tl.minimum(tl.minimum(first + N, h.q_len) + h.highest, h.kv_len)
     return tl.maximum(first + h.lowest, 0), tl.where(first < h.q_len, stop, 0)
@@ -149,7 +149,7 @@ def keys_seen(h: Head, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def queries_seeing(h: Head, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The range of queries outside which none sees this program's keys."""
+    """Returns the range of queries outside which none sees this program's keys."""
     first = tl.program_id(0) * M
     stop = tl.minimum(tl.minimum(first + M, h.kv_len) - h.lowest, h.q_len)
     return tl.maximum(first - h.highest, 0), tl.where(first < h.kv_len, stop, 0)
@@ -168,7 +168,7 @@ def _at_keys(h: Head, key: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_queries(x: tl.tensor, h: Head, query: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """(N, D) of a tensor shaped like Q, with zeros past the sequence's end."""
+    """Loads (N, D) of a tensor shaped like Q, with zeros past the sequence's end."""
     return tl.load(x + _at_queries(h, query, D), mask=(query < h.q_len)[:, None], other=0.0)
 
 
@@ -199,18 +199,21 @@ def store_rows(x: tl.tensor, h: Head, query: tl.tensor, values: tl.tensor) -> No
 
 @triton.jit
 def or_zero(top: tl.tensor) -> tl.tensor:
-    """A row without keys has a maximum and an LSE of -inf, and -inf minus that would be NaN."""
+    """Returns 0 for -inf, the maximum and LSE of a row without keys. Subtracting -inf from -inf would give NaN."""
     return tl.where(top == float("-inf"), 0.0, top)
 
 
 @triton.jit
 def advance(scores: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of an online softmax over scores (N, M): the new maximum, the factor for sums so far, the weights."""
+    """Takes one online softmax step over scores (N, M).
+
+    Returns the maximum, the factor for earlier sums, the weights.
+    """
     higher = tl.maximum(top, tl.max(scores, 1))
     return higher, tl.exp(top - or_zero(higher)), tl.exp(scores - or_zero(higher)[:, None])
 
 
 @triton.jit
 def reciprocal(total: tl.tensor) -> tl.tensor:
-    """0 for a row without keys. NaN stays NaN."""
+    """Returns 1 / total, or 0 for a row without keys. NaN stays NaN."""
     return tl.where(total == 0, 0.0, 1 / total)

@@ -1,4 +1,4 @@
-"""`ref.truth` in three kernels. Everything is float64, and the equations are those at the top of `ref.py`."""
+"""Computes `ref.truth` in three float64 kernels, by the equations at the top of `ref.py`."""
 
 import torch
 import triton
@@ -16,7 +16,10 @@ _DKV = {64: Tiling(32, 32, 4), 128: Tiling(32, 32, 4), 256: Tiling(16, 16, 4)}
 
 @triton.jit
 def _widened(x: tl.tensor) -> tl.tensor:
-    """Triton 3.6 cannot compile a float64 product of tiles that it can trace to 16-bit loads. It stops at a sum."""
+    """Returns x in float64, through a sum of one term.
+
+    Triton 3.6 cannot compile a float64 product of tiles that it traces to 16-bit loads, and a sum ends that trace.
+    """
     return tl.sum(x.to(tl.float64)[:, :, None], 2)
 
 
@@ -37,7 +40,7 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scores(h: Head, a: tl.tensor, b: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """S from Q and K, or its transpose from K and Q. `query` and `key` broadcast to the same."""
+    """Returns S from Q and K, or its transpose from K and Q. `query` and `key` broadcast to the result."""
     return tl.where(tiles.visible(h, query, key), _dot(a, tl.trans(b)) * h.scale, float("-inf"))
 
 
@@ -111,7 +114,7 @@ def dkv_kernel(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    """Its matrices are transposed, (M, N)."""
+    """Computes dK and dV for a tile of keys. Its matrices are transposed, (M, N)."""
     group, key = tiles.first_of_group(table), tl.program_id(0) * M + tl.arange(0, M)
     k, v = _keys(K, group, key, D), _keys(V, group, key, D)
     dk, dv = tl.zeros([M, D], tl.float64), tl.zeros([M, D], tl.float64)

@@ -1,4 +1,4 @@
-"""The terms of `noise.py` for one tile, under the same names. Each works on a matrix or on its transpose.
+"""Computes the terms of `noise.py` for one tile, under the same names. Each works on a matrix or on its transpose.
 
 Products of variances run in bfloat16, which has float32's range. That moves σ by under 1%.
 """
@@ -17,7 +17,7 @@ _FLOOR_SQUARED = tl.constexpr(noise.FLOOR**2)
 
 
 class Roundings(NamedTuple):
-    """`noise.Units`, and what else the precision class decides, as float32 arguments."""
+    """Holds `noise.Units`, and what else the precision class decides, as float32 arguments."""
 
     p: Any
     p_tiny: Any
@@ -36,7 +36,7 @@ class Roundings(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What the forward leaves for each query, with an axis added to broadcast over the keys."""
+    """Holds what the forward stores for each query, with an axis added to broadcast over the keys."""
 
     top: Any  # the largest score
     norm: Any  # P = exp(S - top) · norm, so this is also the largest P
@@ -83,7 +83,10 @@ def sigma(var: tl.tensor) -> tl.tensor:
 def scores_of(
     h: Head, u: Roundings, a: tl.tensor, b: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """S and its variance from Q and K, or their transposes from K and Q. `query` and `key` broadcast to the same."""
+    """Returns S and its variance from Q and K, or their transposes from K and Q.
+
+    `query` and `key` broadcast to them.
+    """
     scale, seen = h.scale.to(tl.float32), tiles.visible(h, query, key)
     raw = tl.dot(a, tl.trans(b)) * scale
     var = (product(square(a), tl.trans(square(b))) * square(scale) + square(raw)) * (
@@ -94,7 +97,7 @@ def scores_of(
 
 @triton.jit
 def probabilities(u: Roundings, row: Row, scores: tl.tensor, var_score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """P and its relative variance."""
+    """Returns P and its relative variance."""
     p = tl.exp(tl.minimum(scores - row.top, 0.0, tl.PropagateNan.ALL)) * row.norm
     return p, var_score + (row.rel_row + square(u.p) + square(u.operand))
 
@@ -103,7 +106,7 @@ def probabilities(u: Roundings, row: Row, scores: tl.tensor, var_score: tl.tenso
 def ds_of(
     u: Roundings, p: tl.tensor, rel_p: tl.tensor, a: tl.tensor, b: tl.tensor, delta: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """dP, dS and the variance of dS from dO and V, or their transposes from V and dO."""
+    """Returns dP, dS and the variance of dS from dO and V, or their transposes from V and dO."""
     dp = tl.dot(a, tl.trans(b))
     ds, dp_terms = p * (dp - delta), product(square(a), tl.trans(square(b)))
     var_dp = square(u.score * dp) + (square(u.dot) + square(u.operand)) * dp_terms + u.eager * square(u.out_tiny)
@@ -113,7 +116,7 @@ def ds_of(
 
 @triton.jit
 def key_squares(Effective: tl.tensor, h: Head, key: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """The effective squares of a tile of K or V. `Effective` is None where there are no twins."""
+    """Returns the effective squares of a tile of K or V. `Effective` is None where no rows are near-duplicates."""
     return square(tile) if Effective is None else tiles.load_keys(Effective, h, key, tile.shape[1])
 
 
@@ -124,5 +127,5 @@ def query_squares(Effective: tl.tensor, h: Head, query: tl.tensor, tile: tl.tens
 
 @triton.jit
 def over_twins(Count: tl.tensor, h: Head, key: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """(N,) from x (N, M)."""
+    """Sums x (N, M) over the keys, each weighted by its count of near-duplicates."""
     return tl.sum(x if Count is None else x * tl.trans(tiles.load_keys(Count, h, key, 1)), 1)

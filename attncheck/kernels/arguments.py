@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where each sequence lies."""
+    """Says where each sequence's rows are stored."""
 
     kv_heads: Any
     group: Any  # query heads for each KV head
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """Which keys a query sees, and with what scores."""
+    """Says which keys a query sees, and how their scores are computed."""
 
     scale: Any
     top_left: Any
@@ -78,13 +78,16 @@ def null(dtype: torch.dtype) -> Tensor:
 
 
 def operand(x: Tensor, dim: int | None = None) -> Operand:
-    """Packed tensors get a batch stride of 0. `dim` is for int4 caches, whose last axis counts words."""
+    """Returns x as an `Operand`, with a batch stride of 0 if packed.
+
+    `dim` is for int4, whose last axis counts words.
+    """
     batch, token, head, channel = x.stride() if x.dim() == 4 else (0, *x.stride())
     return Operand(x, batch, token, head, channel, x.shape[-1] if dim is None else dim)
 
 
 def table(x: Tensor | None, dtype: torch.dtype = torch.float32, last_axis: str = "key") -> Table:
-    """`x`, broadcast, with its last axis on `last_axis` and the others before it."""
+    """Returns x as a broadcast `Table`, with its last axis on `last_axis` and the others before it."""
     if x is None:
         return Table(null(dtype), 0, 0, 0, 0)
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]

@@ -54,7 +54,7 @@ def _score_gradients(
     MASKED: tl.constexpr,
     cfg: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For one tile: P after dropout, the gradient of the scores, and that of the scaled products before the softcap."""
+    """Returns a tile's P after dropout, its dS, and the gradient of its scaled products before the softcap."""
     scores, cap_slope = scores_of(scaled, cells, seq, rules, MASKED, cfg)
     probabilities = power(scores - shift, cfg)
     weights = probabilities
@@ -79,7 +79,7 @@ def _row_dots(a: Operand, b: Operand, rows: Tokens, cfg: tl.constexpr) -> tl.ten
 def _load_row_stat(
     x: Table, first: tl.tensor, queries: Tokens, seq: Sequence, MASKED: tl.constexpr, cfg: tl.constexpr
 ) -> tl.tensor:
-    """One head's entries from query `first` on. Each thread needs many, so their addresses must cost nothing."""
+    """Loads one head's entries from query `first` on. Each thread needs many, so their addresses must be cheap."""
     start = cell(x, seq.batch, queries.head, 0, 0) + (seq.q_start + first)
     if cfg.tma:
         start = tl.multiple_of(start, 16)
@@ -107,7 +107,7 @@ def dq_kernel(
     tiles: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """Streams keys past a tile of query rows. For `dkv_kernel`, it stores each row's Δ and its LSE as a shift."""
+    """Computes dQ for a tile of query rows. It also stores each row's Δ, and its LSE as a shift, for `dkv_kernel`."""
     tile = tiles - 1 - tl.program_id(0) % tiles
     seq = locate(layout, rules, tl.program_id(0) // tiles)
     if tile * cfg.queries >= seq.q_len * layout.group:
@@ -115,7 +115,7 @@ def dq_kernel(
 
     rows = query_rows(tile, seq, layout, rules, cfg)
     queries = Tokens(seq.batch, seq.q_start + rows.query, rows.head, rows.valid)
-    leads = tl.program_id(1) == 0  # of the programs that share these rows, one writes what is not by channel
+    leads = tl.program_id(1) == 0  # of the programs that share these rows, the first writes the per-row results
     channels = tl.arange(0, cfg.channels)
     if cfg.wide:
         channels += tl.program_id(1) * cfg.channels
@@ -175,7 +175,7 @@ def dkv_kernel(
     tiles: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """Streams the queries of each head of a group past a tile of keys. Its tiles are (keys, queries)."""
+    """Computes dK and dV for a tile of keys, from the queries of each head of its group. Tiles are (keys, queries)."""
     tile = tl.program_id(0) % tiles
     seq = locate(layout, rules, tl.program_id(0) // tiles)
     first_key = tile * cfg.keys
@@ -245,7 +245,7 @@ def backward(
     sizes: Sizes,
     wants_dbias: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """dq, dk, dv, dbias and dsinks. q, k, v, out and dout share a dtype."""
+    """Returns dq, dk, dv, dbias and dsinks. q, k, v, out and dout share a dtype."""
     dq = q.new_empty(q.shape)
     dk, dv = (x.new_empty(x.shape) if o.kv_lens is None else x.new_zeros(x.shape) for x in (k, v))
     tokens = lse.shape[-1]
@@ -283,7 +283,7 @@ def backward(
 
 
 def _bias_buffers(bias: Tensor | None, sizes: Sizes) -> tuple[Tensor | None, Tensor | None]:
-    """Float32 buffers for dS, of which a bias needs at most one: whole, or summed over queries."""
+    """Returns float32 buffers for dS, of which a bias needs at most one: whole, or summed over queries."""
     queries, keys = (1, 1) if bias is None else (1, 1, *bias.shape)[-2:]
     if bias is None or keys == 1:
         return None, None
@@ -292,11 +292,11 @@ def _bias_buffers(bias: Tensor | None, sizes: Sizes) -> tuple[Tensor | None, Ten
 
 
 def _sink_gradients(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """Each row's dS at its sink, which is a key of value 0: -P Δ."""
+    """Returns each row's dS at its sink. A sink is a key of value 0, so that is -P Δ."""
     return -torch.exp(sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)) * delta
 
 
 def _row_sums(sinks: Tensor | None, lse: Tensor, dlse: Tensor | None, delta: Tensor) -> Tensor:
-    """dS summed over keys. With the sink's share it comes to dlse exactly, whereas adding it up leaves noise."""
+    """Returns dS summed over keys, as dlse minus the sink's share. That is exact, whereas adding it up leaves noise."""
     sums = torch.zeros_like(delta) if dlse is None else dlse.masked_fill(lse == -math.inf, 0)
     return sums if sinks is None else sums - _sink_gradients(sinks, lse, delta)

@@ -58,7 +58,7 @@ def _weigh(
     MASKED: tl.constexpr,
     cfg: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's weights, the new peak, and the factor by which earlier sums shrink."""
+    """Returns a tile's weights, the new peak, and the factor by which earlier sums shrink."""
     if MASKED:
         scores, _ = scores_of(products * scale, cells, seq, rules, MASKED, cfg)
         peak = tl.maximum(old_peak, tl.max(scores, 1))
@@ -77,7 +77,7 @@ def _weigh(
 def _finish(
     peak: tl.tensor, total: tl.tensor, sink: tl.tensor, IS_FP8: tl.constexpr, cfg: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that normalises each row's weighted sum, and the LSE, with the sink's logit in the denominator."""
+    """Returns the factor that normalises each row's weighted sum, and the LSE. Both count the sink's logit."""
     gain: tl.constexpr = FP8_GAIN if IS_FP8 else 1.0
     peak = from_units(peak, cfg)
     top = tl.maximum(peak, sink)
@@ -105,7 +105,10 @@ def forward_kernel(
     splits: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """The grid is (batch · KV head · split · tile, block of channels). Splits write to `parts`, as extra heads."""
+    """Attends for one tile of query rows.
+
+    The grid is (batch · KV head · split · tile, block of channels). Splits write to `parts`, as extra heads.
+    """
     IS_FP8: tl.constexpr = q.ptr.dtype.element_ty.is_fp8()
     program = tl.program_id(0)
     tile = tiles - 1 - program % tiles  # under a causal mask the last tiles take longest, so they start first
@@ -166,7 +169,7 @@ def forward_kernel(
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The output, in `dtype`, and the LSE."""
+    """Returns the output, in `dtype`, and the LSE."""
     out = q.new_empty((*q.shape[:-1], sizes.v_dim), dtype=dtype)
     lse = q.new_empty(lse_shape(q), dtype=torch.float32)
     cfg = variants.choose("forward", (q, k, v, out), o, sizes)

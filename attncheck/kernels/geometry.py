@@ -13,7 +13,7 @@ from attncheck.kernels.arguments import Layout, Rules
 
 
 class Sequence(NamedTuple):
-    """One batch entry and KV head."""
+    """Describes the sequence of one batch entry and KV head."""
 
     batch: Any
     kv_head: Any
@@ -25,7 +25,7 @@ class Sequence(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A tile's queries. The heads of a group take consecutive rows, so that they share each tile of keys."""
+    """Describes a tile's queries. The heads of a group take consecutive rows, so that they share each tile of keys."""
 
     query: Any
     head: Any
@@ -60,7 +60,7 @@ def clip(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def locate(layout: Layout, rules: Rules, index: tl.tensor) -> Sequence:
-    """The sequence numbered `index` over (batch, KV head). Clipping keeps bad offsets inside the tensors."""
+    """Returns the sequence numbered `index` over (batch, KV head). Clipping keeps bad offsets inside the tensors."""
     batch = index // layout.kv_heads
     q_start = clip(load_or(layout.cu_seqlens_q, batch, 0), 0, layout.q_capacity)
     q_len = clip(load_or(layout.cu_seqlens_q, batch + 1, layout.q_capacity), q_start, layout.q_capacity) - q_start
@@ -73,7 +73,7 @@ def locate(layout: Layout, rules: Rules, index: tl.tensor) -> Sequence:
 
 @triton.jit
 def _reach(position: tl.tensor, before: tl.tensor, after: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The half-open interval of positions within the window and the chunk of `position`."""
+    """Returns the half-open interval of positions within the window and the chunk of `position`."""
     first = position - before
     end = position + after + 1
     if chunk > 0:
@@ -106,7 +106,7 @@ def query_rows(tile: tl.tensor, seq: Sequence, layout: Layout, rules: Rules, cfg
 
 @triton.jit
 def _walk(top: tl.tensor, bottom: tl.tensor, split: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr) -> Walk:
-    """One split's share of the tiles, given the intervals (first, end) of the top and bottom rows."""
+    """Returns one split's share of the tiles, given the intervals (first, end) of the top and bottom rows."""
     first = top[0] // SIZE
     stop = tl.maximum(tl.cdiv(bottom[1], SIZE), first)
     share = (stop - first + splits - 1) // splits
@@ -120,7 +120,7 @@ def _walk(top: tl.tensor, bottom: tl.tensor, split: tl.tensor, splits: tl.tensor
 def walk_keys(
     tile: tl.tensor, split: tl.tensor, splits: tl.tensor, seq: Sequence, layout: Layout, rules: Rules, cfg: tl.constexpr
 ) -> Walk:
-    """The key tiles that a tile of query rows visits."""
+    """Returns the key tiles that a tile of query rows visits."""
     top = tile * cfg.queries // layout.group
     bottom = tl.minimum(((tile + 1) * cfg.queries - 1) // layout.group, seq.q_len - 1)
     return _walk(keys_seen_by(top, seq, rules), keys_seen_by(bottom, seq, rules), split, splits, cfg.keys)
@@ -128,7 +128,7 @@ def walk_keys(
 
 @triton.jit
 def walk_queries(tile: tl.tensor, seq: Sequence, rules: Rules, cfg: tl.constexpr) -> Walk:
-    """The query tiles that a tile of keys visits, for each head of its group."""
+    """Returns the query tiles that a tile of keys visits, for each head of its group."""
     top = tile * cfg.keys
     bottom = tl.minimum(top + cfg.keys, seq.kv_len) - 1
     return _walk(queries_seeing(top, seq, rules), queries_seeing(bottom, seq, rules), 0, 1, cfg.queries)
@@ -136,7 +136,7 @@ def walk_queries(tile: tl.tensor, seq: Sequence, rules: Rules, cfg: tl.constexpr
 
 @triton.jit
 def steps(walk: Walk, MASKED: tl.constexpr, cfg: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The loop bounds of a pass. Plain variants make an unmasked pass and a masked one; others mask every tile."""
+    """Returns a pass's loop bounds. Plain variants make an unmasked and a masked pass; others mask every tile."""
     if not cfg.plain:
         bounds = walk.first, walk.stop
     elif MASKED:
@@ -148,7 +148,7 @@ def steps(walk: Walk, MASKED: tl.constexpr, cfg: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def tile_at(step: tl.tensor, walk: Walk, MASKED: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
-    """The tile of a step. The masked pass jumps over the inner tiles."""
+    """Returns the tile of a step. The masked pass jumps over the inner tiles."""
     tile = step
     if cfg.plain and MASKED:
         tile += tl.where(tile < walk.inner_first, 0, walk.inner_stop - walk.inner_first)

@@ -42,7 +42,10 @@ def join_kernel(
     splits: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """A softmax over splits. All is contiguous: parts is (row, split, dim), and rows are (batch, token, head)."""
+    """Joins splits by a softmax.
+
+    All tensors are contiguous: parts is (row, split, dim), rows are (batch, token, head).
+    """
     row = tl.program_id(0).to(tl.int64) * cfg.rows + tl.arange(0, cfg.rows)
     valid = row < sequences.to(tl.int64) * tokens * heads
     channel = tl.program_id(1) * cfg.channels + tl.arange(0, cfg.channels)
@@ -95,7 +98,7 @@ def transpose_kernel(source: Operand, target: Operand, tokens: tl.tensor, heads:
 
 
 def keys_last(v: Tensor) -> Tensor:
-    """A copy of fp8 `v` as (batch, dim, head, key): Hopper's fp8 instructions want the summed axis contiguous."""
+    """Copies fp8 `v` to (batch, dim, head, key), since Hopper's fp8 instructions need the summed axis contiguous."""
     batch, tokens, heads, dim = v.shape
     cfg = HelperConfig("uint8", rows=128, channels=dim, aligned=True, plain=True)
     tiles = -(-tokens // cfg.rows)

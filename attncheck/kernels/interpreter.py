@@ -1,4 +1,4 @@
-"""Select Triton's interpreter and make it trustworthy. Importing this module imports neither Triton nor torch."""
+"""Selects Triton's interpreter and corrects its arithmetic. Importing this module imports neither Triton nor torch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def select() -> None:
 
 @functools.cache
 def active() -> bool:
-    """Whether Triton was imported in interpreter mode."""
+    """Returns whether Triton was imported in interpreter mode."""
     select()
     import triton.language as tl
     from triton.runtime.jit import JITFunction
@@ -49,7 +49,7 @@ def repair() -> frozenset[torch.dtype]:
 
 
 def launches() -> int:
-    """The number of interpreted launches since `repair`."""
+    """Returns the number of interpreted launches since `repair`."""
     return _launches
 
 
@@ -59,7 +59,7 @@ def _count(change: int) -> None:
 
 
 def _patch_launches(interpreter: Any) -> None:
-    """Count launches, keep them as silent as a GPU about infinities, and drop work that has no effect."""
+    """Counts launches, silences NumPy's warnings about infinities, and skips work that has no effect."""
     import dataclasses
 
     import numpy as np

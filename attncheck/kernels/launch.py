@@ -20,7 +20,7 @@ from attncheck.kernels.variants import ALIGNMENT
 
 
 class Specialization(Hashable, Protocol):
-    """A kernel's last argument, and its only constant. It determines the types of all the others."""
+    """Describes a kernel's last argument, its only constant, which determines the types of all the others."""
 
     @property
     def warps(self) -> int: ...
@@ -63,7 +63,7 @@ def require_runnable(*tensors: Tensor) -> None:
 
 
 def descriptor(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """A TMA descriptor for (rows, columns) tiles of a tensor laid out as (batch, row, head, column)."""
+    """Returns a TMA descriptor for (rows, columns) tiles of a tensor laid out as (batch, row, head, column)."""
     (batch, length, heads, dim), strides = x.shape, x.stride()
     return TensorDescriptor(
         x, [batch, heads, length, dim], [strides[0], strides[2], strides[1], 1], [1, 1, rows, columns]

@@ -26,7 +26,7 @@ def cell(x: Table, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.
 
 @triton.jit
 def row_cell(x: Table, rows: Tokens) -> tl.tensor:
-    """The address of each row's entry in a (batch, head, token) table, such as the LSE."""
+    """Returns the address of each row's entry in a (batch, head, token) table, such as the LSE."""
     return cell(x, rows.batch, rows.head, rows.token, 0)
 
 
@@ -37,7 +37,7 @@ def descale(x: Table, seq: Sequence) -> tl.tensor:
 
 @triton.jit
 def key_tokens(first: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexpr) -> Tokens:
-    """Where the keys from `first` on are stored. Without a page table, a sequence is one huge page."""
+    """Returns where the keys from `first` on are stored. Without a page table, a sequence is one huge page."""
     key = first + tl.arange(0, cfg.keys)
     valid = key < seq.kv_len
     if cfg.paged:
@@ -66,7 +66,7 @@ def _inside(x: Operand, rows: Tokens, channels: tl.tensor, cfg: tl.constexpr) ->
 
 @triton.jit
 def load(x: Operand, rows: Tokens, channels: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """A (rows, channels) tile, with zeros outside the tensor."""
+    """Loads a (rows, channels) tile, with zeros outside the tensor."""
     return tl.load(_addresses(x, rows, channels), mask=_inside(x, rows, channels, cfg), other=0.0)
 
 
@@ -79,7 +79,7 @@ def store(x: Operand, rows: Tokens, channels: tl.tensor, tile: tl.tensor, cfg: t
 def stream(
     x: Operand, desc: tl.tensor, first: tl.tensor, rows: Tokens, channels: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """`load` for the tiles of an inner loop: one head's tokens from `first` on."""
+    """Loads a tile in an inner loop, through TMA if the variant has it: one head's tokens from `first` on."""
     if cfg.tma:
         tile = desc.load([rows.batch, rows.head, first, 0]).reshape(rows.token.shape[0], cfg.channels)
     else:
@@ -91,7 +91,7 @@ def stream(
 def load_cache(
     x: Operand, scales: Table, rows: Tokens, channels: tl.tensor, layout: Layout, cfg: tl.constexpr
 ) -> tl.tensor:
-    """`load` for keys and values that may be quantised, which come back in float32."""
+    """Loads a tile of keys or values. Quantised ones are decoded to float32."""
     if cfg.cache == "int4":
         inside = _inside(x, rows, channels, cfg)
         header = tl.load(_addresses(x, rows, channels // (x.dim // layout.int4_groups)), mask=inside, other=0)
@@ -110,7 +110,7 @@ def load_cache(
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a @ b in float32. A dequantised `b` is split into three terms of a's dtype, so that it is not rounded."""
+    """Returns a @ b in float32. A dequantised `b` is split into three terms of a's dtype, so that it is not rounded."""
     if a.dtype == tl.float32:
         # A sum of one term stops the compiler from recomputing `a` in the dot's layout, which holds 16 copies of it.
         result = tl.dot(tl.sum(a[:, :, None], 2), b, input_precision="ieee")
@@ -127,7 +127,7 @@ def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """total + a @ b.
+    """Returns total + a @ b.
 
     Only half-precision products add straight into the total. Hopper's fp8 instructions keep about 14 bits of it, and
     float32 would lose accuracy in one long chain. The fma stops the compiler from folding the sum back into the dot.
@@ -143,7 +143,7 @@ def accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def wide_product(
     a: Operand, a_rows: Tokens, b: Operand, b_scales: Table, b_rows: Tokens, layout: Layout, cfg: tl.constexpr
 ) -> tl.tensor:
-    """a @ bᵀ for heads too wide to hold, a block of channels at a time."""
+    """Returns a @ bᵀ for heads that are wider than a tile, a block of channels at a time."""
     total = tl.zeros((a_rows.token.shape[0], b_rows.token.shape[0]), tl.float32)
     for first in tl.range(0, a.dim, cfg.channels, num_stages=1):
         channels = first + tl.arange(0, cfg.channels)

@@ -1,4 +1,4 @@
-"""bf16 and fp8 for Triton's interpreter.
+"""Adds correct bf16 and fp8 arithmetic to Triton's interpreter.
 
 The interpreter stores these types as unsigned integers, computes on the bit patterns and truncates in casts.
 Each patch here decodes to float32, lets the interpreter compute, and rounds the result as a GPU does.
@@ -34,7 +34,7 @@ def _is_narrow(value: Any) -> bool:
 
 
 def _widen(value: Any) -> Any:
-    """A narrow handle as an exact float32 one; anything else as it is."""
+    """Returns a bf16 or fp8 handle as an exact float32 one, and any other value unchanged."""
     if not _is_narrow(value):
         return value
     name = value.dtype.scalar.name
@@ -168,5 +168,5 @@ def _works(dtype: torch.dtype, size: int = 32) -> bool:
 
 
 def unreliable() -> frozenset[torch.dtype]:
-    """The narrow dtypes for which a small kernel of casts, dots, arithmetic and constants disagrees with torch."""
+    """Returns the dtypes for which a small kernel of casts, dots, arithmetic and constants disagrees with torch."""
     return frozenset(dtype for dtype in NARROW.values() if not _works(dtype))

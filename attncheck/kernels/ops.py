@@ -47,7 +47,7 @@ def attention(
     splits: int = 0,
     return_lse: bool = False,
 ) -> Any:
-    """Attention of q (B, Sq, H, D) over k (B, Sk, Hk, D) and v (B, Sk, Hk, Dv).
+    """Computes attention of q (B, Sq, H, D) over k (B, Sk, Hk, D) and v (B, Sk, Hk, Dv).
 
     Returns the output (B, Sq, H, Dv), or with `return_lse` also the float32 natural-log LSE (B, H, Sq). Both are
     differentiable in q, k, v, bias and sinks. docs/kernel.md defines every option.
@@ -73,7 +73,7 @@ def attention(
 def attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, **same_options: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """dq, dk, dv, dbias and dsinks for the call `attention(q, k, v, **same_options)` that gave `out` and `lse`.
+    """Returns dq, dk, dv, dbias and dsinks of `attention(q, k, v, **same_options)`, which gave `out` and `lse`.
 
     For fp8 inputs the gradients are bfloat16, and with respect to the dequantised values.
     """
@@ -119,14 +119,14 @@ def _checked_options(
 
 
 def _lengths_are_equal(q: Tensor, k: Tensor, o: Options) -> bool:
-    """Whether that is known without reading the device."""
+    """Returns whether queries and keys are known to have equal lengths, without reading the device."""
     if o.kv_lens is not None or o.cu_seqlens_q is not o.cu_seqlens_k:
         return False
     return q.shape[-3] == k.shape[-3]
 
 
 def _seed_on(device: torch.device, seed: Any) -> Tensor:
-    """The seed lives on the device, so that each replay of a CUDA graph can draw a new one."""
+    """Returns the seed as a tensor on the device, so that each replay of a CUDA graph can draw a new one."""
     if seed is None:
         return torch.randint(2**62, (1,), device=device)
     if not isinstance(seed, (int, torch.SymInt)):
@@ -136,7 +136,7 @@ def _seed_on(device: torch.device, seed: Any) -> Tensor:
 
 
 def _is_traced(x: Tensor) -> bool:
-    """Whether a compiler, a mode or a tensor subclass must see the custom op. Other calls skip its overhead."""
+    """Returns whether a compiler, a mode or a tensor subclass must see the custom op. Other calls skip its overhead."""
     return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or is_in_torch_dispatch_mode()
 
 
@@ -204,7 +204,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
 
 
 class _Eager(torch.autograd.Function):
-    """The custom op's autograd formula, without the dispatcher."""
+    """Applies the custom op's autograd formula without the dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,7 @@ TENSOR_OPTIONS = Options._fields.index("causal")  # how many of the leading fiel
 
 
 class Sizes(NamedTuple):
-    """`q_len` and `kv_len` bound the longest sequence."""
+    """Holds the sizes of one call. `q_len` and `kv_len` are upper bounds on the longest sequence."""
 
     batch: int
     q_len: int
@@ -71,7 +71,7 @@ def measure(q: Tensor, k: Tensor, v: Tensor, o: Options) -> Sizes:
 
 
 def kv_capacity(k: Tensor, o: Options) -> int:
-    """The number of key slots that a sequence can address."""
+    """Returns the number of key slots that a sequence can address."""
     return k.shape[-3] if o.page_table is None else k.shape[1] * o.page_table.shape[1]
 
 
@@ -123,7 +123,7 @@ def check_offsets(q: Tensor, k: Tensor, o: Options, sizes: Sizes) -> None:
 
 
 def expect(name: str, x: Tensor | None, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> None:
-    """If `x` is given, it has one of the dtypes and one of the shapes (any shape, if none is listed)."""
+    """Raises unless `x` is None, or has one of the dtypes and one of the shapes (any shape, if none is listed)."""
     if x is None:
         return
     if x.dtype not in dtypes:

@@ -9,7 +9,7 @@ CODE = torch.float8_e4m3fn
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor, Options]:
-    """The codes of q, k and v, and the options with their descales."""
+    """Returns the fp8 codes of q, k and v, and the options with their descales."""
     q, q_descale = _quantize(q, o.cu_seqlens_q, None, sizes)
     k, k_descale = _quantize(k, o.cu_seqlens_k, o.kv_lens, sizes)
     v, v_descale = _quantize(v, o.cu_seqlens_k, o.kv_lens, sizes)

@@ -29,7 +29,7 @@ class Cells(NamedTuple):
 
 @triton.jit
 def cells_of(rows: Rows, first_key: tl.tensor, cfg: tl.constexpr) -> Cells:
-    """A (queries, keys) tile."""
+    """Returns the coordinates of a (queries, keys) tile."""
     key = first_key + tl.arange(0, cfg.keys)[None, :]
     visible = (key >= rows.first_key[:, None]) & (key < rows.end_key[:, None])
     return Cells(rows.head[:, None], rows.query[:, None], key, visible)
@@ -52,7 +52,7 @@ def power(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def finite_or_zero(peak: tl.tensor) -> tl.tensor:
-    """What to subtract from scores: in a row that has seen no key, -inf minus the peak would be NaN."""
+    """Returns the peak with 0 for -inf. In a row that has seen no key, -inf minus the peak would be NaN."""
     return tl.where(peak == -INF, 0.0, peak)
 
 
@@ -63,7 +63,7 @@ def score_scale(seq: Sequence, rules: Rules, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """tanh(x) and its derivative, each to a few ulps. The hardware's tanh has 11 bits."""
+    """Returns tanh(x) and its derivative, each to a few ulps. The hardware's tanh has 11 bits."""
     decay = tl.exp(-2.0 * tl.abs(x))
     inverse = 1.0 / (1.0 + decay)
     far = (1.0 - decay) * inverse
@@ -77,7 +77,7 @@ def _tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def scores_of(
     scaled: tl.tensor, cells: Cells, seq: Sequence, rules: Rules, MASKED: tl.constexpr, cfg: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores from scaled products, -inf where hidden, and the derivative of the softcap."""
+    """Returns scores from scaled products, -inf where hidden, and the derivative of the softcap."""
     scores = scaled
     cap_slope = tl.full(scaled.shape, 1.0, tl.float32)
     if not cfg.plain:
@@ -106,6 +106,6 @@ def _look_up(x: tl.tensor, cells: Cells, seq: Sequence) -> tl.tensor:
 
 @triton.jit
 def kept(cells: Cells, seq: Sequence, rules: Rules) -> tl.tensor:
-    """The dropout mask, as ones and zeros. The Philox counter is the position itself, whatever the tiling."""
+    """Returns the dropout mask as ones and zeros. The Philox counter is the position itself, whatever the tiling."""
     draws, _b, _c, _d = tl.philox(tl.load(rules.seed), cells.key, cells.query, cells.head, seq.batch)
     return tl.where(draws.to(tl.int32, bitcast=True) >= rules.drop_below, 1.0, 0.0)

@@ -61,7 +61,7 @@ TUNED = {
 
 @dataclass(frozen=True)
 class Variant:
-    """One compiled kernel."""
+    """Holds the compile-time constants of one kernel."""
 
     dtypes: tuple[str, ...]  # of all its operands
     cache: str  # "", "int4" or "fp8"
@@ -79,7 +79,7 @@ class Variant:
 
 
 def choose(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes) -> Variant:
-    """The variant of `kernel` ("forward", "dq" or "dkv") for operands that begin with q and k."""
+    """Returns the variant of `kernel` ("forward", "dq" or "dkv") for operands that begin with q and k."""
     q, k = operands[:2]
     rows = sizes.q_len * (sizes.heads // sizes.kv_heads)
     cache = "" if k.dtype == q.dtype else "fp8" if k.dtype in FP8 else "int4"
@@ -113,7 +113,7 @@ def choose(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes) ->
 
 
 def enlarge_tiles() -> bool:
-    """The interpreter pays for each operation and compiles nothing, so its tiles are large and fit the problem."""
+    """Returns whether tiles grow to fit the problem. The interpreter pays for each operation and compiles nothing."""
     return interpreter.active()
 
 
@@ -149,7 +149,7 @@ def _fits_tuned_tiles(device: torch.device) -> bool:
 
 
 def _general_tiles(kernel: str, dtype: torch.dtype, cache: str, path: str) -> Tiles:
-    """Small tiles, which compile quickly and fit any GPU."""
+    """Returns small tiles, which compile quickly and fit any GPU."""
     if cache:
         return Tiles(16, 32, 4, 1)
     if dtype == torch.float32:

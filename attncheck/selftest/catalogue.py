@@ -1,4 +1,4 @@
-"""Every kernel of the self-test by name: the correct ones, and the faults."""
+"""Lists every kernel of the self-test by name: the correct ones and the faulty ones."""
 
 import functools
 from collections.abc import Callable

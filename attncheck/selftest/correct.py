@@ -1,4 +1,4 @@
-"""Correct kernels that round differently. An alarm on one of them is a false alarm."""
+"""Correct kernels that round in different ways. A failed check on one of them is a false alarm."""
 
 import math
 from collections.abc import Iterator
@@ -13,23 +13,23 @@ LOG2_E = math.log2(math.e)
 
 
 class Flash(Kernel):
-    """Tiles of 128 keys; float32 scores and accumulators."""
+    """Takes tiles of 128 keys, with float32 scores and accumulators."""
 
 
 class FlashFused(Kernel):
-    """The same, held to the tighter class."""
+    """Computes as `Flash` does, and declares the tighter precision class `fused`."""
 
     precision = "fused"
 
 
 class SmallTiles(FlashFused):
-    """Tiles of 32 keys."""
+    """Takes tiles of 32 keys."""
 
     tile = 32
 
 
 class LargeTiles(FlashFused):
-    """Tiles of 512 keys."""
+    """Takes tiles of 512 keys."""
 
     tile = 512
 
@@ -84,12 +84,12 @@ class PrescaledQ(Kernel):
 
 
 class Eager(Kernel):
-    """Plain PyTorch with Q scaled first. Every operation rounds, and autograd gives the gradients."""
+    """Computes as plain PyTorch does, with Q scaled first. Every operation rounds, and autograd gives the gradients."""
 
     traceable = True
 
     def narrow(self, x: Tensor) -> Tensor:
-        """The result of one operation. Autograd rounds its gradient too."""
+        """Rounds the result of one operation. Autograd rounds its gradient too."""
         return rounded(x, self.dtype)
 
     def stored(self, name: str) -> Tensor:

@@ -17,19 +17,19 @@ from attncheck.selftest.scoring import Scorer, tile_of
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys."""
+    """Holds the result of attention over some of the keys."""
 
     out: Tensor  # (B, H, R, Dv)
     lse: Tensor  # (B, H, R, 1); -inf in rows that saw no key
 
 
 def finite_or_zero(x: Tensor) -> Tensor:
-    """What to subtract before `exp`: in a row without keys, -inf less -inf would be NaN."""
+    """Returns x with 0 for -inf, to subtract before `exp`. In a row without keys, -inf minus -inf would be NaN."""
     return x.masked_fill(x == -math.inf, 0)
 
 
 def with_logit(part: Partial, logit: Tensor) -> Partial:
-    """One more term in each row's denominator, with no value behind it."""
+    """Adds one term to each row's softmax denominator, for a logit that has no value vector."""
     lse = torch.logaddexp(part.lse, logit)
     return Partial(part.out * (part.lse - finite_or_zero(lse)).exp(), lse)
 
@@ -44,7 +44,7 @@ def joined(parts: list[Partial]) -> Partial:
 
 
 class Kernel(Scorer):
-    """One launch: `forward`, then perhaps `backward`."""
+    """Emulates one launch: `forward`, and then `backward` if gradients are wanted."""
 
     precision: ClassVar[str] = ""  # what its backend declares
     traceable: ClassVar[bool] = False  # whether torch.compile can follow `forward`, and autograd differentiate it
@@ -91,7 +91,7 @@ class Kernel(Scorer):
         return self.call.case.splits or 1
 
     def spans(self) -> list[range]:
-        """The keys of each split. The last ones may be empty."""
+        """Returns the keys of each split. The last splits may be empty."""
         size = -(-self.keys // self.splits())
         return [range(self.keys)[i * size : (i + 1) * size] for i in range(self.splits())]
 
@@ -111,7 +111,7 @@ class Kernel(Scorer):
         return finite_or_zero(top)
 
     def round_p(self, p: Tensor) -> Tensor:
-        """P as it enters the product with V."""
+        """Rounds P for the product with V."""
         operand = torch.float8_e4m3fn if self.call.case.quantize != "none" else self.call.q.dtype
         if operand.itemsize > 1:
             return rounded(p, operand)
@@ -127,7 +127,7 @@ class Kernel(Scorer):
         return Partial(acc * (self.rescale() / total.masked_fill(total == 0, 1)), top + total.log())
 
     def sweep(self, span: range) -> Partial:
-        """The online softmax over one split's keys."""
+        """Runs the online softmax over one split's keys."""
         top = self.q.new_full((self.batch, self.heads, self.rows, 1), self.first_max())
         total, acc = torch.zeros_like(top), top.new_zeros((*top.shape[:3], self.v.shape[-1]))
         for keys in self.tiles(span):
@@ -144,7 +144,7 @@ class Kernel(Scorer):
 
     @staticmethod
     def merge(parts: list[Partial]) -> Partial:
-        """The library's public function for joining the results of separate calls."""
+        """Joins the results of separate calls, as a library's public merge function does."""
         return joined(parts)
 
     def add_sinks(self, part: Partial, sinks: Tensor) -> Partial:
@@ -195,11 +195,11 @@ class Kernel(Scorer):
         dbias += ds.sum_to_size(dbias.shape)
 
     def over_group(self, x: Tensor) -> Tensor:
-        """From query heads to KV heads."""
+        """Sums the query heads of each group into their KV head."""
         return x.unflatten(1, (self.kv_heads, self.group)).sum(2)
 
     def gradients(self) -> dict[str, Tensor]:
-        """In float32. dq, dk and dv are (B, H, S, D)."""
+        """Returns the gradients in float32. dq, dk and dv are (B, H, S, D)."""
         delta = (self.do * self.result.out).sum(-1, keepdim=True)
         dq, dk, dv = self.first_dq(), torch.zeros_like(self.k), torch.zeros_like(self.v)
         grads = {}
@@ -218,7 +218,10 @@ class Kernel(Scorer):
         return grads | {"dq": dq * self.scale(), "dk": dk * self.scale(), "dv": dv}
 
     def backward(self) -> dict[str, Tensor]:
-        """The gradients under `call.do`, arranged like their inputs. Like a GPU kernel, it loads those anew."""
+        """Returns the gradients under `call.do`, arranged like their inputs.
+
+        Like a GPU kernel, it loads those again.
+        """
         self.in_backward = True
         self.prepare()
         self.do = self.load("do")

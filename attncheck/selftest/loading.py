@@ -12,12 +12,15 @@ Index = tuple[Tensor, ...]  # (B, S) indices into the leading axes of a stored t
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The float32 values that `dtype` can hold."""
+    """Returns x rounded to `dtype`, in float32."""
     return x.to(dtype).float()
 
 
 class Loader:
-    """One launch's sizes, loads and stores. B is the batch, H the query heads, R and K the longest sequences."""
+    """Holds one launch's sizes, and loads and stores its tensors.
+
+    R and K are the most queries and keys of a sequence.
+    """
 
     def __init__(self, call: Call, memory: dict[Any, Any]) -> None:
         self.call = call
@@ -63,7 +66,10 @@ class Loader:
         return table[:, self.key // size], self.key % size
 
     def index(self, name: str) -> Index | None:
-        """Where each sequence's rows are; None if they are in place. Rows past its end name any valid slot."""
+        """Returns the indices of each sequence's rows, or None if none are needed.
+
+        Rows past its end get any valid slot.
+        """
         call = self.call
         if name in ("k", "v") and call.page_table is not None:
             return self.page_slots(call.page_table.long(), call.k.shape[1])
@@ -75,11 +81,11 @@ class Loader:
         return None if starts is None else ((starts[:, None] + position).clamp(max=tokens - 1),)
 
     def used(self, name: str) -> Tensor:
-        """bool (B, 1, S, 1): the rows within their sequence."""
+        """Returns which rows lie within their sequence, as bool (B, 1, S, 1)."""
         return self.key[:, None] < self.kv_len if name in ("k", "v") else self.row < self.q_len
 
     def stored(self, name: str) -> Tensor:
-        """A tensor of the call, as the kernel's address arithmetic finds it."""
+        """Returns a tensor of the call, as the kernel's address arithmetic finds it."""
         return getattr(self.call, name).detach()
 
     def decode(self, name: str, x: Tensor) -> Tensor:
@@ -98,7 +104,7 @@ class Loader:
         return (codes * constants[..., :1] + constants[..., 1:]).flatten(-2)
 
     def descale(self, name: str) -> Tensor | None:
-        """(B or 1, Hk or 1)."""
+        """Returns the tensor's descale as (B or 1, Hk or 1), or None."""
         descale = getattr(self.call, f"{name}_descale", None)
         return None if descale is None else torch.atleast_2d(descale)
 
@@ -106,11 +112,11 @@ class Loader:
         return x if self.call.case.storage == "dense" else x.masked_fill(~self.used(name), 0)
 
     def kv_head(self) -> Tensor:
-        """(H,): the KV head that each query head reads."""
+        """Returns the KV head that each query head reads, as (H,)."""
         return self.arange(self.heads) // self.group
 
     def load(self, name: str) -> Tensor:
-        """q, k, v or do as float32 (B, H, S, D), with zeros past each sequence's end."""
+        """Returns q, k, v or do as float32 (B, H, S, D), with zeros past each sequence's end."""
         x = self.decode(name, self.stored(name))
         if (index := self.index(name)) is not None:
             x = x[index]
@@ -122,7 +128,7 @@ class Loader:
         return (x[:, self.kv_head()] if name in ("k", "v") and self.group > 1 else x).contiguous()
 
     def store(self, name: str, x: Tensor) -> Tensor:
-        """x (B, heads, S, D), arranged like the call's tensor `name`."""
+        """Returns x (B, heads, S, D), arranged like the call's tensor `name`."""
         x = x.transpose(1, 2)
         if (index := self.index(name)) is None:
             return x.contiguous()
@@ -132,7 +138,7 @@ class Loader:
 
 
 def _through_fp8(x: Tensor) -> Tensor:
-    """Rounded to e4m3 under a power-of-two scale for each head."""
+    """Rounds x to e4m3 under a power-of-two scale for each head."""
     largest = x.abs().amax((2, 3), keepdim=True).clamp(min=2.0**-60)
     scale = (largest / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2()
     return rounded(x / scale, torch.float8_e4m3fn) * scale

@@ -1,4 +1,4 @@
-"""`run_selftest`: the catalogue on a suite, and on the peers' suites."""
+"""Runs the self-test's catalogue on a suite, and on the peers' suites."""
 
 import os
 import time
@@ -32,7 +32,7 @@ class _Plan:
     progress: Progress
 
     def measure(self, scores: list[Score], cases: Mapping[Case, Sequence[str]], turns: int) -> list[Score]:
-        """Fills in the scores, which are of one suite."""
+        """Runs one suite under every seed, and fills in the scores of its rules."""
         ordered = sorted(cases, key=cost)
         for passes, seed in enumerate(self.seeds):
             suite_pass = SuitePass([score.rule for score in scores], self.faults, self.correct, self.device)

@@ -1,4 +1,4 @@
-"""One check of one kernel, under several rules at about the cost of one."""
+"""Runs one check of one kernel under several rules, at about the cost of one rule."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ from attncheck.tolerance import Answer, Rule, Verdict
 _REMEMBERED = 4  # tensors for each name and reference
 
 
-class Rulings:
-    """Verdicts on one case's tensors. Most tensors of a faulty kernel have the bits of its base's."""
+class VerdictCache:
+    """Caches the verdicts on one case's tensors. Most tensors of a faulty kernel equal those of its correct base."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[Expected, Precision, str], list[tuple[Tensor, dict[str, bool]]]] = {}
@@ -44,19 +44,19 @@ class Rulings:
 
 @dataclass(frozen=True)
 class _MultiRule(Rule):
-    """Answers as the named rule, and notes which of the others would ever have answered otherwise."""
+    """Judges as the named rule does, and records which of the other rules would have judged differently."""
 
     others: tuple[str, ...] = ()
-    rulings: Rulings = field(default_factory=Rulings)
-    dissent: set[str] = field(default_factory=set)
+    cache: VerdictCache = field(default_factory=VerdictCache)
+    disagreeing: set[str] = field(default_factory=set)
 
     def passes(self, name: str, got: Tensor, expected: Expected, precision: Precision = EAGER) -> bool:
-        own, *others = self.rulings.passes((self.name, *self.others), name, got, expected, precision)
-        self.dissent.update(rule for rule, verdict in zip(self.others, others, strict=True) if verdict != own)
+        own, *others = self.cache.passes((self.name, *self.others), name, got, expected, precision)
+        self.disagreeing.update(rule for rule, verdict in zip(self.others, others, strict=True) if verdict != own)
         return own
 
     def once(self, question: Callable[..., Answer], expected: Expected, *args: Hashable) -> Answer:
-        """Every panel must ask for itself, to hear the dissent."""
+        """Answers without the cache, so that each run records its own disagreements between the rules."""
         return question(self, expected, *args)
 
     def judge(
@@ -64,15 +64,15 @@ class _MultiRule(Rule):
     ) -> Verdict:
         tensors = got.tensors()
         passed = {n: self.passes(n, tensors[n], expected, precision) for n in (tensors if names is None else names)}
-        if all(passed.values()):  # nobody reads the figures of a pass
+        if all(passed.values()):  # the self-test does not use the figures of a pass
             return Verdict({name: Measurement(ok=True) for name in passed})
-        self.dissent.update(self.others)  # each rule words its own reason
+        self.disagreeing.update(self.others)  # each rule must run again, to give its own reason
         return super().judge(got, expected, precision, passed)
 
 
 @dataclass(eq=False)
 class RecordedTrial(Trial):
-    """Notes each call that the checks make, as (case, with LSE, with backward)."""
+    """Records each call that the checks make, as (case, with LSE, with backward)."""
 
     calls: set[tuple[Case, bool, bool]] = field(default_factory=set)
 
@@ -81,12 +81,12 @@ class RecordedTrial(Trial):
         return super().execute(call, backward=backward)
 
 
-def run_under(rules: Sequence[str], trial: Trial, check: str, rulings: Rulings) -> dict[str, Outcome]:
-    """The check's outcome under each rule. It runs again only if a tensor fails, or the rules disagree."""
+def run_under(rules: Sequence[str], trial: Trial, check: str, cache: VerdictCache) -> dict[str, Outcome]:
+    """Returns the check's outcome under each rule. It runs again only if a tensor fails, or the rules disagree."""
     outcomes: dict[str, Outcome] = {}
     while left := [rule for rule in rules if rule not in outcomes]:
-        trial.rule = multi_rule = _MultiRule(left[0], others=tuple(left[1:]), rulings=rulings)
+        trial.rule = multi_rule = _MultiRule(left[0], others=tuple(left[1:]), cache=cache)
         outcome = run_check(trial, check)
-        outcomes |= {rule: outcome for rule in left if rule not in multi_rule.dissent}
-    rulings.keep_only(trial.expected)
+        outcomes |= {rule: outcome for rule in left if rule not in multi_rule.disagreeing}
+    cache.keep_only(trial.expected)
     return outcomes

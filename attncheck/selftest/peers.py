@@ -1,4 +1,4 @@
-"""The peers' own suites, cut to a size that a run can afford."""
+"""Samples the peers' own suites down to a size that a run can afford."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Sample:
 
 
 def sample(suite: str, faults: Sequence[Fault], device_type: str, seed: int) -> Sample:
-    """A seeded draw, topped up so that no fault escapes only because the draw missed its conditions."""
+    """Draws cases by the seed, and adds more so that no fault escapes only because the draw missed its conditions."""
     largest, drawn, for_each = _LIMITS.get(device_type, _LIMITS["cpu"])
     whole = {case: [c for c in work.checks if c in _PEER_CHECKS] for case, work in load_suite(suite).cases.items()}
     whole = {case: checks for case, checks in whole.items() if checks}

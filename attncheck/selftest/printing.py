@@ -1,4 +1,4 @@
-"""The self-test's report on a terminal."""
+"""Prints the self-test's report on a terminal."""
 
 from rich import box
 from rich.console import Console
@@ -21,7 +21,9 @@ def print_selftest(report: SelftestReport, console: Console) -> None:
     seeds = f"seed {report.seeds[0]}" + (f" to {report.seeds[-1]}" if len(report.seeds) > 1 else "")
     say(f"{kernels}, on {report.device}, {seeds}, in {report.seconds:.0f} s")
     if report.needs_gpu:
-        say(f"Left out for want of a GPU: {count(len(report.needs_gpu), 'fault')} ({', '.join(report.needs_gpu)})")
+        say(
+            f"Left out because they need a GPU: {count(len(report.needs_gpu), 'fault')} ({', '.join(report.needs_gpu)})"
+        )
 
     say(f"\nEach rule on the {count(ours.cases, 'case')} of {one_line(ours.suite)}", "bold")
     console.print(_table(report, report.same_cases))

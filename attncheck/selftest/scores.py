@@ -1,4 +1,4 @@
-"""What the self-test measured."""
+"""The records that hold the self-test's results."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ REQUIRED_SHARE = 0.95  # of the faults, under the default rule
 
 
 class Alarm(msgspec.Struct, frozen=True):
-    """A check that a kernel did not pass."""
+    """Records a check that a kernel did not pass."""
 
     kernel: str
     case: str
@@ -16,7 +16,7 @@ class Alarm(msgspec.Struct, frozen=True):
 
 
 class Score(msgspec.Struct):
-    """One rule on one suite."""
+    """Holds the results of one rule on one suite."""
 
     rule: str
     suite: str
@@ -33,7 +33,7 @@ class SelftestReport(msgspec.Struct):
     seeds: list[int]
     faults: dict[str, str]  # name to class
     correct: list[str]
-    needs_gpu: list[str]  # faults that were left out for want of one
+    needs_gpu: list[str]  # faults that were left out because there is no GPU
     same_cases: list[Score]  # every rule on the chosen suite, the default rule first
     own_grids: list[Score]  # each peer's rule on that peer's suite
     seconds: float = 0.0
@@ -42,7 +42,7 @@ class SelftestReport(msgspec.Struct):
         return [name for name in self.faults if name not in score.caught]
 
     def by_class(self, score: Score) -> dict[str, tuple[int, int]]:
-        """Each class's faults caught, and faults in all."""
+        """Returns, for each class, the number of faults caught and the number of faults."""
         counts: dict[str, tuple[int, int]] = {}
         for name, fault_class in self.faults.items():
             caught, total = counts.get(fault_class, (0, 0))
@@ -51,6 +51,6 @@ class SelftestReport(msgspec.Struct):
 
     @property
     def ok(self) -> bool:
-        """Whether the default rule caught enough, and raised no false alarm."""
+        """Returns whether the default rule caught enough faults and raised no false alarm."""
         score = self.same_cases[0]
         return score.judged > 0 and not score.false_alarms and len(score.caught) >= REQUIRED_SHARE * len(self.faults)

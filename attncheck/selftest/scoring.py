@@ -9,12 +9,12 @@ from attncheck.selftest.loading import Loader
 
 
 def tile_of(matrix: Tensor, keys: slice) -> Tensor:
-    """Some keys of a mask or bias, which may be broadcast over them."""
+    """Returns a mask or bias at these keys, or all of it if it is broadcast over the keys."""
     return matrix if matrix.shape[-1] == 1 else matrix[..., keys]
 
 
 class Scorer(Loader):
-    """Each step gives a tensor that broadcasts to (B, H, R, keys of the tile)."""
+    """Computes scores in steps, each of which returns a tensor that broadcasts to (B, H, R, keys of the tile)."""
 
     q: Tensor
     k: Tensor
@@ -33,11 +33,11 @@ class Scorer(Loader):
         return self.call.is_causal
 
     def diagonal(self) -> Tensor:
-        """The key on each row's diagonal."""
+        """Returns the key on each row's diagonal."""
         return self.row if self.call.causal == "top_left" else self.row + (self.kv_len - self.q_len)
 
     def distance(self, keys: slice) -> Tensor:
-        """How far each key is to the right of the diagonal."""
+        """Returns how far each key is to the right of the diagonal."""
         return self.key[keys] - self.diagonal()
 
     def in_chunk(self, keys: slice) -> Tensor:
@@ -63,7 +63,7 @@ class Scorer(Loader):
         return seen if mask is None else seen & tile_of(mask, keys)
 
     def dot(self, keys: slice) -> Tensor:
-        """The scaled products of queries and keys."""
+        """Returns the scaled products of queries and keys."""
         return (self.q @ self.k[:, :, keys].mT) * self.scale()
 
     def tanh(self, x: Tensor) -> Tensor:

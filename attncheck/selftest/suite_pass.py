@@ -1,4 +1,4 @@
-"""Every kernel on every case of one suite. Cases are outermost, so that one reference serves all kernels."""
+"""Runs every kernel on every case of one suite. Cases are the outer loop, so that one reference serves all kernels."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from attncheck.checks import CHECKS, Outcome
 from attncheck.checks.trial import CaseReference
 from attncheck.selftest.catalogue import CORRECT
 from attncheck.selftest.faults.fault import Fault
-from attncheck.selftest.multi_rule import RecordedTrial, Rulings, run_under
+from attncheck.selftest.multi_rule import RecordedTrial, VerdictCache, run_under
 from attncheck.selftest.scores import Alarm
 
 ALARMS = ("fail", "error")
@@ -25,15 +25,15 @@ def cost(case: Case) -> int:
 
 
 def _accepted(outcome: Outcome) -> bool:
-    """A rule that would pass a trivial answer too has still accepted this one."""
+    """Returns whether the rule accepted the result, even on a case where it would accept a trivial result too."""
     return outcome.status == "pass" or outcome.reason.startswith("proves nothing")
 
 
 class _CaseTrials:
-    """One case: its reference, and each kernel's trial."""
+    """Holds one case's reference and each kernel's trial on it."""
 
     def __init__(self, case: Case, checks: Sequence[str], device: torch.device) -> None:
-        self.case, self.shared, self.rulings = case, CaseReference(case, device), Rulings()
+        self.case, self.shared, self.cache = case, CaseReference(case, device), VerdictCache()
         self.gradients_wanted = not set(checks) <= {"forward", "lse", "mask", "invariance", "refusal"}
         self.trials: dict[str, RecordedTrial] = {}
 
@@ -41,14 +41,14 @@ class _CaseTrials:
         if name not in self.trials:
             trial = RecordedTrial(backend, self.case, shared=self.shared, gradients_wanted=self.gradients_wanted)
             self.trials[name] = trial
-        return run_under(rules, self.trials[name], check, self.rulings)
+        return run_under(rules, self.trials[name], check, self.cache)
 
     def alarm(self, name: str, check: str, outcome: Outcome) -> Alarm:
         return Alarm(name, self.case.id, check, outcome.status, outcome.reason)
 
 
 class SuitePass:
-    """The tally of one pass over a suite, for each rule."""
+    """Counts the catches and false alarms of each rule in one pass over a suite."""
 
     def __init__(
         self, rules: Sequence[str], faults: Sequence[Fault], correct: Sequence[str], device: torch.device
@@ -57,13 +57,16 @@ class SuitePass:
         self.caught: dict[str, dict[str, Alarm]] = {rule: {} for rule in rules}
         self.false_alarms: dict[str, list[Alarm]] = {rule: [] for rule in rules}
         self.judged = dict.fromkeys(rules, 0)
-        # Backends live for the whole pass, as a library does in a test process.
+        # One backend serves the whole pass, so that its state carries over as a library's does in a test process.
         self._backends = {name: make() for name, make in CORRECT.items()} | {f.name: f.backend() for f in faults}
         for backend in self._backends.values():
             backend.device = device
 
     def run_case(self, case: Case, checks: Sequence[str], turns: int) -> None:
-        """Besides the faults' bases, `turns` correct kernels run the single-call checks, and one runs the others."""
+        """Runs the faults and their bases.
+
+        `turns` more correct kernels run the single-call checks, and one the others.
+        """
         trials = _CaseTrials(case, checks, self.device)
         in_turn = Rng(case.id).shuffled(self.correct)
         turns = turns if cost(case) <= _COSTLY else min(turns, 1)

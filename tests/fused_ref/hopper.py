@@ -23,7 +23,7 @@ SHARED_BYTES = 227 * 1024
 
 
 def resources(kernel, grid, *args, sizes, warps=4, stages=1):
-    """Registers and spilled bytes of a thread, and bytes of shared memory."""
+    """Returns a thread's registers and spilled bytes, and the bytes of shared memory."""
     compiled = kernel.warmup(*args, *sizes, grid=grid, num_warps=warps, num_stages=stages)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])

@@ -14,7 +14,10 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2, E
 
 
 def naive(q, k, v, *, causal=None, window=(-1, -1), chunk=0, scale=None, softcap=0.0, **extras):
-    """One sequence: q (Sq, H, D), k and v (Sk, Hk, ·). Returns the output (Sq, H, Dv) and the LSE (H, Sq)."""
+    """Attends for one sequence: q (Sq, H, D), k and v (Sk, Hk, ·).
+
+    Returns the output (Sq, H, Dv) and the LSE (H, Sq).
+    """
     (q_len, heads, dim), kv_len = q.shape, k.shape[0]
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q, k) * (dim**-0.5 if scale is None else scale)
@@ -65,7 +68,7 @@ class Case:
 
 
 def lay_out(x, layout):
-    """The same values with other strides, and NaN between them."""
+    """Returns the same values with other strides, and NaN between them."""
     if layout in ("bhsd", "transposed"):
         other = -2 if layout == "bhsd" else -1
         return x.transpose(-3, other).contiguous().transpose(-3, other)
@@ -77,13 +80,13 @@ def lay_out(x, layout):
 
 
 def poison(shape, like):
-    """All bits set: NaN in every float type, and in the header of an int4 row."""
+    """Returns memory with all bits set, which is NaN in every float type and in the header of an int4 row."""
     raw = torch.full((math.prod(shape) * like.element_size(),), 255, dtype=torch.uint8, device=like.device)
     return raw.view(like.dtype).view(shape) if raw.numel() else like.new_empty(shape)
 
 
 def store(sequences, kind, page=16):
-    """Sequences (length, ...) in one tensor, and the index of each sequence's tokens in it."""
+    """Returns the sequences (length, ...) in one tensor, and the index of each sequence's tokens in it."""
     lengths, first = [len(x) for x in sequences], sequences[0]
     if kind in ("dense", "padded"):
         shape = (len(lengths), max(lengths) + 3 * (kind == "padded"))
@@ -126,7 +129,7 @@ def storage_options(case, k_places, device):
 
 
 def pack_int4(x, groups):
-    """The int32 words of x (length, heads, dim), and the values that they stand for."""
+    """Returns the int32 words of x (length, heads, dim), and the values that they stand for."""
     grouped = x.float().unflatten(-1, (groups, -1))
     shift = grouped.amin(-1, keepdim=True).half()
     scale = ((grouped.amax(-1, keepdim=True) - shift) / 15).clamp(min=1e-3).half()
@@ -137,7 +140,7 @@ def pack_int4(x, groups):
 
 
 def encode(name, xs, case):
-    """What the kernel gets for the sequences `xs`, their exact values, and the options that decode them."""
+    """Returns what the kernel gets for the sequences `xs`, their exact values, and the options that decode them."""
     if case.cache and name != "q":
         if case.cache != "fp8":
             words, values = zip(*(pack_int4(x, 8 if case.cache == "int4x8" else 1) for x in xs), strict=True)
@@ -163,7 +166,7 @@ def round_to_e4m3(x, group):
 
 
 def read_dropout(case, device):
-    """The kernel's dropout factors (B, H, Sq, Sk), read through zero queries and an identity for V."""
+    """Returns the kernel's dropout factors (B, H, Sq, Sk), read through zero queries and an identity for V."""
     batch, q_len, kv_len = len(case.q_lens), max(case.q_lens), max(case.kv_lens)
     q, k = (torch.zeros(batch, n, h, 1, device=device) for n, h in ((q_len, case.heads), (kv_len, 1)))
     v = torch.eye(kv_len, device=device)[None, :, None].expand(batch, -1, 1, -1)
@@ -191,7 +194,7 @@ def score_options(case, kv_slots, out_dtype, device):
 
 
 def expected(case, values, options, leaves, device):
-    """The outputs and LSEs of all sequences."""
+    """Returns the outputs and LSEs of all sequences."""
     keep = read_dropout(case, device) if case.options.get("dropout") else None
     shared = {name: options[name] for name in ("causal", "window", "chunk", "scale", "softcap") if name in options}
     results = []

@@ -14,7 +14,7 @@ PAGE = (ROOT / "docs/selftest.md").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize("command", re.findall(r"^attncheck (selftest.*)", PAGE, re.MULTILINE))
 def test_each_command_runs(command, tmp_path, monkeypatch):
-    """On a suite of one case, which lets faults escape."""
+    """Runs each command on a suite of one case, so faults escape and it exits with 1."""
     monkeypatch.chdir(tmp_path)
     Path("one.toml").write_text('checks = ["forward"]\ncases = ["q_len=3,kv_len=5,dim=16"]')
     result = CliRunner().invoke(app, [*shlex.split(command, comments=True), "--config", "one.toml", "--no-peers"])

@@ -9,7 +9,7 @@ from attncheck.checks import Trial, run_check
 from attncheck.errors import UsageError
 from attncheck.selftest import SelftestReport, print_selftest, run_selftest
 from attncheck.selftest.catalogue import CORRECT, FAULTS
-from attncheck.selftest.multi_rule import Rulings, run_under
+from attncheck.selftest.multi_rule import VerdictCache, run_under
 from attncheck.selftest.peers import PEERS, sample
 from attncheck.selftest.scores import Alarm, Score
 from attncheck.tolerance import Rule
@@ -83,11 +83,11 @@ def test_repeats_use_new_seeds():
 
 
 def test_judging_under_all_rules_at_once_equals_judging_under_each():
-    rules, case, rulings = ["default", *PEERS], Case.parse("dtype=fp32,q_len=8,kv_len=200,dim=32"), Rulings()
+    rules, case, cache = ["default", *PEERS], Case.parse("dtype=fp32,q_len=8,kv_len=200,dim=32"), VerdictCache()
     disagreements = 0
     for name in ("undeclared-tf32", "short-log2e", "softcap-dropped"):
         for check in ("forward", "backward"):
-            together = run_under(rules, Trial(FAULTS[name].backend(), case), check, rulings)
+            together = run_under(rules, Trial(FAULTS[name].backend(), case), check, cache)
             alone = {rule: run_check(Trial(FAULTS[name].backend(), case, Rule(rule)), check) for rule in rules}
             for rule in rules:
                 assert (together[rule].status, together[rule].reason) == (alone[rule].status, alone[rule].reason)

@@ -1,4 +1,4 @@
-"""The Triton attention kernels of AMD's aiter."""
+"""Adapters for the Triton attention kernels of AMD's aiter."""
 
 import importlib
 import importlib.util
@@ -30,7 +30,7 @@ _DIMS = {"dim>256; v_dim>256": "dim is at most 256"}
 
 
 def _module(name: str) -> Any:
-    """A module of `aiter.ops.triton`; later releases keep the attention ones in a subpackage."""
+    """Imports a module of `aiter.ops.triton`. Later releases keep the attention modules in a subpackage."""
     moved = importlib.util.find_spec(f"aiter.ops.triton.{name}") is None
     return importlib.import_module(f"aiter.ops.triton.{'attention.' if moved else ''}{name}")
 
@@ -77,7 +77,7 @@ class Mha(_Aiter):
         if call.case.storage != "dense" or call.q.shape[-1] % 8:
             raise Unsupported("its backward takes an LSE for dense input with dim a multiple of 8")
         grads = gradient_buffers(call)
-        grads[0].zero_()  # as its own caller does
+        grads[0].zero_()  # as the library's autograd function does
         tensors = call.do, call.q, call.k, call.v, out, lse.contiguous(), *grads, None
         options = call.softmax_scale, batch_slopes(call), call.is_causal, None, None, call.max_q_len, call.max_kv_len
         with self.running():
@@ -86,7 +86,7 @@ class Mha(_Aiter):
 
 
 class MhaV3(_Aiter, flash_attn_3.Interface):
-    """The window is passed to the backward too, because the functions accept it."""
+    """Calls `mha_v3`. It passes the window to the backward too, because the functions accept it."""
 
     entry_module = "mha_v3"
     dtypes: tuple[str, ...] = ("fp32", *HALF, "e4m3")
@@ -120,7 +120,7 @@ class MhaV3(_Aiter, flash_attn_3.Interface):
 
 
 class AiterDecode(MhaV3):
-    """`mha_v3.flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
+    """Calls `mha_v3.flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
     dtypes = HALF
     features = (*_COMMON, "padded", "paged", "window")

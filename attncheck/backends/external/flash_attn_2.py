@@ -1,4 +1,4 @@
-"""FlashAttention 2: its compiled kernels, and the Triton back end that it has for AMD GPUs."""
+"""Adapters for FlashAttention 2: its compiled kernels, and the Triton back end that it has for AMD GPUs."""
 
 import importlib
 import math
@@ -22,7 +22,7 @@ _LIMITS = {"dim>256": "dim is at most 256", "softcap>0,dropout>0": "has no dropo
 
 
 def cache_arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """K, V and where their rows are, for `flash_attn_with_kvcache` of FlashAttention 2 and 3."""
+    """Returns K, V and the keywords that locate their rows, for `flash_attn_with_kvcache` of versions 2 and 3."""
     if call.kv_starts is None or call.kv_lens is None:
         return call.k, call.v, {"cache_seqlens": call.kv_lens}
     # Gappy keys are one cache entry, of which each sequence skips a different number of leading rows.
@@ -66,7 +66,7 @@ def _key_offsets(call: Call) -> Tensor | None:
 
 
 class _Interface(Backend):
-    """The Python functions, which are the same for both back ends."""
+    """Calls the library's Python functions, which are the same for both back ends."""
 
     dtypes: tuple[str, ...] = HALF
     precision = "fused"
@@ -156,7 +156,7 @@ class Compiled(_Interface):
 
 
 def _causal_kernel(call: Call) -> bool:
-    """Whether the library picks its causal kernel: a left side that spans all the room for keys counts as open."""
+    """Returns whether the library picks its causal kernel. A left window that spans all key slots counts as open."""
     left, right = call.window
     if call.case.packed_queries:
         room = call.max_kv_len
@@ -166,7 +166,7 @@ def _causal_kernel(call: Call) -> bool:
 
 
 def _alibi_shift(call: Call, slopes: Tensor) -> Tensor:
-    """The causal kernel adds slope · key, not -slope · distance, which raises the LSE by slope · diagonal."""
+    """Returns slope · diagonal, the excess in the LSE of the causal kernel, whose ALiBi term is slope · key."""
     offsets = torch.tensor([keys - queries for queries, keys in call.lengths], device=slopes.device)
     diagonal = offsets[:, None, None] + torch.arange(call.max_q_len, device=slopes.device)  # (B, 1, Sq)
     shift = slopes.double()[..., None] * diagonal
@@ -174,7 +174,7 @@ def _alibi_shift(call: Call, slopes: Tensor) -> Tensor:
 
 
 class Triton(TritonLibrary, _Interface):
-    """The window and softcap are passed on because the functions accept them."""
+    """Runs the Triton back end. It passes on the window and softcap, because the functions accept them."""
 
     module = "flash_attn"
     written_for_amd = True
@@ -205,7 +205,7 @@ class Triton(TritonLibrary, _Interface):
 
 
 class TritonDecode(Triton):
-    """`flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
+    """Calls `flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
     features = (*_SCORES, "padded")
     backward_limits = FORWARD_ONLY

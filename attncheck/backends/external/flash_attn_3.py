@@ -1,4 +1,4 @@
-"""FlashAttention 3."""
+"""The adapter for FlashAttention 3."""
 
 import importlib
 import importlib.util
@@ -42,7 +42,7 @@ def _without_cache(call: Call, flash_attn_interface: Any, q: Tensor, options: di
 
 
 class Interface(Backend):
-    """The Python functions of FlashAttention 3, which aiter has too."""
+    """Calls the Python functions of FlashAttention 3, which aiter has too."""
 
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     library: Any
@@ -70,7 +70,7 @@ class Interface(Backend):
 
 
 def backward_arguments(call: Call, out: Tensor, lse: Tensor, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """Those of the `bwd` op below the interface."""
+    """Returns the positional arguments of the library's `bwd` op."""
     if call.kv_lens is not None:
         raise Unsupported("the KV cache call has no backward")
     longest = (call.max_q_len, call.max_kv_len) if call.case.packed_queries else (None, None)

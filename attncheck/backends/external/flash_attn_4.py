@@ -1,4 +1,4 @@
-"""FlashAttention 4, written in the CuTe DSL."""
+"""The adapter for FlashAttention 4, which is written in the CuTe DSL."""
 
 import functools
 import importlib
@@ -46,7 +46,10 @@ def _sequences(call: Call) -> dict[str, Any]:
 
 @functools.cache
 def _mods() -> dict[str, Any]:
-    """Functions that the library compiles in and calls by keyword. `aux_tensors` is the mask, then the bias."""
+    """Returns the keywords that add a mask or a bias.
+
+    Their functions find the mask first in `aux_tensors`, the bias last.
+    """
     import cutlass
     from cutlass import cute
     from flash_attn.cute.utils import scalar_to_ssa
@@ -119,7 +122,7 @@ class FlashAttention4(Backend):
             if matrix is not None:
                 options |= _mods()[name]
                 whole = matrix.expand(call.q.shape[0], call.q.shape[2], call.q.shape[1], call.k.shape[1])
-                if whole.stride(3) == 1:  # it cannot tell which axis is the contiguous one if others have size 1
+                if whole.stride(3) == 1:  # the library cannot find the contiguous axis if others have size 1
                     whole.__leading_dim__ = 3  # type: ignore[attr-defined]
                 options.setdefault("aux_tensors", []).append(whole)
         if call.case.storage == "dense":

@@ -1,4 +1,4 @@
-"""FlashInfer. It compiles for each dtype, head size, window or none, and softcap or none."""
+"""Adapters for FlashInfer, which compiles for each dtype, head size, window or none, and softcap or none."""
 
 import importlib
 import math
@@ -39,12 +39,12 @@ def _int32(numbers: Sequence[int], call: Call) -> Tensor:
 
 
 def _as_pages(x: Tensor, call: Call) -> Tensor:
-    """Each sequence of dense or padded keys is one page, and each gappy row is one."""
+    """Returns K or V as a pool of pages: each dense or padded sequence is one page, and so is each gappy row."""
     return x[:, None] if call.case.storage == "gappy" else x
 
 
 def _page_lists(call: Call, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sequence's offset into the list of pages, that list, and the keys in each sequence's last page."""
+    """Returns each sequence's offset into the list of pages, that list, and the keys in each sequence's last page."""
     lens = [keys for _, keys in call.lengths]
     counts = [-(-keys // page_size) for keys in lens]
     if call.page_table is not None:
@@ -59,7 +59,7 @@ def _page_lists(call: Call, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _masks(call: Call, mask: Tensor) -> list[Tensor]:
-    """(queries, keys) for each sequence."""
+    """Returns each sequence's mask as (queries, keys)."""
     if mask.shape[1] > 1:
         raise Unsupported("all heads share one mask")
     full = mask[:, 0].expand(len(call.lengths), call.q.shape[1], call.k.shape[1])
@@ -67,7 +67,7 @@ def _masks(call: Call, mask: Tensor) -> list[Tensor]:
 
 
 def _head_scales(call: Call) -> list[Tensor]:
-    """The descales of fp8 inputs, as one number for each head."""
+    """Returns the descales of fp8 inputs, as one number for each head."""
     if not call.case.fp8:
         return []
     one = torch.ones(1, device=call.q.device)
@@ -86,7 +86,7 @@ def _dtypes(call: Call) -> dict[str, Any]:
 
 
 def _outputs(result: Any, call: Call) -> Outputs:
-    """From `out` (T, H, Dv), which comes with `lse` (T, H) if that was asked for."""
+    """Converts the library's result: `out` (T, H, Dv), with a base-2 `lse` (T, H) if that was asked for."""
     if not call.return_lse:
         return Outputs(out_from_rows(result, call))
     return Outputs(out_from_rows(result[0], call), lse_from_rows(result[1].T.double() * _LN2, call))
@@ -129,7 +129,7 @@ class _FlashInfer(Backend):
 
 
 class _Prefill(_FlashInfer):
-    """The batch wrappers. The ragged and the paged one come from one compilation."""
+    """Calls the batch prefill wrappers. The ragged and the paged one share a compilation."""
 
     kernels: str
 
@@ -184,7 +184,7 @@ class Fa3(_Prefill):
 
 
 class Decode(_FlashInfer):
-    """The batch decode wrapper without tensor cores; with them, it runs the `fa2` prefill kernel."""
+    """Calls the batch decode wrapper without tensor cores. With them, it would run the `fa2` prefill kernel."""
 
     features = (*_SCORES, "dense", "padded", "gappy", "paged")
     limits = _LIMITS | {"q_len>1": "decodes one query", "group!=1|2|3|4|6|8|16": "has no kernel for this group size"}
@@ -200,7 +200,7 @@ class Decode(_FlashInfer):
 
 
 class Single(_FlashInfer):
-    """The functions for one request: decode for one query without a mask, and the `fa2` prefill otherwise."""
+    """Calls the functions for one request: decode for one query without a mask, and the `fa2` prefill otherwise."""
 
     features = (*_SCORES, "dense", "mask")
     limits = _LIMITS | {"batch>1": "takes one sequence", "causal!=none,q_len>kv_len": "causal needs enough keys"}

@@ -1,4 +1,4 @@
-"""`jax.nn.dot_product_attention`, on tensors that are shared through DLPack."""
+"""Adapters for `jax.nn.dot_product_attention`, which share tensors with JAX through DLPack."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ _Arrays = dict[str, Any]
 
 
 def _window(call: Call) -> tuple[int, int] | None:
-    """JAX has no word for an open side, so such a side spans the whole sequence."""
+    """Returns JAX's `local_window_size`. JAX cannot leave a side open, so an open side spans the whole sequence."""
     left, right = call.window
     if left < 0 and right < 0:
         return None
@@ -32,7 +32,7 @@ def _compiled(**options: Any) -> Any:
         return result if options["return_residual"] else (result, None)
 
     def step(varied: _Arrays, fixed: _Arrays, do: Any) -> tuple[Any, Any, _Arrays]:
-        """The output, the LSE and, if there is a dO, the gradients of `varied`."""
+        """Returns the output, the LSE and, if there is a dO, the gradients of `varied`."""
         if do is None:
             return *attend(varied, fixed), {}
         out, pull_back, lse = jax.vjp(lambda arrays: attend(arrays, fixed), varied, has_aux=True)
@@ -59,7 +59,7 @@ class _Jax(Backend):
         self._jax.devices("cpu" if self.device.type == "cpu" else "gpu")  # raises without the GPU plugin
 
     def _share(self, x: Tensor) -> Any:
-        """Flat, because DLPack's strides for axes of size 1 can read as a layout that JAX does not expect."""
+        """Returns x as a JAX array. It is shared flat, because JAX can reject DLPack's strides for axes of size 1."""
         return self._jax.dlpack.from_dlpack(x.detach().flatten()).reshape(x.shape)
 
     def forward(self, call: Call) -> Outputs:

@@ -1,4 +1,4 @@
-"""SageAttention, which quantises Q and K to int8. `smooth_k` stays at its default."""
+"""The adapter for SageAttention, which quantises Q and K to int8. `smooth_k` stays at its default."""
 
 import importlib
 from typing import Any

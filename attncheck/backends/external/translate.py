@@ -14,7 +14,7 @@ CACHES = "storage=padded|gappy|paged|packed_paged"  # a selector
 
 
 def merge_rows(x: Tensor) -> Tensor:
-    """(B, S, ...) as (B·S, ...), without a copy."""
+    """Returns (B, S, ...) as a view (B·S, ...). Raises `Unsupported` if that would need a copy."""
     batch, length = x.shape[:2]
     if min(batch, length) > 1 and x.stride(0) != length * x.stride(1):
         raise Unsupported("takes the batch as one run of tokens, which this layout is not")
@@ -22,40 +22,40 @@ def merge_rows(x: Tensor) -> Tensor:
 
 
 def query_rows(call: Call) -> Tensor:
-    """The queries as (T, H, D)."""
+    """Returns the queries as (T, H, D)."""
     return call.q if call.case.packed_queries else merge_rows(call.q)
 
 
 def query_offsets(call: Call) -> Tensor:
-    """int32 (B + 1,): where each sequence starts in `query_rows`."""
+    """Returns where each sequence starts in `query_rows`, as int32 (B + 1,)."""
     if call.cu_seqlens_q is not None:
         return call.cu_seqlens_q
     return torch.arange(len(call.lengths) + 1, dtype=torch.int32, device=call.q.device) * call.q.shape[1]
 
 
 def out_from_rows(out: Tensor, call: Call) -> Tensor:
-    """(T, H, Dv), shaped like the queries."""
+    """Returns an output (T, H, Dv) with the leading axes of the queries."""
     return out.unflatten(0, call.q.shape[:-2])
 
 
 def lse_from_rows(lse: Tensor, call: Call) -> Tensor:
-    """(H, T), as (B, H, Sq) unless the queries are packed."""
+    """Returns an LSE (H, T) as (B, H, Sq), or unchanged if the queries are packed."""
     return lse if call.case.packed_queries else lse.unflatten(1, call.q.shape[:2]).transpose(0, 1)
 
 
 def pack_lse(lse: Tensor, call: Call) -> Tensor:
-    """(B, H, at least the longest sequence) as (H, T)."""
+    """Returns a padded LSE (B, H, at least the longest sequence) as (H, T)."""
     return torch.cat([lse[b, :, :queries] for b, (queries, _) in enumerate(call.lengths)], -1)
 
 
 def descales(call: Call) -> list[Tensor | None]:
-    """Those of q, k and v, each as (B, Hk)."""
+    """Returns the descales of q, k and v, each as (B, Hk) or None."""
     shape = len(call.lengths), call.k.shape[-2]
     return [None if x is None else x.expand(shape) for x in (call.q_descale, call.k_descale, call.v_descale)]
 
 
 def batch_slopes(call: Call) -> Tensor | None:
-    """The ALiBi slopes as (B, H)."""
+    """Returns the ALiBi slopes as (B, H)."""
     return None if call.alibi is None else call.alibi.expand(len(call.lengths), -1)
 
 
@@ -64,5 +64,5 @@ def gradient_buffers(call: Call) -> list[Tensor]:
 
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Partial results in one tensor, for merge functions that have no backward."""
+    """Stacks partial results and detaches them, for merge functions that have no backward."""
     return torch.stack([part.detach() for part in parts], axis)

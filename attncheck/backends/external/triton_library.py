@@ -25,7 +25,7 @@ _MULTIPROCESSORS = 132
 
 @contextmanager
 def _as_if_on_gpu() -> Iterator[None]:
-    """Wrappers assert that their tensors are on the current GPU, and ask for its size."""
+    """Makes CPU tensors pass a library's checks that they are on the current GPU, and answers its device queries."""
     answers: dict[str, Any] = {
         "current_device": lambda: None,  # equal to a CPU tensor's device index
         "get_device_capability": lambda device=None: _CAPABILITY,
@@ -37,7 +37,7 @@ def _as_if_on_gpu() -> Iterator[None]:
 
 @functools.cache
 def _accept_amd_kernels(interpreted: bool) -> None:
-    """Changes Triton for the whole process, which is why these backends have workers of their own."""
+    """Patches Triton to accept kernels written for AMD. It affects the process, so these backends get own workers."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.interpreter import InterpretedFunction
@@ -97,7 +97,7 @@ class TritonLibrary(Backend):
         self.load()
 
     def running(self) -> AbstractContextManager[None]:
-        """Goes around every call of the library."""
+        """Returns the context manager in which every call of the library must run."""
         return _as_if_on_gpu() if self.interpreted else nullcontext()
 
     def forward(self, call: Call) -> Outputs:

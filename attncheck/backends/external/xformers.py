@@ -1,4 +1,4 @@
-"""xformers' `memory_efficient_attention`, pinned to one op at a time."""
+"""Adapters for xformers' `memory_efficient_attention`, each pinned to one op."""
 
 import functools
 import importlib
@@ -34,13 +34,16 @@ _REFUSED_BECAUSE = "is not supported because:"
 
 
 def _queries(call: Call) -> Tensor:
-    """(B, Sq, H, D), or (B, Sq, Hk, H / Hk, D) with grouped heads. Unless dense, the batch is one long sequence."""
+    """Returns q as (B, Sq, H, D), or (B, Sq, Hk, H / Hk, D) with grouped heads.
+
+    Unless dense, the batch is one sequence.
+    """
     q = call.q if call.case.storage == "dense" else query_rows(call)[None]
     return q if call.q.shape[-2] == call.k.shape[-2] else q.unflatten(2, (call.k.shape[-2], -1))
 
 
 def _keys(x: Tensor, q: Tensor, call: Call) -> Tensor:
-    """K or V with the same axes as `q`; the heads of a group share their memory."""
+    """Returns K or V with the same axes as `q`. The heads of a group share their memory."""
     if call.case.storage != "dense":
         x = (x if x.ndim == 3 else merge_rows(x))[None]
     return x if q.ndim == 4 else x[:, :, :, None].expand(-1, -1, -1, q.shape[3], -1)
@@ -80,7 +83,7 @@ class _Xformers(Backend):
         if call.case.storage == "dense":
             bias = make_bias(self._fmha.attn_bias, call, q)
         elif (bias := self._biases.get(call)) is None:
-            # Making it copies lengths to the device, which a caller does before capturing a CUDA graph.
+            # Cached, because making a bias copies lengths to the device, which CUDA graph capture forbids.
             bias = self._biases[call] = make_bias(self._fmha.attn_bias, call, q)
         return q, _keys(call.k, q, call), _keys(call.v, q, call), bias
 
@@ -123,7 +126,7 @@ class _Xformers(Backend):
 
     def refusal(self, error: Exception, case: Case) -> str:
         _, refused, reasons = str(error).partition(_REFUSED_BECAUSE)
-        # The first reason, less the strides that it quotes.
+        # Keep the first reason, without the strides that it quotes.
         return reasons.strip().splitlines()[0].partition(" (")[0] if refused else super().refusal(error, case)
 
     def dispatched(self) -> str:
@@ -131,7 +134,7 @@ class _Xformers(Backend):
 
 
 class XformersFlash(_Xformers):
-    """FlashAttention 2 if that is installed, and otherwise torch's copy of it."""
+    """Runs FlashAttention 2 if that is installed, and otherwise torch's copy of it."""
 
     op_module = "flash"
     dtypes = HALF
@@ -153,18 +156,18 @@ class Cutlass(_Xformers):
 
 @functools.cache
 def _split_k_op(base: Any, splits: int, groups: int, device: str) -> Any:
-    """Subclassing is how the library is told the number of splits and of int4 groups."""
+    """Returns a subclass of the op, which is how the library is told the number of splits and of int4 groups."""
     settings = {"SPLIT_K": splits or None, "NUM_GROUPS": groups, "SUPPORTED_DEVICES": {device}}
     return type(base.__name__, (base,), settings)
 
 
 def _packed_scale(scale: Tensor) -> Tensor:
-    """int32 (..., 1): an fp16 scale in the low half, and a shift of zero in the high half."""
+    """Returns int32 (..., 1), with the fp16 scale in the low half and a shift of zero in the high half."""
     return torch.stack((scale, torch.zeros_like(scale)), -1).half().view(torch.int32)
 
 
 class XformersSplitK(TritonLibrary, _Xformers):
-    """The Triton kernel for decoding."""
+    """Runs xformers' Triton kernel for decoding."""
 
     module = "xformers"
     op_module = "triton_splitk"

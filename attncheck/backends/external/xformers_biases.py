@@ -1,4 +1,4 @@
-"""xformers says how keys are stored, and which are hidden, by the class of its `attn_bias`."""
+"""Builds xformers' `attn_bias`, whose class says how keys are stored and which of them are hidden."""
 
 from typing import Any
 
@@ -38,7 +38,10 @@ _CLASSES: dict[str, dict[tuple[str, bool], str]] = {
 
 
 def make_bias(classes: Any, call: Call, q: Tensor) -> Any:
-    """`classes` is the library's `attn_bias` module, and `q` the queries as it will get them."""
+    """Returns the call's `attn_bias`.
+
+    `classes` is the library's module of that name, and `q` the queries as it gets them.
+    """
     if call.bias is not None:
         return _tensor_bias(classes, call, call.bias, q)
     sequences = _sequences(classes, call)
@@ -66,7 +69,7 @@ def _tensor_bias(classes: Any, call: Call, bias: Tensor, q: Tensor) -> Any:
 
 
 def _sequences(classes: Any, call: Call) -> Any:
-    """The bias that only tells the sequences apart; None for dense storage."""
+    """Returns the bias that only separates the sequences, or None for dense storage."""
     if call.case.storage == "dense":
         return None
     queries, keys = (list(lens) for lens in zip(*call.lengths, strict=True))

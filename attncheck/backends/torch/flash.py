@@ -1,4 +1,4 @@
-"""torch's copy of FlashAttention 2 below SDPA: the raw aten op, and `torch.nn.attention.varlen`."""
+"""Adapters that call torch's copy of FlashAttention 2 without SDPA: the aten op, and `torch.nn.attention.varlen`."""
 
 import inspect
 import math

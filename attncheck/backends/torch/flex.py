@@ -1,4 +1,4 @@
-"""FlexAttention. Every geometric mask, and every storage but pages, is one range of keys for each query."""
+"""Adapters for FlexAttention. They express geometric masks and storage as one range of keys for each query."""
 
 import os
 import shutil
@@ -15,11 +15,11 @@ from attncheck.cases.checks import has_diagonal
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
-_MAX_VARIANTS = 4096  # past dynamo's limit it would quietly run the unfused fallback
+_MAX_VARIANTS = 4096  # dynamo's recompile limit; past it, flex would silently run the unfused fallback
 
 
 def _key_ranges(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """For each query (B, Sq), or (1, T) if packed: its diagonal, and its first and last key, as indices into k."""
+    """Returns each query's diagonal, first key and last key as indices into k: (B, Sq), or (1, T) if packed."""
     packed, (left, right) = call.case.storage == "packed", call.window
     rows, start = [], 0
     for queries, keys in call.lengths:
@@ -33,7 +33,8 @@ def _key_ranges(call: Call) -> tuple[Tensor, Tensor, Tensor]:
             chunk_start = diagonal - diagonal % call.chunk
             first, last = first.maximum(chunk_start), last.minimum(chunk_start + call.chunk - 1)
         rows.append(torch.stack((diagonal, first, last)) + start)
-        start += keys * packed
+        if packed:
+            start += keys
     table = torch.cat(rows, -1)[:, None] if packed else torch.stack(rows, 1)
     diagonal, first, last = (x.to(call.q.device, copy=True) for x in table)
     return diagonal, first, last
@@ -72,7 +73,7 @@ def _score_mod(call: Call, diagonal: Tensor, shape: tuple[int, ...]) -> Callable
 
 
 class EagerFlex(Backend):
-    """Without `torch.compile`: the unfused fallback, which keeps every score in memory."""
+    """Runs FlexAttention without `torch.compile`: the unfused fallback, which keeps every score in memory."""
 
     layout = "bhsd"
     precision = "eager"
@@ -83,7 +84,7 @@ class EagerFlex(Backend):
     limits = {"storage=packed,alibi=batch": "packed sequences share one batch index"}  # noqa: RUF012
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     check_limits = dict.fromkeys(("graph", "compile"), "the block mask is built on the host for each call")
-    compiles_per_shape = True  # even this form traces its functions
+    compiles_per_shape = True  # even without `torch.compile`, it traces the mask and score functions
 
     def setup(self) -> None:
         from torch.nn.attention import flex_attention
@@ -120,7 +121,7 @@ class EagerFlex(Backend):
 
 
 class Flex(EagerFlex):
-    """Compiled, as it is meant to be used."""
+    """Runs FlexAttention under `torch.compile`, as it is meant to be used."""
 
     precision = "fused"
     compile_seconds = 180.0

@@ -1,4 +1,4 @@
-"""`torch.nn.functional.scaled_dot_product_attention`, pinned to one back end at a time so that it cannot fall back."""
+"""Adapters for `scaled_dot_product_attention`, each pinned to one back end so that it cannot fall back."""
 
 import math
 import warnings
@@ -28,7 +28,7 @@ _LSE_LIMITS = {"scores=0; storage=packed": "saves no LSE for this input"}
 
 @contextmanager
 def deterministic_mode(on: bool) -> Iterator[None]:
-    """torch's global switch, which is how its kernels are asked for a deterministic backward."""
+    """Turns on torch's global deterministic mode, which is how its kernels get a deterministic backward."""
     if not on:
         yield
         return
@@ -96,7 +96,7 @@ class _Sdpa(Backend):
         if call.return_lse and not call.q.requires_grad:
             call = call.replace(q=call.q.detach().requires_grad_())
         with deterministic_mode(call.case.deterministic), torch.enable_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # each back end that is switched off says so
+            warnings.simplefilter("ignore")  # torch warns about each back end that is switched off
             out = self._attend(call)
         node = _fused_node(out)
         self._node = "" if node is None else node.name().removesuffix("Backward0")
@@ -183,7 +183,7 @@ class Math(_Sdpa):
 
 
 class SdpaFlash(_Sdpa):
-    """FlashAttention 2 on a GPU, and torch's own tiled kernel on a CPU."""
+    """Runs FlashAttention 2 on a GPU, and torch's own tiled kernel on a CPU."""
 
     kernel = SDPBackend.FLASH_ATTENTION
 
@@ -199,7 +199,7 @@ class SdpaFlash(_Sdpa):
 
 
 class Efficient(_Sdpa):
-    """The CUTLASS kernel from xformers."""
+    """Runs the CUTLASS kernel that torch took from xformers."""
 
     kernel = SDPBackend.EFFICIENT_ATTENTION
     devices = ("cuda",)

@@ -1,4 +1,4 @@
-"""What the catalogue knows about a faulty kernel."""
+"""Describes a faulty kernel for the catalogue."""
 
 import re
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.kernel import Kernel
 
 K = TypeVar("K", bound=Kernel)
-Needs = Literal["", "lse", "backward", "merge", "compile", "refusal"]  # a result, or what only that check does
+Needs = Literal["", "lse", "backward", "merge", "compile", "refusal"]  # the result or check that shows a fault
 DROPOUT_CLASS = "Dropout"
 
 
 def name_of(kernel: type[Kernel]) -> str:
-    """`SplitKHalf` is `split-k-half`."""
+    """Returns a kernel's name in the catalogue, such as `split-k-half` for `SplitKHalf`."""
     return re.sub(r"(?<!^)(?=[A-Z])", "-", kernel.__name__).lower()
 
 
@@ -41,7 +41,7 @@ class Fault:
 
     @property
     def base(self) -> str:
-        """The correct kernel that it was made from."""
+        """Returns the name of the correct kernel that the fault was made from."""
         return next(name_of(parent) for parent in self.kernel.__mro__ if parent in KERNELS)
 
     def backend(self) -> Emulated:
@@ -56,7 +56,7 @@ class Fault:
 
 @dataclass
 class FaultClass:
-    """A decorator that gathers the faults of one class."""
+    """Collects the faults of one class. An instance decorates each of them."""
 
     title: str
     members: list[Fault] = field(default_factory=list)
@@ -64,10 +64,10 @@ class FaultClass:
     def __call__(
         self, where: str = "", *, needs: Needs = "", report: str = "", gpu: bool = False
     ) -> Callable[[type[K]], type[K]]:
-        """`report` is a path on GitHub."""
+        """Returns a decorator that registers a kernel as a fault. `report` is a path on GitHub."""
 
         def register(kernel: type[K]) -> type[K]:
-            address = report and f"https://github.com/{report}"
+            address = f"https://github.com/{report}" if report else ""
             self.members.append(Fault(kernel, self.title, Selector(where), needs, address, gpu))
             return kernel
 

@@ -13,7 +13,7 @@ FAR = "layout=huge_batch|huge_seq|huge_head"
 
 
 def _with_int32(x: Tensor, narrow_axis: int) -> Tensor:
-    """x, with index times stride along one axis, counted from the end, wrapped to 32 bits."""
+    """Reads x with index times stride wrapped to 32 bits along one axis, which is counted from the end."""
     return reread_terms(x, lambda axis, part: part.int().long() if axis - x.ndim == narrow_axis else part)
 
 

@@ -1,4 +1,4 @@
-"""Wrong addresses and unwritten buffers, without undefined behaviour in the self-test's own process."""
+"""Simulates wrong addresses and unwritten buffers, without undefined behaviour in the self-test's own process."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from attncheck.inputs.storage import bits
 
 
 def offsets(shape: Sequence[int], strides: Sequence[int], device: torch.device) -> list[Tensor]:
-    """Index times stride for each axis, shaped to broadcast against each other."""
+    """Returns index times stride for each axis, shaped to broadcast against each other."""
     ones = [1] * len(shape)
     return [
         (torch.arange(size, device=device) * stride).view([*ones[:axis], size, *ones[axis + 1 :]])
@@ -18,7 +18,7 @@ def offsets(shape: Sequence[int], strides: Sequence[int], device: torch.device) 
 
 
 def read(x: Tensor, at: Tensor) -> Tensor:
-    """The elements at these offsets from x's first. Memory outside x's allocation reads as zero."""
+    """Returns the elements at these offsets from x's first. Memory outside x's allocation reads as zero."""
     size = x.untyped_storage().nbytes() // x.element_size()
     if not size:
         return x.new_zeros(at.shape)
@@ -28,14 +28,14 @@ def read(x: Tensor, at: Tensor) -> Tensor:
 
 
 def reread(x: Tensor, strides: Sequence[int], *, shift: int = 0, shape: Sequence[int] = ()) -> Tensor:
-    """x, as a kernel finds it that takes it to have these strides and this shape, and to start `shift` later."""
+    """Returns what a kernel reads if it assumes that x has these strides and this shape, and starts `shift` later."""
     if tuple(strides) == x.stride() and not shift and not shape:
         return x
     return read(x, sum(offsets(shape or x.shape, strides, x.device), torch.tensor(shift)))
 
 
 def reread_terms(x: Tensor, change: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """x, with each axis's part of the offset passed through `change(axis, part)`."""
+    """Returns what a kernel reads from x if each axis's part of the offset goes through `change(axis, part)`."""
     parts = [change(axis, part) for axis, part in enumerate(offsets(x.shape, x.stride(), x.device))]
     return read(x, sum(parts, torch.tensor(0)))
 
@@ -45,10 +45,10 @@ def dense_strides(x: Tensor) -> tuple[int, ...]:
 
 
 def uninitialised(like: Tensor) -> Tensor:
-    """A buffer that nobody cleared.
+    """Returns a buffer that has not been cleared.
 
-    On a CPU it is zeros, like fresh pages, unless torch is set to poison new memory. That is the luckiest case for
-    the kernel, and it makes runs repeatable.
+    On a CPU it is zeros, like fresh pages, unless torch is set to poison new memory. That hides a fault as well
+    as any memory can, and it makes runs repeatable.
     """
     recycled = like.is_cuda or torch.are_deterministic_algorithms_enabled()
     return torch.empty_like(like) if recycled else torch.zeros_like(like)

@@ -1,4 +1,4 @@
-"""Faults that read what nobody wrote, or write where they should not."""
+"""Faults that read unwritten memory, or write where they should not."""
 
 import math
 

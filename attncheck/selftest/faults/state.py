@@ -18,12 +18,12 @@ T = TypeVar("T")
 
 
 def _scheduler(kernel: Kernel) -> random.Random:
-    """Stands for the order in which a GPU runs its blocks, which no seed of the caller's repeats."""
+    """Returns the generator that stands for the order of a GPU's blocks. The caller's seed does not affect it."""
     return kernel.memory.setdefault("scheduler", random.Random(0))
 
 
 def _planned(kernel: Kernel, value: T) -> T:
-    """The value from when the plan was made. One plan is kept, for as long as the shapes and dtype stay."""
+    """Returns the value that was cached with the plan. One plan is kept until the shapes or the dtype change."""
     call = kernel.call
     key = call.q.shape, call.k.shape, call.v.shape, call.q.dtype
     if kernel.memory.get("key") != key:
