@@ -1,4 +1,4 @@
-"""FlashAttention 2: its compiled kernels, and the Triton back end that it has for AMD GPUs."""
+"""Adapters for FlashAttention 2: its compiled kernels, and the Triton back end that it has for AMD GPUs."""
 
 import importlib
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, batch_slopes, gradient_buffers, pack_lse
 from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
@@ -21,7 +22,7 @@ _LIMITS = {"dim>256": "dim is at most 256", "softcap>0,dropout>0": "has no dropo
 
 
 def cache_arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """K, V and where their rows are, for `flash_attn_with_kvcache` of FlashAttention 2 and 3."""
+    """Returns K, V and the keywords that locate their rows, for `flash_attn_with_kvcache` of versions 2 and 3."""
     if call.kv_starts is None or call.kv_lens is None:
         return call.k, call.v, {"cache_seqlens": call.kv_lens}
     # Gappy keys are one cache entry, of which each sequence skips a different number of leading rows.
@@ -42,15 +43,30 @@ def _options(call: Call) -> dict[str, Any]:
     }
 
 
-def _sequences(call: Call) -> tuple[Any, ...]:
-    offsets = call.cu_seqlens_k
-    if call.kv_lens is not None:  # paged keys give their lengths as offsets too
-        offsets = torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
-    return call.cu_seqlens_q, offsets, call.max_q_len, call.max_kv_len
+def _without_cache(
+    call: Call, flash_attn_interface: Any, options: dict[str, Any], cu_seqlens_k: Tensor | None, with_probs: bool
+) -> tuple[Any, ...]:
+    """Returns the output, the LSE and the signed probabilities. The last two are None unless `with_probs` is set."""
+    options = options | {"window_size": call.window, "dropout_p": call.dropout, "return_attn_probs": with_probs}
+    options["deterministic"] = call.case.deterministic
+    if call.case.packed_queries:
+        sequences = call.cu_seqlens_q, cu_seqlens_k, call.max_q_len, call.max_kv_len
+        options["block_table"] = call.page_table
+        result = flash_attn_interface.flash_attn_varlen_func(call.q, call.k, call.v, *sequences, **options)
+    else:
+        result = flash_attn_interface.flash_attn_func(call.q, call.k, call.v, **options)
+    return result if with_probs else (result, None, None)
+
+
+def _key_offsets(call: Call) -> Tensor | None:
+    """Returns `cu_seqlens_k`, by which the library also takes the lengths of paged keys."""
+    if call.kv_lens is None:
+        return call.cu_seqlens_k
+    return torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 class _Interface(Backend):
-    """The Python functions, which are the same for both back ends."""
+    """Calls the library's Python functions, which are the same for both back ends."""
 
     dtypes: tuple[str, ...] = HALF
     precision = "fused"
@@ -73,23 +89,17 @@ class _Interface(Backend):
         return {"flash-attn": self._version} | super().versions()
 
     def attend(self, call: Call) -> Outputs:
-        options = _options(call) | {"window_size": call.window}
+        options = _options(call)
         if _uses_cache(call.case):
             k, v, where = cache_arguments(call)
-            options |= where | {"block_table": call.page_table, "num_splits": call.case.splits}
-            out, lse = self._library.flash_attn_with_kvcache(call.q, k, v, **options, return_softmax_lse=True)
-            return Outputs(out, lse)
-        options |= {"dropout_p": call.dropout, "deterministic": call.case.deterministic}
-        options["return_attn_probs"] = call.return_lse or call.return_keep
-        if call.case.packed_queries:
-            result = self._library.flash_attn_varlen_func(
-                call.q, call.k, call.v, *_sequences(call), **options, block_table=call.page_table
+            options |= where | {"window_size": call.window, "block_table": call.page_table}
+            out, lse = self._library.flash_attn_with_kvcache(
+                call.q, k, v, **options, num_splits=call.case.splits, return_softmax_lse=True
             )
-        else:
-            result = self._library.flash_attn_func(call.q, call.k, call.v, **options)
-        if not options["return_attn_probs"]:
-            return Outputs(result)
-        out, lse, signed = result  # `signed` is padded, and its sign bit marks the dropped probabilities
+            return Outputs(out, lse)
+        with_probs = call.return_lse or call.return_keep
+        out, lse, signed = _without_cache(call, self._library, options, _key_offsets(call), with_probs)
+        # `signed` is padded, and its sign bit marks the dropped probabilities.
         keep = ~signed[..., : call.max_q_len, : call.max_kv_len].signbit() if call.return_keep else None
         return Outputs(out, lse, keep=keep)
 
@@ -136,19 +146,17 @@ class Compiled(_Interface):
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         if case.storage not in ("dense", "packed") or case.splits or (lse and case.alibi != "none"):
             return None
-        name = "flash_attn_varlen_func" if case.packed_queries else "flash_attn_func"
-        sizes = f" cu_seqlens_q, cu_seqlens_k, {case.q_len}, {case.kv_len}," if case.packed_queries else ""
-        return (
-            f"from flash_attn import {name}\n"
-            f"out, lse, _ = {name}(\n"
-            f"    q, k, v,{sizes} dropout_p={case.dropout}, softmax_scale=scale, causal={case.causal != 'none'},\n"
-            f"    window_size={case.window}, softcap={case.softcap}, deterministic={case.deterministic},\n"
-            f"    alibi_slopes={'None' if case.alibi == 'none' else 'alibi'}, return_attn_probs=True,\n)"
-        )
+        lines = [
+            "from flash_attn import flash_attn_interface",
+            f"with_probs = {lse}",
+            inline(_options, case, into="options"),
+            inline(_without_cache, case, into="out, lse, _"),
+        ]
+        return "\n".join(lines)
 
 
 def _causal_kernel(call: Call) -> bool:
-    """Whether the library picks its causal kernel: a left side that spans all the room for keys counts as open."""
+    """Returns whether the library picks its causal kernel. A left window that spans all key slots counts as open."""
     left, right = call.window
     if call.case.packed_queries:
         room = call.max_kv_len
@@ -158,7 +166,7 @@ def _causal_kernel(call: Call) -> bool:
 
 
 def _alibi_shift(call: Call, slopes: Tensor) -> Tensor:
-    """The causal kernel adds slope · key, not -slope · distance, which raises the LSE by slope · diagonal."""
+    """Returns slope · diagonal, the excess in the LSE of the causal kernel, whose ALiBi term is slope · key."""
     offsets = torch.tensor([keys - queries for queries, keys in call.lengths], device=slopes.device)
     diagonal = offsets[:, None, None] + torch.arange(call.max_q_len, device=slopes.device)  # (B, 1, Sq)
     shift = slopes.double()[..., None] * diagonal
@@ -166,7 +174,7 @@ def _alibi_shift(call: Call, slopes: Tensor) -> Tensor:
 
 
 class Triton(TritonLibrary, _Interface):
-    """The window and softcap are passed on because the functions accept them."""
+    """Runs the Triton back end. It passes on the window and softcap, because the functions accept them."""
 
     module = "flash_attn"
     written_for_amd = True
@@ -197,7 +205,7 @@ class Triton(TritonLibrary, _Interface):
 
 
 class TritonDecode(Triton):
-    """`flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
+    """Calls `flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
     features = (*_SCORES, "padded")
     backward_limits = FORWARD_ONLY
