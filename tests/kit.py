@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import torch
+from msgspec.structs import replace
 
 from attncheck.backends.base import Backend
 from attncheck.backends.registry import load_backend
@@ -13,7 +14,12 @@ from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
 from attncheck.checks import Trial, run_check
 from attncheck.inputs import Outputs
+from attncheck.search.engine import Search
+from attncheck.search.shrinking import shrink
 from attncheck.tolerance import Rule
+from attncheck.workers.drivers import InProcessDriver
+from attncheck.workers.executor import Executor
+from attncheck.workers.messages import Setup
 
 TEXTBOOK = """
 import torch
@@ -53,6 +59,18 @@ def scores_of(q, k, call):
 
 def named(name, device="cpu"):
     return load_backend(BackendSpec.parse(name), torch.device(device))
+
+
+def search_on(backend, assume="", seconds=120):
+    """A search whose experiments run on this backend, named "b", in this process."""
+    executor = Executor(Setup({"b": BackendSpec("b", "k.py:b")}, "cpu", assume=assume))
+    executor._load = lambda spec: backend
+    return Search(InProcessDriver(executor, "b"), seconds)
+
+
+def shrunk(backend, case, check="forward", cause="", **options):
+    failure = search_on(backend).result(case, check)
+    return shrink(search_on(backend, **options), replace(failure, cause=cause))
 
 
 def outcome(backend, case_id, check="forward", rule="default"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from attncheck.cases.config import Work
 from attncheck.results.model import BackendInfo, Environment, Report, Result
 from attncheck.run.plan import Cases, Plan, make_tasks
-from attncheck.run.session import held_to, investigate, require_runnable, setup_of, start_pool
+from attncheck.run.session import held_to, investigate, require_runnable, setup_of, start_pool, top_up
 from attncheck.run.settings import Settings
 from attncheck.workers.messages import Loaded, Task
 from attncheck.workers.pool import WorkerPool, XdistSlot
@@ -52,9 +52,8 @@ class SuiteRunner:
         """The work that the backend gets beyond what could be known at collection."""
         collected = self.plan.cases_of(backend, {})
         extra = {}
-        for case, work in self.plan.cases_of(
-            backend, self.pool.supervisors[0].top_up(backend, self.plan.whole)
-        ).items():
+        spec = next(spec for spec in self.plan.specs if spec.name == backend)
+        for case, work in self.plan.cases_of(backend, top_up(self.pool, self.plan, spec)).items():
             done = collected[case].checks if case in collected else ()
             if checks := tuple(check for check in work.checks if check not in done):
                 extra[case] = Work(checks, work.skip_if_costly)

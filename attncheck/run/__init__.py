@@ -1,1 +1,1 @@
-"""Planning a run, and carrying it out in isolated workers. Only `worker`, `executor` and `top_up` import torch."""
+"""Plans a run and carries it out in isolated workers. Only `single` imports torch."""

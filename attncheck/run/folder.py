@@ -135,7 +135,7 @@ def end(folder: Path, report: Report, baseline: Report | None) -> None:
 
 
 def save_script(folder: Path, result: Result, source: str) -> str:
-    """Returns its path in the folder. The name is unique across shards."""
+    """Writes a script and returns its path in the folder. The name is unique across shards."""
     digest = hashlib.sha256(" ".join(result.key).encode()).hexdigest()[:8]
     name = f"repro/{_slug(result.backend)}-{result.check}-{digest}.py"
     write_atomically(folder / name, source.encode())

@@ -1,4 +1,4 @@
-"""Sending a Python object to a worker as a backend."""
+"""Sends a Python object to a worker as a backend."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from attncheck.errors import UsageError
 
 
 def sendable(backend: Any) -> str | BackendSpec:
-    """A lambda, or a function from a notebook or a test file, has no name under which a worker could import it."""
+    """Returns a name as it is, and pickles an object: a worker could not import a lambda or a notebook's function."""
     if isinstance(backend, str):
         return backend
     import cloudpickle

@@ -1,4 +1,4 @@
-"""From settings to the backends and cases of a run, with everything validated before anything runs."""
+"""Turns settings into the backends and cases of a run, and validates them before anything runs."""
 
 import dataclasses
 import hashlib
@@ -86,13 +86,13 @@ class Plan:
         return shipping.references((), [*self.whole, *replayed])
 
     def file_samples(self) -> list[Case]:
-        """A tiny case for each predicate and tensor file that the run will use."""
+        """Returns a tiny case for each predicate and tensor file that the run will use."""
         replayed = (case for spec in self.specs for case in self.replayed(spec.name))
         named = shipping.file_values([*self.core, *replayed])
         return [Case(q_len=1, kv_len=1).replace(**{axis: value}) for axis, value in sorted(named)]
 
     def narrowed(self, cases: Cases) -> Cases:
-        """What `select`, `shard` and `checks` leave of some cases."""
+        """Returns what `select`, `shard` and `checks` leave of some cases."""
         shard, wanted = self.settings.shard, read_checks(self.settings.checks)
         kept = {}
         for case, work in cases.items():
@@ -103,7 +103,7 @@ class Plan:
         return kept
 
     def earlier(self, backend: str) -> Mapping[str, list[Result]]:
-        """The baseline's results for a backend, by case id and under the backend's present name."""
+        """Returns the baseline's results for a backend, by case id and under the backend's present name."""
         if self.baseline and backend not in self._earlier:
             name, by_case = _baseline_name(self.baseline, backend, len(self.specs)), defaultdict(list)
             for result in (result for result in self.baseline.results if result.backend == name):
@@ -112,7 +112,7 @@ class Plan:
         return self._earlier.get(backend, {})
 
     def replayed(self, backend: str) -> Cases:
-        """The baseline's cases for a backend. What the baseline skipped stays rationed."""
+        """Returns the baseline's cases for a backend. A case that the baseline skipped may be skipped again."""
         cases = {
             Case.parse(id): Work(read_checks(r.check for r in results), all(r.status == "skipped" for r in results))
             for id, results in self.earlier(backend).items()
@@ -171,20 +171,20 @@ def make_plan(settings: Settings) -> Plan:
 
 
 def _only(baseline: Report, names: Collection[str]) -> Report:
-    """The part of a baseline that is about the backends asked for; all of it if it knows none of them."""
+    """Returns the part of a baseline that is about the backends asked for, or all of it if it knows none of them."""
     backends = [info for info in baseline.backends if info.name in names]
     results = [result for result in baseline.results if result.backend in names]
     return replace(baseline, backends=backends, results=results) if backends else baseline
 
 
 def _baseline_name(baseline: Report, backend: str, backends_now: int) -> str:
-    """A single backend is compared with the baseline's single backend, whatever their names."""
+    """Returns a backend's name in the baseline. Two runs of one backend each are compared whatever the names."""
     names = [info.name for info in baseline.backends if not info.unavailable]
     return names[0] if len(names) == backends_now == 1 else backend
 
 
 def why_absent(spec: BackendSpec) -> str:
-    """What can be told without starting a worker."""
+    """Returns why a backend is unavailable, as far as that can be told without starting a worker, or ""."""
     entry = spec.entry
     if entry.requires and importlib.util.find_spec(entry.requires) is None:
         return f"{entry.requires} is not installed; {entry.install}"
@@ -196,7 +196,7 @@ def _kind(case: Case) -> tuple[object, ...]:
 
 
 def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list[Task]:
-    """A task for each reference and worker, or for a few common ones, in the order that compiles least."""
+    """Returns a task for each reference and worker, or for a few common ones, in the order that compiles least."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
     alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
     worth_fusing = {kind for kind, references in alike.items() if references >= _COMMON_REFERENCES}

@@ -1,4 +1,4 @@
-"""The record of a run, from its first result to its reports. It is the same whoever runs the cases."""
+"""Records a run, from its first result to its reports, for the CLI and the pytest plugin alike."""
 
 import threading
 import time
@@ -20,13 +20,13 @@ from attncheck.workers.messages import Loaded
 
 
 class Observer:
-    """Told how a run gets on. Its methods may be called from any thread."""
+    """Is told of a run's progress. Its methods may be called from any thread."""
 
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
-        """`total` counts results, the reused ones included."""
+        """Is called before the first case. `total` counts results, the reused ones included."""
 
     def advanced(self, result: Result, *, fault: bool) -> None:
-        """`fault`: it is one, and is not a known one."""
+        """Is called for each result. `fault` says whether it is a fault that no known-fault file lists."""
 
 
 class MaxFailures(Exception):
@@ -49,7 +49,7 @@ def run_info(plan: Plan) -> RunInfo:
 
 
 class Recorder:
-    """`begin`, then `record` each result from any thread, then `conclude`."""
+    """Call `begin`, then `record` for each result from any thread, then `conclude`."""
 
     def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
         self.plan, self.report = plan, Report(run=run_info(plan))
@@ -95,13 +95,13 @@ class Recorder:
         return left
 
     def _note_files(self, loaded: Loaded) -> None:
-        """The first signature of a file stays, so that an edit during the run counts as a change."""
-        with self._lock:
-            if (out := self.plan.settings.out) and not loaded.files.keys() <= (
-                known := self._dependencies[loaded.backend]
-            ).files.keys():
-                known.files = {**loaded.files, **known.files}
-                folder.save_dependencies(out, self._dependencies)
+        """Stores the signatures of files. Each keeps its first, so that an edit during the run is noticed."""
+        if out := self.plan.settings.out:
+            with self._lock:
+                known = self._dependencies[loaded.backend]
+                if not loaded.files.keys() <= known.files.keys():
+                    known.files = {**loaded.files, **known.files}
+                    folder.save_dependencies(out, self._dependencies)
 
     def record(self, result: Result | Loaded) -> None:
         if isinstance(result, Loaded):

@@ -1,10 +1,9 @@
-"""One run, from its plan to its report."""
+"""Carries out one run, from its plan to its report."""
 
 import dataclasses
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -16,7 +15,11 @@ from attncheck.results.model import BackendInfo, Report, Result
 from attncheck.run import folder
 from attncheck.run.plan import Cases, Plan, make_tasks, why_absent
 from attncheck.run.recorder import MaxFailures, Observer, Recorder
+from attncheck.search import shrinking
+from attncheck.search.engine import OutOfTime, Search
+from attncheck.search.top_up import extra_cases
 from attncheck.workers import shipping
+from attncheck.workers.drivers import PoolDriver
 from attncheck.workers.messages import Setup
 from attncheck.workers.pool import WorkerPool
 from attncheck.workers.supervisor import Supervisor
@@ -33,13 +36,13 @@ def setup_of(plan: Plan, specs: Iterable[BackendSpec]) -> Setup:
 
 
 def held_to(specs: Iterable[BackendSpec], infos: Mapping[str, BackendInfo]) -> list[BackendSpec]:
-    """The available backends, with the conventions that their probes found."""
+    """Returns the available backends, with the conventions that their probes found."""
     available = (spec for spec in specs if not infos[spec.name].unavailable)
     return [dataclasses.replace(spec, conventions=infos[spec.name].conventions) for spec in available]
 
 
 def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
-    """Starts the stations and loads every backend. Returns what was found of each, in the plan's order."""
+    """Starts the workers and loads every backend. Returns what was found of each, in the plan's order."""
     # The cluster's nodes may have what this machine lacks.
     absent = {spec.name: reason for spec in plan.specs if not plan.settings.ray and (reason := why_absent(spec))}
     infos = {spec.name: BackendInfo(spec.name, spec.text, absent.get(spec.name, "")) for spec in plan.specs}
@@ -63,7 +66,7 @@ def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
 
 
 def require_runnable(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendInfo]) -> None:
-    """The last checks of what was asked, before the run's folder is touched."""
+    """Raises `UsageError` if a backend or a case's file cannot be used. The run's folder is not yet touched."""
     # A config may list backends for several kinds of machine; one that is asked for directly must run.
     missing = [info for info in infos.values() if info.unavailable]
     if len(missing) == len(infos) or (missing and plan.settings.backends):
@@ -72,21 +75,25 @@ def require_runnable(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendIn
     pool.each(plan.file_samples(), lambda supervisor, case: supervisor.try_inputs(backend, case))
 
 
+def top_up(pool: WorkerPool, plan: Plan, spec: BackendSpec) -> Cases:
+    """Returns the cases that a backend gets beyond the suite's own."""
+    if not plan.suite.top_up or pool.health.hangs[spec.name]:
+        return {}
+    return extra_cases(Search(PoolDriver(pool, spec.name)), plan.whole, learn=not spec.built_in)
+
+
 def investigate(pool: WorkerPool, plan: Plan, report: Report) -> Report:
     """Shrinks the first failure of each group and writes its script, for as long as the time budget lasts."""
     groups = sorted(failure_groups(report.results), key=lambda group: (group.check != "forward", -len(group.results)))
     budget, out = plan.settings.diagnosis_seconds, plan.settings.out
-    deadline = time.monotonic() + budget
-    seconds = min(_MAX_SHRINK_SECONDS, max(budget * len(pool.supervisors) / max(len(groups), 1), 1.0))
+    searches = {group.backend: Search(PoolDriver(pool, group.backend), budget) for group in groups}
+    seconds = min(_MAX_SHRINK_SECONDS, max(budget / max(len(groups), 1), 1.0))
     found: dict[tuple[str, str, str], Result] = {}
-
-    def look(supervisor: Supervisor, first: Result) -> None:
-        if (left := deadline - time.monotonic()) > 0:
-            investigation = supervisor.investigate(first, min(seconds, left))
+    with suppress(OutOfTime):
+        for first in (group.first for group in groups if searches[group.backend].seconds_left):
+            investigation = shrinking.investigate(searches[first.backend], first, seconds)
             script = folder.save_script(out, first, investigation.script) if out and investigation.script else ""
             found[first.key] = replace(investigation.result, script=script)
-
-    pool.each([group.first for group in groups], look)
     return replace(report, results=[found.get(result.key, result) for result in report.results])
 
 
@@ -95,7 +102,7 @@ class Session:
         self._plan, self._recorder = plan, Recorder(plan, observer)
 
     def run(self) -> Report:
-        """Ctrl-C, once cases have begun to run, gives a partial report instead of an exception."""
+        """Returns the report. Once cases have begun to run, Ctrl-C gives a partial report instead of an exception."""
         plan, recorder = self._plan, self._recorder
         with closing(self._pool()) as pool, closing(recorder):
             infos = start_pool(pool, plan)
@@ -120,12 +127,5 @@ class Session:
         return RayPool(plan.settings.ray, shipping.references(plan.specs) | plan.case_files)
 
     def _cases(self, pool: WorkerPool, infos: Mapping[str, BackendInfo]) -> dict[str, Cases]:
-        plan, extra = self._plan, {}
-        names = [name for name, info in infos.items() if not info.unavailable]
-
-        def top_up(supervisor: Supervisor, name: str) -> None:
-            extra[name] = supervisor.top_up(name, plan.whole)
-
-        if plan.suite.top_up:
-            pool.each(names, top_up)
-        return {name: plan.cases_of(name, extra.get(name, {})) for name in names}
+        available = (spec for spec in self._plan.specs if not infos[spec.name].unavailable)
+        return {spec.name: self._plan.cases_of(spec.name, top_up(pool, self._plan, spec)) for spec in available}

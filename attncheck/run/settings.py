@@ -80,7 +80,7 @@ def read_shard(text: str) -> tuple[int, int] | None:
 
 
 def read_literal(text: str) -> Any:
-    """A Python literal, `true` or `false`; anything else stays text."""
+    """Reads a Python literal, `true` or `false`. Anything else stays text."""
     words = {"true": True, "false": False, "none": None}
     try:
         return words[text.strip().lower()] if text.strip().lower() in words else ast.literal_eval(text.strip())

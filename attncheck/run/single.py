@@ -1,4 +1,4 @@
-"""One case in this very process."""
+"""Runs one case in this process, for `attncheck repro`."""
 
 import dataclasses
 import math
@@ -19,9 +19,12 @@ from attncheck.run.plan import make_plan
 from attncheck.run.recorder import run_info
 from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
+from attncheck.search.engine import OutOfTime, Search
+from attncheck.search.shrinking import Investigation, investigate
 from attncheck.text import one_line
-from attncheck.workers.executor import DeviceLost, Executor
-from attncheck.workers.messages import Job
+from attncheck.workers.drivers import InProcessDriver
+from attncheck.workers.executor import Executor
+from attncheck.workers.messages import DeviceLost, Job
 from attncheck.workers.supervisor import only_gpu
 
 _SHRINK_SECONDS = 60.0
@@ -53,7 +56,7 @@ class Reproduction:
                 break
         first = next((i for i, result in enumerate(report.results) if result.status in FAULTS), None)
         if first is not None and (shrink or script):
-            investigation = self._executor.investigate(report.results[first], _SHRINK_SECONDS * shrink)
+            investigation = self._investigate(report.results[first], _SHRINK_SECONDS if shrink else 0)
             if script and investigation.script:
                 write_atomically(script, investigation.script.encode())
             report.results[first] = replace(
@@ -62,6 +65,13 @@ class Reproduction:
         elif script:
             report.warnings.append("no script was written, since nothing failed")
         return finish(report)
+
+    def _investigate(self, fault: Result, seconds: float) -> Investigation:
+        search = Search(InProcessDriver(self._executor, self._spec.name))
+        try:
+            return investigate(search, fault, seconds)
+        except OutOfTime:  # this process is unfit for more calls
+            return Investigation(fault, search.script(fault))
 
     def describe(self, report: Report) -> str:
         def text(result: Result) -> str:

@@ -1,1 +1,1 @@
-"""Searches that choose each next case from the results so far."""
+"""Searches choose each next case from the results so far. They run beside the supervisors and import no torch."""

@@ -1,80 +1,95 @@
-"""The smallest, plainest case that still fails in the same way."""
+"""Finds the smallest, plainest case that still fails in the same way."""
 
-import time
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS
-from attncheck.checks import Outcome, Trial, run_check
-from attncheck.diagnose.follow_up import causes, on_case
 from attncheck.errors import UsageError
+from attncheck.results.model import Result
+from attncheck.search.engine import Experiment, Observation, OutOfTime, Search
 
 # The steps that save most time come first, since they make all later ones cheaper.
 _ORDER = sorted(AXES, key=lambda name: (name not in ("batch", "heads"), AXES[name].is_size))
+_SHRUNK = ("fail", "error")  # each step on a crash or a hang would cost a worker
 
 
-def shrink(trial: Trial, check: str, outcome: Outcome, *, seconds: float, cause: str = "") -> Case:
-    """Drops options and lowers sizes until no single step keeps the failure, or the time is up."""
-    if outcome.status not in ("fail", "error") or trial.tainted:
-        return trial.case
-    search = _Search(trial, check, _symptom(outcome), cause, time.monotonic() + seconds, trial.case)
-    # The cause must stay as clear as it was, so that the smallest case tells it too.
-    search.rivals = set(causes(trial, check, outcome)) if cause and seconds > 0 else set()
-    while not search.out_of_time:
-        before = search.best
-        search.sweep()
-        if search.best == before:
-            break
-    return search.best
+@dataclass(frozen=True)
+class Investigation:
+    """What a closer look at one failure found."""
+
+    result: Result  # with its diagnosis and smallest case
+    script: str = ""  # source text
 
 
-def _symptom(outcome: Outcome) -> tuple[str, frozenset[str]]:
-    """The status, with the tensors that fail or the type of the exception."""
-    if outcome.status == "error":
-        return outcome.status, frozenset([outcome.code])
-    return outcome.status, frozenset(name for name, measured in outcome.measurements.items() if not measured.ok)
+def investigate(search: Search, result: Result, seconds: float) -> Investigation:
+    """Explains a failure, shrinks it for up to `seconds` and writes its script. A crash is not run again."""
+    smallest = case = Case.parse(result.case)
+    if result.status in _SHRUNK:
+        (again,) = search.observe([Experiment(case, result.check, "status" if result.pictures else "diagnosis")])
+        if again.result.status != result.status:
+            return Investigation(result)
+        if not result.pictures:
+            found = again.result
+            result = replace(
+                result, location=found.location, cause=found.cause, diagnosis=found.diagnosis, pictures=found.pictures
+            )
+        if seconds > 0:
+            with search.at_most(seconds):
+                smallest = shrink(search, result)
+            result = replace(result, smallest=smallest.id)
+    return Investigation(result, search.script(replace(result, case=smallest.id)))
 
 
-@dataclass
-class _Search:
-    trial: Trial
-    check: str
-    symptom: tuple[str, frozenset[str]]
-    cause: str
-    deadline: float
-    best: Case
-    rivals: set[str] = field(default_factory=set)
-    tried: set[Case] = field(default_factory=set)
+def shrink(search: Search, failure: Result) -> Case:
+    """Drops options and lowers sizes until no single step keeps the failure and its cause, or the time is up."""
+    shrinker = _Shrinker(search, failure)
+    with suppress(OutOfTime):
+        shrinker.run()
+    return shrinker.best
 
-    @property
-    def out_of_time(self) -> bool:
-        return time.monotonic() >= self.deadline or self.trial.tainted
 
-    def attempt(self, **changes: Any) -> bool:
-        """Takes the step if the case that it leads to fails in the same way."""
-        try:
-            case = self.best.replace(**changes)
-        except UsageError:
-            return False
-        if case == self.best or case in self.tried or self.out_of_time or not CHECKS[self.check].applies(case):
-            return False
-        self.tried.add(case)
-        trial = on_case(self.trial, case)
-        outcome = run_check(trial, self.check)
-        self.trial.tainted |= trial.tainted
-        if _symptom(outcome) != self.symptom:
-            return False
-        if self.cause:
-            found = set(causes(trial, self.check, outcome))
-            if self.cause not in found or not found <= self.rivals | {self.cause}:
-                return False
-            self.rivals = found
-        self.best = case
-        return True
+def _symptom(result: Result) -> tuple[str, frozenset[str]]:
+    """Returns the status, with the tensors that fail or the type of the exception."""
+    if result.status == "error":
+        return result.status, frozenset([result.code])
+    return result.status, frozenset(name for name, measured in result.measurements.items() if not measured.ok)
 
-    def sweep(self) -> None:
-        for name in _ORDER:
-            while any(self.attempt(**changes) for changes in AXES[name].simpler(name, self.best)):
-                pass
+
+class _Shrinker:
+    def __init__(self, search: Search, failure: Result) -> None:
+        self._search, self._failure = search, failure
+        self.best = Case.parse(failure.case)
+        self._taken = {self.best}
+        self._causes: frozenset[str] = frozenset()  # all that fit the best case
+
+    def run(self) -> None:
+        if self._failure.cause:
+            self._causes = self._search.observe([self._experiment(self.best)])[0].causes
+        before = None
+        while before != self.best:
+            before = self.best
+            for axis in _ORDER:
+                while step := self._search.first(self._steps(axis), self._fails_alike):
+                    self.best, self._causes = step.case, self._search.observe([step])[0].causes
+                    self._taken.add(step.case)
+
+    def _experiment(self, case: Case) -> Experiment:
+        return Experiment(case, self._failure.check, "causes" if self._failure.cause else "status")
+
+    def _steps(self, axis: str) -> Iterator[Experiment]:
+        for changes in AXES[axis].simpler(axis, self.best):
+            with suppress(UsageError):
+                case = self.best.replace(**changes)
+                if case not in self._taken and CHECKS[self._failure.check].applies(case):
+                    yield self._experiment(case)
+
+    def _fails_alike(self, seen: Observation) -> bool:
+        """Returns whether the symptom is the same, and the cause is at least as clear as it was."""
+        cause = self._failure.cause
+        is_as_clear = not cause or (cause in seen.causes and seen.causes <= self._causes | {cause})
+        return is_as_clear and _symptom(seen.result) == _symptom(self._failure)

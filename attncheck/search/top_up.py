@@ -1,4 +1,4 @@
-"""More cases for a narrow backend: those it declines for their dtype or shape, moved to the nearest that it takes.
+"""Gives a narrow backend more cases: each that it declines for its dtype or shape, moved to the nearest that it takes.
 
 The suite's own cases are the same for every backend. A kernel for one dtype, one head size or whole tiles would meet
 few of them, and most of the suite's values, masks and layouts would never reach it.
@@ -6,7 +6,7 @@ few of them, and most of the suite's values, masks and layouts would never reach
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations, product
 from typing import Any
 
@@ -15,10 +15,7 @@ from attncheck.cases.axes import AXES, DEFAULTS
 from attncheck.cases.checks import checks_for
 from attncheck.cases.config import Work
 from attncheck.cases.rng import stable_hash
-from attncheck.checks import Trial
-from attncheck.checks.trial import BackendError
-from attncheck.errors import CannotJudge, Unsupported
-from attncheck.inputs.storage import Malformed
+from attncheck.search.engine import Search
 
 _TILE = 128  # lengths that are a multiple of this suit nearly every kernel
 _MAX_GROWN_SCORES = 2**21  # a case may grow to this many by being made square
@@ -28,36 +25,40 @@ _STORAGES = ("dense", "packed", "padded", "paged")
 Axes = dict[str, Any]
 
 
+class _Crashed(Exception):
+    """The backend crashed or hung on a plain case, so it gets no more cases."""
+
+
 class _Survey:
     """Finds what a backend takes, changing one thing at a time from a case that it is known to take."""
 
-    def __init__(self, trial: Callable[[Case], Trial], *, learn: bool) -> None:
-        self._trial, self._learn = trial, learn
-        self._answers: dict[Case, bool] = {}
+    def __init__(self, search: Search, *, learn: bool) -> None:
+        self._search, self._learn = search, learn
+        self._called: set[Case] = set()
         self.anchor = Case()
 
     def declared(self, case: Case) -> bool:
-        return not self._trial(self.anchor).declined(case)
+        return not self._search.declined([case])[0]
 
     def takes(self, case: Case | None) -> bool:
         if case is None or not self.declared(case):
             return False
-        if self._learn and case not in self._answers:
-            try:
-                self._trial(case).run()
-                self._answers[case] = True
-            except (Unsupported, BackendError, Malformed, CannotJudge) as error:
-                self._answers[case] = not isinstance(error, Unsupported)  # the others are faults, for the run to find
-        return self._answers.get(case, True)
+        if not self._learn:
+            return True
+        self._called.add(case)
+        status = self._search.result(case).status
+        if status in ("crash", "timeout"):
+            raise _Crashed
+        return status != "unsupported"  # the others are faults, for the run to find
 
     def find_anchor(self, dtypes: list[str], dims: list[int], q_len: int) -> bool:
-        last_call = len(self._answers) + _MAX_ANCHOR_CALLS
+        last_call = len(self._called) + _MAX_ANCHOR_CALLS
         for storage, causal, dim, dtype in product(_STORAGES, ("none", "top_left", "bottom_right"), dims, dtypes):
             case = Case(dtype, 1, q_len, _TILE, dim=dim, causal=causal, storage=storage)
             if self.takes(case):
                 self.anchor = case
                 return True
-            if len(self._answers) >= last_call:
+            if len(self._called) >= last_call:
                 break
         return False
 
@@ -65,7 +66,7 @@ class _Survey:
         return self.takes(_changed(self.anchor, axes))
 
     def takes_lengths(self, q_len: int, kv_len: int) -> bool:
-        """A call is made for one small pair of lengths with the same remainders and order, not for each pair."""
+        """Returns whether it takes these lengths. One small call stands for all with the same remainders and order."""
         if not self.declared(self.anchor.replace(q_len=q_len, kv_len=kv_len)):
             return False
         q_like, kv_like = (_TILE + math.gcd(n, _TILE) % _TILE for n in (q_len, kv_len))
@@ -91,7 +92,8 @@ def _lengths_near(case: Case) -> Iterator[tuple[int, int]]:
             yield -(-pair[0] // tile) * tile, -(-pair[1] // tile) * tile
 
 
-def _nearest(case: Case, survey: _Survey, dtypes: list[str], dims: list[int]) -> Case | None:
+def _neighbours(case: Case, survey: _Survey, dtypes: list[str], dims: list[int]) -> list[Case]:
+    """Returns the case moved to what the backend takes, with ever rounder lengths."""
     anchor = survey.anchor
     axes: Axes = {}
     pick = stable_hash("top up", case.replace(seed=0).id)
@@ -108,11 +110,8 @@ def _nearest(case: Case, survey: _Survey, dtypes: list[str], dims: list[int]) ->
         axes["causal"] = "top_left" if case.causal == "bottom_right" else "bottom_right"
     if case.storage == "dense":
         axes["storage"] = anchor.storage
-    for q_len, kv_len in _lengths_near(case) if anchor.q_len > 1 else [(1, case.kv_len)]:
-        moved = _changed(case, axes | {"q_len": q_len, "kv_len": kv_len})
-        if moved and survey.declared(moved) and survey.takes_lengths(q_len, kv_len):
-            return moved
-    return None
+    lengths = dict.fromkeys(_lengths_near(case) if anchor.q_len > 1 else [(1, case.kv_len)])
+    return [moved for q, kv in lengths if (moved := _changed(case, axes | {"q_len": q, "kv_len": kv}))]
 
 
 def _pairs(case: Case) -> set[tuple[object, ...]]:
@@ -120,21 +119,15 @@ def _pairs(case: Case) -> set[tuple[object, ...]]:
     return set(combinations(values, 2))
 
 
-def extra_cases(trial: Callable[[Case], Trial], cases: Mapping[Case, Work], *, learn: bool) -> dict[Case, Work]:
-    """Cases that cover pairs of values which the backend's share of `cases` does not.
+def extra_cases(search: Search, cases: Mapping[Case, Work], *, learn: bool) -> dict[Case, Work]:
+    """Returns cases that cover pairs of values which the backend's share of `cases` does not.
 
     With `learn`, a few calls show what the backend refuses; otherwise its declarations are taken at their word.
     """
-    plain = [case for case in cases if not case.fp8 and not case.empty]
-    dtypes = [dtype for dtype, _ in Counter(case.dtype for case in plain).most_common()]
-    dims = [dim for dim, _ in Counter(case.dim for case in plain).most_common()]
-    survey = _Survey(trial, learn=learn)
-    if not any(survey.find_anchor(dtypes, dims, q_len) for q_len in (_TILE, 1)):  # 1 for a decode kernel
+    try:
+        nearest = _nearest(search, cases, learn=learn)
+    except _Crashed:
         return {}
-    dtypes = [dtype for dtype in dtypes if survey.takes_change({"dtype": dtype})]
-    dims = [dim for dim in dims if survey.takes_change({"dim": dim, "v_dim": dim})]
-    nearest = {case: _nearest(case, survey, dtypes, dims) for case in cases if not case.empty}
-
     covered = set().union(*(_pairs(case) for case, moved in nearest.items() if moved == case))
     extra = {}
     for case, moved in nearest.items():
@@ -142,3 +135,23 @@ def extra_cases(trial: Callable[[Case], Trial], cases: Mapping[Case, Work], *, l
             covered |= _pairs(moved)
             extra[moved] = Work(checks_for(moved, cases[case].checks), cases[case].skip_if_costly)
     return extra
+
+
+def _nearest(search: Search, cases: Mapping[Case, Work], *, learn: bool) -> dict[Case, Case | None]:
+    plain = [case for case in cases if not case.fp8 and not case.empty]
+    dtypes = [dtype for dtype, _ in Counter(case.dtype for case in plain).most_common()]
+    dims = [dim for dim, _ in Counter(case.dim for case in plain).most_common()]
+    survey = _Survey(search, learn=learn)
+    if not any(survey.find_anchor(dtypes, dims, q_len) for q_len in (_TILE, 1)):  # 1 for a decode kernel
+        return {}
+    dtypes = [dtype for dtype in dtypes if survey.takes_change({"dtype": dtype})]
+    dims = [dim for dim in dims if survey.takes_change({"dim": dim, "v_dim": dim})]
+    neighbours = {case: _neighbours(case, survey, dtypes, dims) for case in cases if not case.empty}
+    # Two requests ask for all the declarations that the loop below needs.
+    every = [moved for own in neighbours.values() for moved in own]
+    search.declined(every)
+    search.declined(survey.anchor.replace(q_len=moved.q_len, kv_len=moved.kv_len) for moved in every)
+    return {
+        case: next((m for m in own if survey.declared(m) and survey.takes_lengths(m.q_len, m.kv_len)), None)
+        for case, own in neighbours.items()
+    }

@@ -1,5 +1,6 @@
-"""What lives in a Ray actor: a copy of the user's files, and a station whose workers run the kernels."""
+"""A Ray actor holds a copy of the user's files, and a supervisor whose workers run the kernels."""
 
+import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,48 +10,56 @@ import msgspec
 
 from attncheck.errors import UsageError
 from attncheck.results.model import Environment, Result
-from attncheck.workers.messages import Investigation, Loaded, Setup
+from attncheck.search.engine import Observation
+from attncheck.workers.messages import Loaded, Setup, Task
+from attncheck.workers.process import WorkerDied
+from attncheck.workers.requests import Answer, Request
 from attncheck.workers.shipping import SourceBundle
 from attncheck.workers.supervisor import Health, Supervisor, worker_env
 
 
 class RayActor:
+    """Each call brings the run's setup if that has changed, and None otherwise."""
+
     def __init__(self, bundle: SourceBundle, setup: Setup) -> None:
         self._root = str(Path(tempfile.mkdtemp(prefix="attncheck-")).resolve())
         bundle.unpack(self._root)
-        self._health = Health()
-        self._supervisor = Supervisor(setup, worker_env(None, 1), self._health)  # Ray has chosen the GPU
+        self._supervisor = Supervisor(setup, worker_env(None, 1))  # Ray has chosen the GPU
 
     def environment(self) -> Environment:
         return self._supervisor.environment(next(iter(self._supervisor.setup.specs)))[0]
 
-    def call(self, setup: Setup | None, health: Health, method: str, *args: Any) -> tuple[Any, Health]:
-        """Calls the station. `health` is the whole crew's; what this call adds to it comes back with the answer."""
+    def ask(self, setup: Setup | None, request: Request[Answer]) -> Answer | WorkerDied:
         self._supervisor.setup = setup or self._supervisor.setup
-        vars(self._health).update({name: counts.copy() for name, counts in vars(health).items()})
         try:
-            if method == "run":
-                results: list[Result | Loaded] = []
-                self._supervisor.run(args[0], results.append)
-                answer = [self._as_at_home(result) for result in results]
-            else:
-                answer = self._as_at_home(getattr(self._supervisor, method)(*args))
+            return self._with_original_paths(self._supervisor.ask(request))
+        except WorkerDied as lost:
+            return dataclasses.replace(lost, log=self._with_original_paths(lost.log))
         except UsageError as error:
-            raise UsageError(self._as_at_home(str(error))) from None
-        return answer, Health(**{name: counts - vars(health)[name] for name, counts in vars(self._health).items()})
+            raise UsageError(self._with_original_paths(str(error))) from None
 
-    def _as_at_home(self, value: Any) -> Any:
-        """Tracebacks and scripts name the user's own files, not their copies."""
+    def run(self, setup: Setup | None, task: Task, health: Health) -> tuple[list[Result | Loaded], Health]:
+        """Returns the task's messages, and what the task added to `health`, which is the whole pool's."""
+        self._supervisor.setup, self._supervisor.health = setup or self._supervisor.setup, health.copy()
+        messages: list[Result | Loaded] = []
+        try:
+            self._supervisor.run(task, messages.append)
+        except UsageError as error:
+            raise UsageError(self._with_original_paths(str(error))) from None
+        return [self._with_original_paths(message) for message in messages], self._supervisor.health.since(health)
+
+    def _with_original_paths(self, value: Any) -> Any:
+        """Makes tracebacks and scripts name the user's own files, not their copies."""
         match value:
             case str():
                 return value.replace(self._root, "")
             case Loaded(backend, files):  # the node's own libraries are not on the machine that resumes
                 shipped = {path: text for path, text in files.items() if path.startswith(self._root) or path[0] != "/"}
-                return Loaded(backend, {self._as_at_home(path): text for path, text in shipped.items()})
-            case Investigation():
-                return Investigation(**{name: self._as_at_home(part) for name, part in vars(value).items()})
+                return Loaded(backend, {self._with_original_paths(path): text for path, text in shipped.items()})
+            case Observation(result):
+                return dataclasses.replace(value, result=self._with_original_paths(result))
             case msgspec.Struct():
-                return type(value)(*map(self._as_at_home, msgspec.structs.astuple(value)))
+                return type(value)(*map(self._with_original_paths, msgspec.structs.astuple(value)))
         return value
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A crew on a Ray cluster. Only the stations are remote: the plan, the journal and the report stay here."""
+"""A pool on a Ray cluster. Only the supervisors are remote: the plan, the journal and the report stay here."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -19,23 +19,22 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from attncheck.backends.spec import BackendSpec
-from attncheck.cases import Case
-from attncheck.cases.config import Work
 from attncheck.errors import UsageError
-from attncheck.results.model import BackendInfo, Environment, Result
+from attncheck.results.model import Environment
 from attncheck.workers.actor import RayActor
-from attncheck.workers.messages import Emit, Investigation, Setup, Task
+from attncheck.workers.messages import Emit, Setup, Task
 from attncheck.workers.pool import ActorLost, WorkerPool, default_workers, worthwhile_workers
+from attncheck.workers.process import WorkerDied
+from attncheck.workers.requests import Answer, Request
 from attncheck.workers.shipping import SourceBundle
-from attncheck.workers.supervisor import Health, Stopped, Supervisor
+from attncheck.workers.supervisor import Stopped, Supervisor
 
 SCHEDULING_SECONDS = 300.0  # without any actor; an autoscaler takes a few minutes to add a node
 MAX_LOSSES = 3  # of actors over one piece of work, which may itself be what takes a node down
 _CONNECT_SECONDS = 10.0
 _CLOSE_SECONDS = 3.0
 _POLL_SECONDS = 0.2
-_LOCAL_STORE_BYTES = 2**28  # Ray would reserve 30% of the memory; larger parcels spill to disk
+_LOCAL_STORE_BYTES = 2**28  # Ray would reserve 30% of the memory; larger bundles spill to disk
 # Read when Ray is imported. With clusters off it takes 127.0.0.1, and does not ask for a route to find its address.
 LOOPBACK_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _WATCHER = """
@@ -48,6 +47,10 @@ for process in watched:
 """
 
 
+class _KeepsLosing(Exception):
+    """Too many actors were lost over one piece of work."""
+
+
 def _import_ray() -> Any:
     try:
         import ray
@@ -58,7 +61,7 @@ def _import_ray() -> Any:
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """A head node's API server queries cloud metadata addresses even with the dashboard and usage statistics off."""
+    """Keeps Ray from starting its API server, which queries cloud metadata addresses even with statistics off."""
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
 
@@ -74,7 +77,7 @@ def _descendants() -> set[int]:
 
 
 def _require_answer(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Raises `UsageError` if nothing listens at the address. Ray itself would keep trying for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -132,9 +135,9 @@ class RayPool(WorkerPool):
 
     def __init__(self, address: str, named: Iterable[str] = ()) -> None:
         super().__init__()
-        self.address, self.health, self.losses = address, Health(), Counter[str]()
+        self.address, self.losses = address, Counter[str]()
         self._named, self._stack, self._lock = named, ExitStack(), threading.Lock()
-        self._staffed = time.monotonic()  # when an actor was last known to be there
+        self._last_seen = time.monotonic()  # when an actor was last known to be there
 
     def start(self, setup: Setup, workers: int, cases: int) -> None:
         if setup.device.startswith("cuda:"):
@@ -152,7 +155,7 @@ class RayPool(WorkerPool):
         # The second thread lets an actor be closed in the middle of a call.
         needs = {"num_gpus": int(on_gpus), "num_cpus": int(not on_gpus), "max_concurrency": 2}
         self._actors = self.ray.remote(scheduling_strategy="SPREAD", **needs)(RayActor)
-        self._bundle, self._staffed = self.ray.put(bundle), time.monotonic()
+        self._bundle, self._last_seen = self.ray.put(bundle), time.monotonic()
         self.supervisors = [RemoteSupervisor(self, setup) for _ in range(count)]
         self.each([None], lambda supervisor, _: None)  # the first actor to arrive tells the environment
 
@@ -160,7 +163,7 @@ class RayPool(WorkerPool):
         return self._actors.remote(self._bundle, setup)
 
     def admit(self, found: Environment) -> None:
-        """A report has one environment, so every node must have that one."""
+        """Raises `UsageError` if a node's versions differ from the first's, since a report has one environment."""
         with self._lock:
             self.environment = self.environment if self.environment.device else found
         for name in {**self.environment.versions, **found.versions}:
@@ -172,8 +175,8 @@ class RayPool(WorkerPool):
         assert isinstance(supervisor, RemoteSupervisor)
         arrived = supervisor.arrived()
         if any(isinstance(each, RemoteSupervisor) and each.running for each in self.supervisors):
-            self._staffed = time.monotonic()
-        elif time.monotonic() - self._staffed > SCHEDULING_SECONDS:
+            self._last_seen = time.monotonic()
+        elif time.monotonic() - self._last_seen > SCHEDULING_SECONDS:
             free = self.ray.available_resources().get(self._unit, 0)
             waited = f"no Ray actor could be scheduled within {SCHEDULING_SECONDS:g} s"
             raise UsageError(f"{waited}: each needs one {self._unit}, and the cluster has {free:g} free")
@@ -185,10 +188,10 @@ class RayPool(WorkerPool):
 
 
 class RemoteSupervisor(Supervisor):
-    """Stands for a station in an actor, and hires another actor when that one is lost."""
+    """Passes work to the supervisor in a Ray actor, and starts another actor when that one is lost."""
 
     def __init__(self, pool: RayPool, setup: Setup) -> None:
-        self.setup, self.running = setup, False
+        self.setup, self.health, self.running = setup, pool.health, False
         self._pool, self._ray, self._halted = pool, pool.ray, False
         self._actor: Any = None
         self._arrival: Any = None
@@ -200,7 +203,7 @@ class RemoteSupervisor(Supervisor):
         return dataclasses.replace(self.setup, device=self._pool.device)
 
     def arrived(self) -> bool:
-        """Whether the actor is at work. Waits only a moment, since the cluster may never have room for it."""
+        """Returns whether the actor runs. It waits only a moment, since the cluster may never have room for it."""
         if self._halted:
             raise Stopped
         if self._actor is None:
@@ -233,45 +236,39 @@ class RemoteSupervisor(Supervisor):
             self._dismiss()
             raise ActorLost(str(error)) from None
 
-    def _call(self, subject: str, method: str, *args: Any, otherwise: Callable[[str], Any] | None = None) -> Any:
-        """An answer counts only once it is here in full, so that work which is done again is never counted twice."""
-        pool = self._pool
+    def _call(self, subject: str, remote: Callable[[Setup | None], Any]) -> Any:
+        """Returns the actor's answer. Raises `ActorLost` to have the work done again, or in the end `_KeepsLosing`."""
         if not self.running:  # it was lost in an earlier call for the same item
             raise ActorLost
-        setup = None if self._told is self.setup else self._setup_there()
-        health = Health(**{name: Counter(dict(counts)) for name, counts in vars(pool.health).items()})
         try:
-            answer, added = self._answer(self._actor.call.remote(setup, health, method, *args))
+            return self._answer(remote(None if self._told is self.setup else self._setup_there()))
         except ActorLost as lost:
-            pool.losses[key := f"{method} {subject}"] += 1
-            if pool.losses[key] < MAX_LOSSES:
+            self._pool.losses[subject] += 1
+            if self._pool.losses[subject] < MAX_LOSSES:
                 raise
-            reason = f"{MAX_LOSSES} Ray actors were lost over this work: {' '.join(str(lost).split())}"
-            if otherwise is None:
-                raise UsageError(f"{subject}: {reason}") from None
-            return otherwise(reason)
-        for name, counts in vars(added).items():
-            vars(pool.health)[name].update(counts)
+            detail = " ".join(str(lost).split())
+            raise _KeepsLosing(f"{MAX_LOSSES} Ray actors were lost over this work: {detail}") from None
+
+    def ask(self, request: Request[Answer]) -> Answer:
+        try:
+            answer = self._call(repr(request), lambda setup: self._actor.ask.remote(setup, request))
+        except _KeepsLosing as reason:
+            answer = WorkerDied(str(reason), hung=False, inside=False, entry=None, log="")
+        if isinstance(answer, WorkerDied):
+            raise answer
         return answer
 
-    def describe(self, spec: BackendSpec) -> BackendInfo:
-        return self._call(spec.name, "describe", spec)
-
-    def try_inputs(self, backend: str, case: Case) -> None:
-        self._call(case.id, "try_inputs", backend, case)
-
-    def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
-        return self._call(backend, "top_up", backend, dict(cases))
-
-    def investigate(self, result: Result, seconds: float) -> Investigation:
-        return self._call(str(result.key), "investigate", result, seconds, otherwise=lambda _: Investigation(result))
-
     def run(self, task: Task, emit: Emit) -> None:
-        def skipped(why: str) -> list[Result]:
-            return [job.result(check, "skipped", why, harness_fault=True) for job in task.jobs for check in job.checks]
-
-        for result in self._call(f"{task.worker} {task.jobs[0].case}", "run", task, otherwise=skipped):
-            emit(result)
+        """Emits the results only once all are here, so that a task which is done again is never counted twice."""
+        subject = f"{task.worker} {task.jobs[0].case}"
+        try:
+            messages, added = self._call(subject, lambda setup: self._actor.run.remote(setup, task, self.health.copy()))
+            self.health.add(added)
+        except _KeepsLosing as reason:
+            why = str(reason)
+            messages = [job.result(c, "skipped", why, harness_fault=True) for job in task.jobs for c in job.checks]
+        for message in messages:
+            emit(message)
 
     def _dismiss(self) -> None:
         actor, running, self._actor, self.running = self._actor, self.running, None, False

@@ -1,4 +1,4 @@
-"""What happens inside a worker: backends are loaded, checks run and failures are explained."""
+"""Inside a worker, the executor loads backends, runs checks and explains failures."""
 
 import importlib.metadata
 import os
@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby, islice
@@ -25,20 +25,19 @@ from attncheck.backends.spec import BackendSpec
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
 from attncheck.cases.checks import CHECKS
-from attncheck.cases.config import Work
 from attncheck.cases.features import features_of
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.checks.trial import CaseReference
+from attncheck.diagnose import follow_up
 from attncheck.errors import Unsupported, UsageError
 from attncheck.inputs import build_problem
 from attncheck.results.known import matcher
 from attncheck.results.model import BackendInfo, Environment, Result
-from attncheck.search import top_up
-from attncheck.search.shrinking import shrink
+from attncheck.search.engine import Experiment, Observation
 from attncheck.tolerance import Rule
 from attncheck.workers.arithmetic import ArithmeticWatch
 from attncheck.workers.loaded_files import signature, source_hash
-from attncheck.workers.messages import Emit, Investigation, Job, Loaded, Setup
+from attncheck.workers.messages import DeviceLost, Emit, Job, Loaded, Setup
 from attncheck.workers.phase import Phase
 
 _IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
@@ -46,10 +45,6 @@ _PROBE_SECONDS = 10.0  # probing makes a few dozen calls in one phase
 _CPU_SCORES_PER_SECOND = 1e7  # a slow but honest kernel; large cases get time in proportion
 _RELEASE_BYTES = 2**31  # cached GPU memory above this is given back after a task, since workers share a GPU
 _MAX_PICTURED = 12  # failures of one backend, in each worker
-
-
-class DeviceLost(Exception):
-    """After an illegal access, every later CUDA call of this process fails."""
 
 
 class _NoRoom(Exception):
@@ -104,7 +99,7 @@ class Executor:
         return Environment(self.device.type, hardware, system, {name: str(text) for name, text in versions.items()})
 
     def environment(self) -> tuple[Environment, int]:
-        """And the number of GPUs. The rule is read here too, so that a bad one stops the run at once."""
+        """Returns the environment and the number of GPUs. It reads the rule too, so a bad one stops the run at once."""
         _ = self.rule
         self._require_device()
         return self._environment, torch.cuda.device_count() if self.device.type == "cuda" else 0
@@ -155,10 +150,13 @@ class Executor:
             except RuntimeError as error:
                 raise DeviceLost(describe(error)) from None
 
-    def trial(self, name: str, case: Case, shared: CaseReference | None = None, *, gradients: bool = True) -> Trial:
+    def _backend(self, name: str) -> Backend:
         if name not in self._backends and (reason := self.describe(self.setup.specs[name]).unavailable):
             raise UsageError(f"backend {name} is not available: {reason}")
-        backend = self._backends[name]
+        return self._backends[name]
+
+    def trial(self, name: str, case: Case, shared: CaseReference | None = None, *, gradients: bool = True) -> Trial:
+        backend = self._backend(name)
         kind = (name, case.dtype, case.dim, case.v_dim, case.layout, *features_of(case))
         compiling = backend.compiles_per_shape or kind not in self._compiled
         self._compiled.add(kind)
@@ -176,10 +174,13 @@ class Executor:
     def try_inputs(self, case: Case) -> None:
         build_problem(case, self.device)
 
-    def top_up(self, name: str, cases: dict[Case, Work]) -> dict[Case, Work]:
-        return top_up.extra_cases(lambda case: self.trial(name, case), cases, learn=not self.setup.specs[name].built_in)
+    def declined(self, name: str, cases: Sequence[Case], check: str) -> list[str]:
+        """Returns, for each case, why the backend's declarations exclude the check, or ""."""
+        trial = Trial(self._backend(name), Case(), assume=Selector(self.setup.assume))
+        needs = {"lse": CHECKS[check].needs_lse, "gradients": CHECKS[check].needs_gradients}
+        return [trial.backend.check_limits.get(check) or trial.declined(case, **needs) for case in cases]
 
-    def run(self, jobs: list[Job]) -> None:
+    def run(self, jobs: Sequence[Job]) -> None:
         """Sends one result for each job and check, in order. It stops early only if this process is tainted."""
         for _, together in groupby(jobs, lambda job: job.case.logical):
             self._run_on_one_reference(list(together))
@@ -220,6 +221,19 @@ class Executor:
     def check(self, trial: Trial, job: Job, check: str) -> Result:
         if job.skip_if_costly and (why := trial.backend.costly(job.case)) and not trial.declined(job.case):
             return job.result(check, "skipped", f"{why}, so it gets a smaller share of this suite")
+        result, outcome = self._judged(trial, job, check)
+        if result.code == "out_of_memory" and not self._is_fresh:
+            raise _NoRoom
+        is_wanted = self._diagnosis_seconds > 0 and result.status == "fail" and not self._is_known[job.backend](result)
+        if outcome and is_wanted:
+            started = time.perf_counter()
+            pictures = len(self._causes.get(job.backend, ())) < _MAX_PICTURED
+            result = self._diagnosed(result, trial, outcome, pictures=pictures)
+            self._diagnosis_seconds -= time.perf_counter() - started
+        return result
+
+    def _judged(self, trial: Trial, job: Job, check: str) -> tuple[Result, Outcome | None]:
+        """Runs a check. There is no outcome if the harness itself failed."""
         self._crash_is_known = self._is_known[job.backend](job.result(check, "crash", ""))
         started = time.perf_counter()
         try:
@@ -228,9 +242,8 @@ class Executor:
             raise
         except Exception as error:
             self._require_device()
-            return job.result(check, "skipped", describe(error), harness_fault=True, traceback=traceback.format_exc())
-        if outcome.code == "out_of_memory" and not self._is_fresh:
-            raise _NoRoom
+            trace = traceback.format_exc()
+            return job.result(check, "skipped", describe(error), harness_fault=True, traceback=trace), None
         if outcome.status != "pass" or check == "refusal":
             self._require_device()
         result = job.result(
@@ -244,15 +257,10 @@ class Executor:
             kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
             seconds=round(time.perf_counter() - started, 4),
         )
-        if result.status == "fail" and self._diagnosis_seconds > 0 and not self._is_known[job.backend](result):
-            started = time.perf_counter()
-            pictures = len(self._causes.get(job.backend, ())) < _MAX_PICTURED
-            result = self._diagnosed(result, trial, outcome, pictures=pictures)
-            self._diagnosis_seconds -= time.perf_counter() - started
-        return result
+        return result, outcome
 
     def _diagnosed(self, result: Result, trial: Trial, outcome: Outcome, *, pictures: bool) -> Result:
-        """A verdict stands even if explaining it fails."""
+        """Returns the result with its diagnosis. The verdict stands even if explaining it fails."""
         causes = self._causes.setdefault(result.backend, [])
         hint = result.cause or next((cause for cause in reversed(causes) if cause), "")
         try:
@@ -273,22 +281,27 @@ class Executor:
             return False
         return True
 
-    def investigate(self, result: Result, seconds: float) -> Investigation:
-        """Shrinks a failure for up to `seconds`, explains it and writes its script. Crashes are not run again."""
-        trial, outcome = self.trial(result.backend, Case.parse(result.case)), None
-        if result.status in ("fail", "error"):
-            outcome = run_check(trial, result.check)
-            if outcome.status != result.status:
-                return Investigation(result)
-            if result.status == "fail" and not result.pictures:
-                result = self._diagnosed(result, trial, outcome, pictures=True)
-            if seconds > 0:
-                smallest = shrink(trial, result.check, outcome, seconds=seconds, cause=result.cause)
-                trial, result = self.trial(result.backend, smallest), replace(result, smallest=smallest.id)
-                outcome = run_check(trial, result.check)
-        script = diagnose.write_script(trial, result.check, outcome, spec=self.setup.specs[result.backend].text)
+    def observe(self, name: str, experiment: Experiment) -> Observation:
+        """Runs one experiment of a search."""
+        check, job = experiment.check, Job(name, experiment.case, (experiment.check,))
+        trial = self.trial(name, job.case, gradients=self._needs_gradients(job))
+        result, outcome = self._judged(trial, job, check)
+        causes: list[str] = []
+        if outcome and outcome.status == "fail" and experiment.detail == "diagnosis":
+            result = self._diagnosed(result, trial, outcome, pictures=True)
+        if outcome and outcome.status == "fail" and experiment.detail == "causes":
+            causes = follow_up.causes(trial, check, outcome)
+        self._is_fresh = False
+        self.tainted |= trial.tainted
+        return Observation(result, frozenset(causes))
+
+    def script(self, fault: Result) -> str:
+        """Returns the source of a script that reproduces a fault. A crash or a hang is not run again."""
+        trial = self.trial(fault.backend, Case.parse(fault.case))
+        outcome = run_check(trial, fault.check) if fault.status in ("fail", "error") else None
+        script = diagnose.write_script(trial, fault.check, outcome, spec=self.setup.specs[fault.backend].text)
         self.tainted |= trial.tainted or not self._device_works()
-        return Investigation(result, script or "")
+        return script or ""
 
 
 def _cpu_name() -> str:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 from attncheck.errors import UsageError
 from attncheck.workers.loaded_files import LoadedFiles
-from attncheck.workers.messages import Broken, Done, Refused
+from attncheck.workers.messages import Broken, DeviceLost, Done, Refused
 from attncheck.workers.phase import PhaseCell
 
 _PR_SET_PDEATHSIG = 1
@@ -25,7 +25,7 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
 
-    from attncheck.workers.executor import DeviceLost, Executor
+    from attncheck.workers.executor import Executor
 
     def send(message: object) -> None:
         pipe.send(message)
@@ -34,16 +34,16 @@ def main() -> None:
     # A .pyc is trusted if its source has the same size and second, so it can hide a quick edit.
     sys.dont_write_bytecode = True
     executor = None
-    cell.clear()  # it is up
+    cell.clear()  # tells the supervisor that the imports are done
     while True:
         try:
-            setup, method, args = pipe.recv()
+            setup, request = pipe.recv()
         except EOFError:
             os._exit(0)
         executor = executor or Executor(setup, send, cell.post, LoadedFiles().take)
         executor.setup = setup or executor.setup  # it is sent only when it has changed
         try:
-            send(Done(getattr(executor, method)(*args), retire=executor.tainted))
+            send(Done(request.answer(executor), retire=executor.tainted))
         except UsageError as error:
             send(Refused(str(error)))
         except DeviceLost as error:
@@ -54,7 +54,7 @@ def main() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """Even a worker that hangs, under a parent that was killed outright, leaves no process behind."""
+    """Has the system end this worker when its parent ends, even if the worker hangs or the parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

@@ -1,4 +1,4 @@
-"""What a station and its workers say to each other. Everything here can be pickled and holds no torch object."""
+"""The data that a supervisor and its workers exchange. All of it can be pickled, and none holds a torch object."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,10 @@ from attncheck.results.known_file import KnownFault
 from attncheck.results.model import Result
 
 
+class DeviceLost(Exception):
+    """After an illegal access, every later CUDA call of this process fails."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """What every worker of a run is told when it starts."""
@@ -17,7 +21,7 @@ class Setup:
     device: str = "auto"
     rule: str = "default"
     assume: str = ""
-    known: Sequence[KnownFault] = field(default_factory=list)  # not worth diagnosing
+    known: Sequence[KnownFault] = field(default_factory=list)  # these are not diagnosed
     timeout: float = 30.0
     diagnosis_seconds: float = 30.0  # for each worker
 
@@ -40,14 +44,6 @@ class Task:
 
     worker: str
     jobs: tuple[Job, ...]
-
-
-@dataclass(frozen=True)
-class Investigation:
-    """What looking closer at one failure gave."""
-
-    result: Result  # with its diagnosis and smallest case
-    script: str = ""  # source text
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Whether a worker is in the backend's code. It says so in shared memory, which is quicker than its pipe."""
+"""A worker notes in shared memory, which is quicker than its pipe, whether it is in the backend's code."""
 
 import mmap
 import struct
@@ -15,7 +15,7 @@ class Phase(NamedTuple):
 
 
 class Notice(NamedTuple):
-    serial: int  # changes whenever the worker gets on
+    serial: int  # changes whenever the worker makes progress
     phase: Phase
     entry: Phase | None  # with which it last entered the backend's code, since its last message
 
@@ -26,7 +26,7 @@ _OUTSIDE = Phase(inside=False)
 
 
 class PhaseCell:
-    """Over a file of `SIZE` bytes that both processes have open. It outlasts the worker."""
+    """Holds a worker's phase in a file of `SIZE` bytes that both processes map, so it outlasts the worker."""
 
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, SIZE)

@@ -1,4 +1,4 @@
-"""The stations of a run on this machine, and how work is spread over any set of stations."""
+"""A pool starts supervisors on this machine, and spreads work over them."""
 
 import os
 import threading
@@ -30,18 +30,18 @@ def default_workers(cases: int) -> int:
 
 
 class XdistSlot(NamedTuple):
-    """Which of the crews that share this machine, such as pytest-xdist's, a crew is."""
+    """The place of a pool among those that share this machine, as pytest-xdist's do."""
 
     number: int = 0
     pools: int = 1
 
 
 class ActorLost(Exception):
-    """A remote station was lost before it finished its item, and the item is to be done again."""
+    """A Ray actor was lost before it finished its item, and the item is to be done again."""
 
 
 class _Queues(Generic[T]):
-    """Each station starts on a stretch of its own, so that neighbours share compiled kernels, then helps others."""
+    """Gives each supervisor consecutive items, which share compiled kernels. An idle one takes items from others."""
 
     def __init__(self, items: Sequence[T], count: int) -> None:
         self._queues = [deque(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)]
@@ -52,7 +52,7 @@ class _Queues(Generic[T]):
         return self._unfinished > 0
 
     def serve_one(self, index: int, work: Callable[[T], None]) -> None:
-        """Waits while the last items are under way elsewhere, since one of them may come back."""
+        """Does one item. With none left it waits for those under way, since a lost actor's item is queued again."""
         own = self._queues[index]
         with self._changed:
             self._changed.wait_for(lambda: not self.open or any(self._queues))
@@ -79,23 +79,23 @@ class _Queues(Generic[T]):
 
 
 class WorkerPool:
-    """Once started, `stations` holds at least one."""
+    """Once started, `supervisors` holds at least one."""
 
     def __init__(self, slot: XdistSlot | None = None) -> None:
         self.supervisors: list[Supervisor] = []
-        self.environment = Environment()
+        self.environment, self.health = Environment(), Health()
         self.first_gpu = 0
         self._slot = slot or XdistSlot()
 
     def start(self, setup: Setup, workers: int, cases: int) -> None:
-        """`workers` 0 chooses from the hardware and the number of cases."""
-        backend, health = next(iter(setup.specs)), Health()
+        """Starts the workers. With `workers` 0, their number follows from the hardware and the number of cases."""
+        backend = next(iter(setup.specs))
         count = workers or default_workers(cases)
         chosen_gpu = int(setup.device[5:]) if setup.device.startswith("cuda:") else None
 
         def add(gpu: int | None) -> None:
             threads = max(cores() // (count * self._slot.pools), 1)
-            self.supervisors.append(Supervisor(setup, worker_env(gpu, threads), health))
+            self.supervisors.append(Supervisor(setup, worker_env(gpu, threads), self.health))
             self.supervisors[-1].start(backend)
 
         add(chosen_gpu)
@@ -103,9 +103,8 @@ class WorkerPool:
         if setup.device == "cpu" or chosen_gpu is not None or not _may_have_several_gpus():
             for _ in range(count - 1):
                 add(chosen_gpu)
-        with ThreadPoolExecutor(
-            len(self.supervisors)
-        ) as threads:  # each opens its device now, rather than after the first
+        # Each worker opens its device now, rather than after the first has.
+        with ThreadPoolExecutor(len(self.supervisors)) as threads:
             try:
                 (self.environment, gpus), *_ = threads.map(
                     lambda supervisor: supervisor.environment(backend), self.supervisors
@@ -116,22 +115,22 @@ class WorkerPool:
         if gpus > 1 and not workers:
             count = min(max(min(cores(), gpus * _MAX_DEFAULT_WORKERS), gpus), worthwhile_workers(cases))
         self.first_gpu = self._slot.number * count % max(gpus, 1)
-        if self.first_gpu:  # the first worker is on GPU 0, which belongs to another seat
+        if self.first_gpu:  # the first worker is on GPU 0, which belongs to another pool
             self.supervisors.pop(0).close()
         for index in range(len(self.supervisors), count):
             add((self.first_gpu + index) % gpus if gpus > 1 else chosen_gpu)
 
     def share(self, setup: Setup) -> None:
-        """Tells every station what the backends' probes found."""
+        """Tells every supervisor what the backends' probes found."""
         for supervisor in self.supervisors:
             supervisor.setup = setup
 
     def ready(self, supervisor: Supervisor) -> bool:
-        """Whether the station can take an item now. It is asked again and again, so it may wait a moment."""
+        """Returns whether the supervisor can take an item now. This is polled, so it may wait a moment."""
         return supervisor.ready()
 
     def each(self, items: Sequence[T], work: Callable[[Supervisor, T], None]) -> None:
-        """Has one station or another do the work on every item. The first exception stops them all."""
+        """Does the work on every item, each with the next free supervisor. The first exception stops all."""
         queues = _Queues(items, len(self.supervisors))
 
         def serve(index: int, supervisor: Supervisor) -> None:
@@ -139,7 +138,7 @@ class WorkerPool:
                 if self.ready(supervisor):
                     queues.serve_one(index, lambda item: work(supervisor, item))
 
-        with ThreadPoolExecutor(len(self.supervisors), "attncheck-station") as threads:
+        with ThreadPoolExecutor(len(self.supervisors), "attncheck-supervisor") as threads:
             try:
                 futures = [threads.submit(serve, *pair) for pair in enumerate(self.supervisors)]
                 finished, _ = wait(futures, return_when=FIRST_EXCEPTION)
@@ -156,7 +155,7 @@ class WorkerPool:
             supervisor.stop()
 
     def revive(self) -> None:
-        """Lets a stopped crew take work again, in new workers."""
+        """Lets a stopped pool take work again, in new workers."""
         for supervisor in self.supervisors:
             supervisor.revive()
 
@@ -167,6 +166,6 @@ class WorkerPool:
 
 
 def _may_have_several_gpus() -> bool:
-    """From the device files of NVIDIA's and AMD's drivers."""
+    """Guesses from the device files of NVIDIA's and AMD's drivers."""
     nvidia = [name for name in os.listdir("/dev") if name.startswith("nvidia") and name[6:].isdigit()]
     return len(nvidia) > 1 or any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))

@@ -1,4 +1,4 @@
-"""One worker process, from the outside."""
+"""Starts one worker process, talks to it, and notices when it dies or hangs."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import cast
 
 from attncheck.disk import explained
 from attncheck.errors import UsageError
@@ -24,6 +24,7 @@ from attncheck.results.model import Result
 from attncheck.workers import phase
 from attncheck.workers.messages import Broken, Done, Emit, Loaded, Refused, Setup
 from attncheck.workers.phase import Phase, PhaseCell
+from attncheck.workers.requests import Answer, Request
 
 FIRST_CALL_FACTOR = 4  # times the timeout, for a call that may compile
 _HARNESS_SECONDS = 3600.0  # for the harness's own steps, such as the reference of a long case
@@ -47,15 +48,18 @@ class WorkerDied(Exception):
     def __str__(self) -> str:
         return self.reason
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return WorkerDied, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
 
 @functools.cache
 def _spawner() -> ThreadPoolExecutor:
-    """Linux ends a worker when the thread that started it ends, so one thread that lives on starts them all."""
+    """Returns the one thread that starts workers. Linux ends a worker when the thread that started it ends."""
     return ThreadPoolExecutor(1, "attncheck-spawner")
 
 
 class WorkerProcess:
-    """A fresh interpreter, never a fork, with a pipe of its own: what a kernel prints goes to a log."""
+    """A worker is a fresh interpreter, never a fork. It has a pipe of its own, so a kernel's prints go to a log."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
@@ -93,22 +97,15 @@ class WorkerProcess:
                 self._log = (self._log + chunk)[-_LOG_TAIL:]
 
     def is_up(self) -> bool:
-        """Whether it has finished importing, or has died of it. Waits a moment if not."""
+        """Returns whether the worker has finished its imports or has died. If neither, it first waits a moment."""
         if not (up := self._cell.read().serial > 0 or self._process.poll() is not None):
             time.sleep(_POLL_SECONDS)
         return up
 
-    def ask(
-        self,
-        setup: Setup,
-        method: str,
-        *args: Any,
-        patient: bool = True,
-        emit: Emit = lambda message: None,
-    ) -> Any:
-        """Calls a method of the worker's `Executor`. Only a `patient` request allows extra time for compiling."""
+    def ask(self, setup: Setup, request: Request[Answer], emit: Emit, *, patient: bool) -> Answer:
+        """Returns the worker's answer, or raises `WorkerDied`. Only `patient` allows extra time for compiling."""
         try:
-            self._pipe.send((None if setup is self._setup else setup, method, args))
+            self._pipe.send((None if setup is self._setup else setup, request))
             self._setup = setup
             while True:
                 self._wait(setup.timeout, FIRST_CALL_FACTOR if patient else 1)
@@ -118,7 +115,7 @@ class WorkerProcess:
                     case Done(value, retire):
                         if retire:
                             self.close()
-                        return value
+                        return cast(Answer, value)
                     case Refused(message):
                         raise UsageError(message)
                     case Broken(reason, device):
@@ -128,7 +125,7 @@ class WorkerProcess:
             raise self._lost(self._cause_of_death()) from None
 
     def _wait(self, timeout: float, compile_factor: int) -> None:
-        """Until there is a message. Raises `Lost` if the worker stays in one phase for too long.
+        """Waits for a message. Raises `WorkerDied` if the worker stays in one phase for too long.
 
         A child of the worker may hold the pipe open after the worker has died, so the process is watched too.
         """

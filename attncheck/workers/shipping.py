@@ -1,4 +1,4 @@
-"""The user's files that a run depends on, and their copy on another machine.
+"""Finds the user's files that a run depends on, and copies them to another machine.
 
 Imports are read from the source and never run, since the machine that starts a run may lack the kernel's libraries.
 """
@@ -17,26 +17,26 @@ from attncheck.cases.axes import FILE_AXES, names_file
 from attncheck.disk import explained
 from attncheck.errors import UsageError
 
-MAX_BYTES = 2**30  # of a parcel, which is held in memory and copied to every actor
+MAX_BYTES = 2**30  # of a bundle, which is held in memory and copied to every actor
 _NEVER_SHIPPED = ("attncheck", "torch", "triton")  # even from a checkout: every node has them, in one version
 # What a package may compile or read when it runs. Its other files, such as checkpoints, stay behind.
 _PACKAGE_SUFFIXES = (".py", ".so", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".hip", ".ptx", ".json", ".yaml")
 
 
 def file_values(cases: Iterable[Case]) -> set[tuple[str, str]]:
-    """Each predicate and tensor file that the cases name, with its axis."""
+    """Returns each predicate and tensor file that the cases name, with its axis."""
     values = {(axis, getattr(case, axis)) for case in cases for axis in FILE_AXES}
     return {(axis, value) for axis, value in values if names_file(axis, value)}
 
 
 def references(specs: Iterable[BackendSpec], cases: Iterable[Case] = ()) -> set[str]:
-    """Each `file.py:name`, `module:name` and tensor file that these name."""
+    """Returns each `file.py:name`, `module:name` and tensor file that these name."""
     named = {spec.text for spec in specs if not spec.built_in and not spec.pickled}
     return named | {value for _, value in file_values(cases)}
 
 
 def local_files(named: Iterable[str]) -> set[Path]:
-    """The files behind some references, with every module that they import and that is not installed."""
+    """Returns the files behind some references, with every module that they import and that is not installed."""
     found: set[Path] = set()
     for reference in named:
         where, roots = reference.rpartition(":")[0], _import_roots()
@@ -56,7 +56,7 @@ def _absolute(path: str | Path) -> Path:
 
 
 def _import_roots() -> list[Path]:
-    """The working directory, and what PYTHONPATH and editable installs add to Python's own path."""
+    """Returns the working directory, and what PYTHONPATH and editable installs add to Python's own path."""
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
     folders = map(_absolute, [".", *sys.path])
     local = (path for path in folders if not str(path).startswith(installed) and not path.name.endswith("-packages"))
@@ -73,7 +73,7 @@ def _top_package(path: Path) -> Path | None:
 
 
 def _package_files(package: Path) -> list[Path]:
-    """All of it, since packages often import their parts by computed names."""
+    """Returns the whole package, since packages often import their parts by computed names."""
     files = (path for path in package.rglob("*") if path.suffix in _PACKAGE_SUFFIXES)
     return [path for path in files if not any(part.startswith(".") for part in path.relative_to(package).parts)]
 
@@ -108,7 +108,7 @@ def _with_imports(first: Iterable[Path], roots: list[Path]) -> set[Path]:
 
 
 def _imports(path: Path) -> Iterator[tuple[str, Path | None]]:
-    """Each name that may be a module, with the folder in which a relative import starts."""
+    """Yields each name that may be a module, with the folder in which a relative import starts."""
     try:
         nodes = ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ()
     except (OSError, SyntaxError, ValueError):  # the worker that imports it says what is wrong

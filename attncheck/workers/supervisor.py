@@ -1,19 +1,20 @@
-"""A station does one thing at a time in workers of its own, and decides whose fault it is when one is lost."""
+"""A supervisor does one thing at a time in workers of its own, and decides whose fault it is when one is lost."""
 
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
-from attncheck.cases.config import Work
 from attncheck.errors import UsageError
 from attncheck.results.model import BackendInfo, Environment, Result
-from attncheck.workers.messages import Emit, Investigation, Job, Loaded, Setup, Task
+from attncheck.search.engine import Observation
+from attncheck.workers import requests
+from attncheck.workers.messages import Emit, Job, Loaded, Setup, Task
 from attncheck.workers.process import WorkerDied, WorkerProcess
+from attncheck.workers.requests import Answer, Request
 
 MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
@@ -27,16 +28,26 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Stopped(Exception):
-    """The station was stopped while it worked."""
+    """The supervisor was stopped while it worked."""
 
 
 @dataclass
 class Health:
-    """How each backend has fared. Stations that share one give a backend up together."""
+    """Counts each backend's cases, crashes and hangs. Supervisors that share one give a backend up together."""
 
     cases: Counter[str] = field(default_factory=Counter)
     crashes: Counter[str] = field(default_factory=Counter)
     hangs: Counter[str] = field(default_factory=Counter)
+
+    def copy(self) -> "Health":
+        return Health(*(Counter(dict(counts)) for counts in vars(self).values()))
+
+    def since(self, earlier: "Health") -> "Health":
+        return Health(**{name: counts - vars(earlier)[name] for name, counts in vars(self).items()})
+
+    def add(self, more: "Health") -> None:
+        for name, counts in vars(more).items():
+            vars(self)[name].update(counts)
 
     def given_up(self, backend: str) -> str:
         if self.hangs[backend] >= MAX_HANGS:
@@ -67,19 +78,19 @@ def only_gpu(gpu: int) -> dict[str, str]:
 
 class Supervisor:
     def __init__(self, setup: Setup, env: Mapping[str, str], health: Health | None = None) -> None:
-        self.setup, self._env, self._health = setup, env, health or Health()
+        self.setup, self._env, self.health = setup, env, health or Health()
         self._workers: dict[str, WorkerProcess] = {}
         self._stopped = False
         self._lost_by = ""  # the backend whose worker has yet to be replaced
 
     def ready(self) -> bool:
-        """False while a lost worker's replacement starts, so that other stations take the work meanwhile."""
+        """Returns False while a lost worker's replacement starts, so that other supervisors take the work."""
         if self._lost_by and self.start(self._lost_by).is_up():
             self._lost_by = ""
         return not self._lost_by
 
     def start(self, backend: str) -> WorkerProcess:
-        """The backend's worker. A new one imports torch while the caller does something else."""
+        """Returns the backend's worker. A new one imports torch while the caller does something else."""
         entry = self.setup.specs[backend].entry
         worker = self._workers.get(entry.worker)
         if not self._stopped and (worker is None or not worker.alive):
@@ -91,18 +102,19 @@ class Supervisor:
             raise Stopped
         return worker
 
-    def _ask(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
-        """A request without results is made once more if its worker was killed from outside."""
+    def ask(self, request: Request[Answer]) -> Answer:
+        """Returns the worker's answer, or raises `WorkerDied`. It asks again if the worker was killed from outside."""
         try:
-            return self._ask_once(backend, method, *args, **options)
+            return self._ask_once(request)
         except WorkerDied as lost:
-            if not lost.killed or method == "run":
+            if not lost.killed:
+                self._lost_by = request.backend
                 raise
-        return self._ask_once(backend, method, *args, **options)
+        return self._ask_once(request)
 
-    def _ask_once(self, backend: str, method: str, *args: Any, **options: Any) -> Any:
+    def _ask_once(self, request: Request[Answer], emit: Emit = lambda message: None, *, patient: bool = True) -> Answer:
         try:
-            return self.start(backend).ask(self.setup, method, *args, **options)
+            return self.start(request.backend).ask(self.setup, request, emit, patient=patient)
         except WorkerDied:
             if self._stopped:
                 raise Stopped from None
@@ -110,50 +122,54 @@ class Supervisor:
 
     def environment(self, backend: str) -> tuple[Environment, int]:
         try:
-            return self._ask(backend, "environment")
+            return self.ask(requests.ReadEnvironment(backend))
         except WorkerDied as lost:
             raise UsageError(f"a worker could not start: {lost}\n{lost.log}".strip()) from None
 
     def describe(self, spec: BackendSpec) -> BackendInfo:
         try:
-            return self._ask(spec.name, "describe", spec)
+            return self.ask(requests.Describe(spec.name, spec))
         except WorkerDied as lost:
             if spec.built_in:
                 return BackendInfo(spec.name, spec.text, unavailable=f"while it was loaded, {lost}")
             if spec.conventions or not lost.inside:
                 raise UsageError(f"backend {spec.text} could not be loaded: {lost}\n{lost.log}".strip()) from None
-            self._health.hangs[spec.name] += lost.hung
+            self.health.hangs[spec.name] += lost.hung
         # The cases will show where it crashes.
         return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
 
     def try_inputs(self, backend: str, case: Case) -> None:
-        """Raises `UsageError` if a file that the case names is of no use."""
+        """Raises `UsageError` if a file that the case names cannot be used."""
         try:
-            self._ask(backend, "try_inputs", case)
+            self.ask(requests.TryInputs(backend, case))
         except WorkerDied as lost:
             raise UsageError(f"the inputs of {case} could not be made: {lost}\n{lost.log}".strip()) from None
 
-    def top_up(self, backend: str, cases: Mapping[Case, Work]) -> dict[Case, Work]:
-        if self._health.hangs[backend]:
-            return {}
+    def declined(self, backend: str, cases: Sequence[Case], check: str) -> list[str]:
         try:
-            return self._ask(backend, "top_up", backend, dict(cases))
-        except WorkerDied:
-            return {}
+            return self.ask(requests.ListDeclined(backend, cases, check))
+        except WorkerDied as lost:
+            return [str(lost)] * len(cases)
 
-    def investigate(self, result: Result, seconds: float) -> Investigation:
-        """Shrinking tries shapes that no suite has, and may crash. The failure then stays as it was."""
-        for allowed in dict.fromkeys((seconds, 0.0)):
-            try:
-                return self._ask(result.backend, "investigate", result, allowed)
-            except WorkerDied:
-                continue
-        return Investigation(result)
+    def observe(self, request: requests.Observe) -> Observation:
+        """Runs an experiment. A crash is not confirmed by a rerun, and does not count against the backend's health."""
+        try:
+            return self.ask(request)
+        except WorkerDied as lost:
+            if not (lost.inside or lost.entry):
+                return request.unanswered("skipped", str(lost))
+            return request.unanswered("timeout" if lost.hung else "crash", str(lost), traceback=lost.log)
+
+    def script(self, fault: Result) -> str:
+        try:
+            return self.ask(requests.WriteScript(fault.backend, fault))
+        except WorkerDied:
+            return ""
 
     def run(self, task: Task, emit: Emit) -> None:
         """Emits exactly one result for each job and check, whatever happens to the workers."""
         pending = list(task.jobs)
-        self._health.cases.update(job.backend for job in pending)
+        self.health.cases.update(job.backend for job in pending)
 
         def received(message: Result | Loaded) -> None:
             if isinstance(message, Result):
@@ -163,9 +179,9 @@ class Supervisor:
             emit(message)
 
         while pending := self._still_wanted(pending, emit):
-            patient = not any(self._health.hangs[job.backend] for job in pending)
+            patient = not any(self.health.hangs[job.backend] for job in pending)
             try:
-                self._ask(pending[0].backend, "run", list(pending), patient=patient, emit=received)
+                self._ask_once(requests.RunJobs(pending[0].backend, list(pending)), received, patient=patient)
             except WorkerDied as lost:
                 if not pending:
                     break
@@ -180,7 +196,7 @@ class Supervisor:
 
     def _still_wanted(self, jobs: list[Job], emit: Emit) -> list[Job]:
         """Skips the jobs of backends that have been given up."""
-        reasons = {job.backend: self._health.given_up(job.backend) for job in jobs}
+        reasons = {job.backend: self.health.given_up(job.backend) for job in jobs}
         for job in jobs:
             if reasons[job.backend]:
                 _skip(job, job.checks, reasons[job.backend], emit)
@@ -194,11 +210,14 @@ class Supervisor:
             return job.result(check, "crash", str(lost), traceback=lost.log)  # it is no reason to give up
 
         def received(message: Result | Loaded) -> None:
-            again.append(message) if isinstance(message, Result) else emit(message)
+            if isinstance(message, Result):
+                again.append(message)
+            else:
+                emit(message)
 
         try:
             alone = dataclasses.replace(job, checks=(check,))
-            self._ask(job.backend, "run", [alone], patient=not lost.hung, emit=received)
+            self._ask_once(requests.RunJobs(job.backend, [alone]), received, patient=not lost.hung)
         except WorkerDied as repeated:
             lost, again = repeated, []
         if again and (lost.killed or not (lost.inside or lost.entry)):
@@ -207,13 +226,13 @@ class Supervisor:
             return job.result(check, "skipped", "the system ended the worker: out of memory")
         if not lost.inside and not lost.entry:
             return job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
-        (self._health.hangs if lost.hung else self._health.crashes)[job.backend] += 1
+        (self.health.hangs if lost.hung else self.health.crashes)[job.backend] += 1
         reason = f"{lost}; order-dependent: it did not recur alone in a fresh process" if again else str(lost)
         status = "timeout" if lost.hung else "crash"
         return job.result(check, status, reason, traceback=lost.log, order_dependent=bool(again))
 
     def stop(self) -> None:
-        """Ends every worker at once, from any thread. Whatever the station was doing raises `Stopped`."""
+        """Ends every worker at once, from any thread. Whatever the supervisor was doing raises `Stopped`."""
         self._stopped = True
         for worker in list(self._workers.values()):
             worker.kill()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from diagnose.mistaken import Mistaken, failure, with_axes
+from kit import shrunk
 
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec
@@ -13,7 +14,6 @@ from attncheck.cases import Case
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.diagnose import diagnose, write_script
 from attncheck.inputs import Outputs
-from attncheck.search.shrinking import shrink
 
 SPEC = "diagnose.mistaken:Mistaken"
 SMALL = "dtype=fp16,q_len=20,kv_len=37,dim=16"
@@ -145,7 +145,7 @@ def test_a_fault_in_dq_at_one_shape_and_mode_gets_a_script_that_needs_only_torch
     found = diagnose(trial, "backward", outcome)
     assert found.location.startswith("dq:") and "rows 512-639" in found.location and not found.cause
 
-    smallest = Trial(trial.backend, shrink(trial, "backward", outcome, seconds=60))
+    smallest = Trial(trial.backend, shrunk(trial.backend, trial.case, "backward"))
     assert smallest.case.id == "dtype=fp32,q_len=640,kv_len=128,dim=16,deterministic=true"
     script = write_script(smallest, "backward", run_check(smallest, "backward"))
     assert len(script.splitlines()) < 80

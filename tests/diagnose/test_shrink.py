@@ -1,14 +1,15 @@
 import pytest
 from diagnose.mistaken import failure
+from kit import shrunk
 
 from attncheck.cases import Selector
-from attncheck.search.shrinking import shrink
 
 BUSY = "dtype=bf16,batch=2,q_len=70,kv_len=203,heads=4,kv_heads=2,dim=32,softcap=30,alibi=head,layout=sliced,seed=5"
 
 
 def smallest(bug, case=BUSY, check="forward", when=lambda case: True, **options):
-    return shrink(*failure(bug, case, check, when), **{"seconds": 60} | options).id
+    trial = failure(bug, case, check, when)[0]
+    return shrunk(trial.backend, trial.case, check, **options).id
 
 
 @pytest.mark.parametrize(
@@ -36,18 +37,18 @@ def test_wrong_values_shrink_to_a_case_that_still_tells_the_cause():
 
 
 def test_another_kind_of_failure_is_not_followed():
-    trial, check, outcome = failure("zeros", BUSY)
+    trial = failure("zeros", BUSY)[0]
     forward = trial.backend.forward
     trial.backend.forward = lambda call: forward(call) if call.case.q_len > 9 else 1 / 0
-    assert shrink(trial, check, outcome, seconds=60).q_len == 10
+    assert shrunk(trial.backend, trial.case).q_len == 10
 
 
 def test_makes_no_call_outside_the_declared_limits():
     seen = []
-    trial, check, outcome = failure("raises", BUSY, when=lambda case: not seen.append(case))
-    trial.assume = Selector("q_len>=16,dtype=bf16")
-    assert shrink(trial, check, outcome, seconds=60).id == "dtype=bf16,q_len=16,kv_len=1,dim=16"
-    assert all(map(trial.assume.matches, seen))
+    trial = failure("raises", BUSY, when=lambda case: not seen.append(case))[0]
+    assume = "q_len>=16,dtype=bf16"
+    assert shrunk(trial.backend, trial.case, assume=assume).id == "dtype=bf16,q_len=16,kv_len=1,dim=16"
+    assert all(map(Selector(assume).matches, seen))
 
 
 def test_without_time_the_case_stays():

@@ -1,4 +1,4 @@
-"""Shipping, spreading work over stations that come and go, and `--ray`. test_ci.py has the two-node cluster."""
+"""Shipping, spreading work over supervisors that come and go, and `--ray`. test_ci.py has the two-node cluster."""
 
 import importlib.util
 import socket
@@ -52,7 +52,7 @@ def test_shipping_follows_local_imports_without_running_them(tmp_path, monkeypat
         shipping.SourceBundle.pack(named)
 
 
-def test_the_last_item_of_a_lost_station_goes_to_an_idle_one():
+def test_the_last_item_of_a_lost_actor_goes_to_an_idle_one():
     lost, taken, done = set(), threading.Event(), []
 
     class Fading(pool.WorkerPool):
@@ -76,7 +76,7 @@ def test_the_last_item_of_a_lost_station_goes_to_an_idle_one():
     assert lost and Counter(done) == Counter(range(10))
 
 
-def test_seats_spread_over_the_gpus_and_share_the_cores(monkeypatch):
+def test_xdists_pools_spread_over_the_gpus_and_share_the_cores(monkeypatch):
     class FourGpus(pool.Supervisor):
         def __init__(self, setup, env, health):
             super().__init__(setup, env, health)

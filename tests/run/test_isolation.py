@@ -152,7 +152,7 @@ def test_a_crash_among_references_that_travel_together_costs_one_case(tmp_path, 
     ]
 
 
-def test_a_station_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
+def test_a_supervisor_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
     from contextlib import closing
 
     from attncheck.run.plan import make_plan, make_tasks
@@ -171,3 +171,27 @@ def test_a_station_takes_no_work_until_its_lost_worker_is_replaced(tmp_path):
         pool.each([sound], lambda supervisor, task: supervisor.run(task, results.append))
         assert pool.ready(supervisor)
     assert [result.status for result in results if hasattr(result, "status")] == ["crash", "pass"]
+
+
+def test_a_search_survives_a_crash_runs_it_once_and_does_not_hold_it_against_the_backend(tmp_path):
+    from contextlib import closing
+
+    from attncheck.cases import Case
+    from attncheck.run.plan import make_plan
+    from attncheck.run.session import start_pool
+    from attncheck.run.settings import Settings
+    from attncheck.search.engine import Experiment, OutOfTime, Search
+    from attncheck.workers.drivers import PoolDriver
+    from attncheck.workers.pool import WorkerPool
+
+    log = tmp_path / "crashes"
+    write(tmp_path / "k.py", TEXTBOOK, HOSTILE.replace("ctypes.string", f"os.system('echo >>{log}'); ctypes.string"))
+    plan = make_plan(Settings(config(tmp_path, [20]), [f"{tmp_path}/k.py:attention"], workers=1))
+    experiments = [Experiment(Case(q_len=8, kv_len=keys)) for keys in (11, 20, 11)]
+    with closing(WorkerPool()) as pool:
+        start_pool(pool, plan)
+        driver = PoolDriver(pool, plan.specs[0].name)
+        assert [seen.result.status for seen in Search(driver).observe(experiments)] == ["crash", "pass", "crash"]
+        with pytest.raises(OutOfTime):
+            Search(driver, seconds=0).observe(experiments)
+    assert log.read_text() == "\n" and not pool.health.crashes
