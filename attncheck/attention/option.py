@@ -156,8 +156,8 @@ class Modifier(Option):
         """Returns the variance that its own arithmetic adds to a score, in float32."""
         return None
 
-    def slope_variance(self, block: Block, step: Step, units: Units, carried: Tensor) -> Tensor:
-        """Returns the variance of that slope. `carried` is the old scores' variance times the slope squared."""
+    def slope_variance(self, block: Block, step: Step, units: Units, before: Tensor) -> Tensor:
+        """Returns the variance of that slope. `before` is the variance of the old scores."""
         raise NotImplementedError
 
 

@@ -195,8 +195,8 @@ class _Model:
         for modifier, step in exact.steps:
             if modifier.bends_scores:
                 own_slope = modifier.slope(block, step).float()
-                var *= own_slope.square()
                 own_var = modifier.slope_variance(block, step, units, var)
+                var *= own_slope.square()
                 if slope is None or var_slope is None:
                     slope, var_slope = own_slope, own_var
                 else:

@@ -29,7 +29,8 @@ class Softcap(Modifier):
     def variance(self, block: Block, step: Step, units: Units) -> Tensor:
         return self.value**2 * self._tanh_variance(step, units)[1]
 
-    def slope_variance(self, block: Block, step: Step, units: Units, carried: Tensor) -> Tensor:
+    def slope_variance(self, block: Block, step: Step, units: Units, before: Tensor) -> Tensor:
+        carried = before * self.slope(block, step).float().square()
         tanh_squared, var_tanh = self._tanh_variance(step, units)
         return 4 * tanh_squared * (carried / self.value**2 + var_tanh) + units.score**2
 
