@@ -130,6 +130,7 @@ AXES: dict[str, Axis] = {
     "bias_grad": Axis(read_flag, False, None, needs=_WITH_BIAS),
     "alibi": Axis(choice("none head batch", head="true yes on"), "none", None, plainer=("head",), has_diagonal=True),
     "softcap": Axis(or_off(number_reader(0), 0.0), 0.0, None),
+    "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
     "sinks": Axis(read_flag, False, None),
     "storage": Axis(
         choice(" ".join(_STORAGES), packed="varlen"),
