@@ -10,7 +10,7 @@ class Chunk(Mask):
     """Leaves visible the keys in the same run of this many as a query's diagonal."""
 
     name, words, rank, off = "chunk", "the chunk mask", 52, 0
-    off_values = ("0", "None")
+    off_values, example = ("0", "None"), 48
 
     def key_range(self, block: Block) -> tuple[float, float]:
         lowest, highest = block.diagonal_range

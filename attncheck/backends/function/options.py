@@ -4,13 +4,15 @@ import math
 
 import torch
 
+from attncheck.attention.options import OPTIONS
 from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
 from attncheck.backends.function.prober import FITS, Failed, Prober, attempt, closest, distance, truth
-from attncheck.backends.function.roles import MATRIX_ROLES
+from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
+from attncheck.cases.axes import AXES
 from attncheck.inputs import Problem
 
 _WINDOW = 3  # so narrow that one key more moves the answer by half its size
@@ -83,19 +85,18 @@ class OptionProbe:
         self.conventions |= {"causal": "square" if refused else "top_left"}
 
     def _alignment_without_causal(self) -> None:
-        """A window or ALiBi has a diagonal too. Cases put it bottom-right; one that is top-left gets square ones."""
+        """Finds the alignment from another option that has a diagonal, such as a window or ALiBi."""
         if "causal" in self.conventions.known:
             return
         case = self.case.replace(kv_len=2 * self.case.kv_len)
         if self.binding.first(*support.WINDOW_ROLES) and self.conventions["window"] != "none":
             case = case.replace(window=(_WINDOW, _REACHES.get(self.conventions["window_reach"], 0)))
-        elif "alibi" in self.binding:
-            case = case.replace(alibi="head")
+        elif name := self.binding.first(*(name for name in PLAIN_OPTIONS if AXES[name].has_diagonal)):
+            case = case.replace(**{name: OPTIONS[name].example})
         else:
             return
         problem = self.prober.problem(case)
-        square = torch.nn.functional.pad(problem.q, (0, 0, 0, 0, 0, case.kv_len - case.q_len))
-        top_left = truth(problem, q=square, q_lens=None)[:, : case.q_len]
+        top_left = truth(problem, diagonals=(0,) * case.batch)
         found = attempt(lambda: distance(self.prober.output(self.conventions, case, problem), top_left))
         self.conventions |= {"causal": "top_left" if found < FITS else "bottom_right"}
 
