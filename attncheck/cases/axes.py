@@ -120,6 +120,13 @@ AXES: dict[str, Axis] = {
     "window": Axis(read_window, (OPEN, OPEN), None, smaller=moves.narrower_window, has_diagonal=True),
     "chunk": Axis(or_off(integer_reader(0), 0), 0, None, smaller=moves.lower("chunk"), has_diagonal=True),
     "mask": Axis(choice("none random padding leading rows prefix documents dilated", file=FUNCTION), "none", None),
+    "tree": Axis(
+        choice("none random binary"),
+        "none",
+        None,
+        conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],
+        has_diagonal=True,
+    ),
     "scale": Axis(or_off(number_reader(), None), None, None),
     "bias": Axis(
         choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"), "none", None, plainer=("11qk",)

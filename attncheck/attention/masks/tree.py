@@ -1,0 +1,47 @@
+"""The tree mask of speculative decoding."""
+
+import torch
+from torch import Tensor
+
+from attncheck.attention.block import Block
+from attncheck.attention.option import Mask
+from attncheck.attention.random import Draw
+from attncheck.cases import Case
+
+
+class Tree(Mask):
+    """bool (B, Sq, Sq), True where the second query is the first or one of its ancestors.
+
+    The queries are drafts of the last keys. Each sees every key before the drafts, itself and its ancestors.
+    """
+
+    name, words, rank = "tree", "the tree mask", 55
+    kind, axes, example = "tensor", "bqq", "random"
+    couples_queries = True
+
+    @classmethod
+    def from_case(cls, case: Case, draw: Draw) -> Tensor | None:
+        if case.tree == "none":
+            return None
+        node = torch.arange(case.q_len, device=draw.device).expand(case.batch, -1)
+        if case.tree == "binary":
+            parents = (node - 1) // 2
+        else:  # any earlier node, or -1 for a further root
+            parents = (draw.uniform("tree", case.batch, case.q_len) * (node + 1)).long() - 1
+        seen = torch.zeros((case.batch, case.q_len, case.q_len + 1), dtype=torch.bool, device=draw.device)
+        while bool((node >= 0).any()):
+            seen.scatter_(2, node[..., None] + 1, True)
+            node = parents.gather(1, node.clamp(min=0)).where(node >= 0, -1)
+        return seen[..., 1:].contiguous()
+
+    def visible(self, block: Block) -> Tensor:
+        ancestors = self.value.expand(block.problem.shape[0], -1, -1)
+        draft = block.key - (block.diagonal - block.query)
+        related = ancestors[block.indices[0], block.query, draft.clamp(0, ancestors.shape[2] - 1)]
+        return (draft < 0) | related
+
+    def source(self, dense: bool) -> str:
+        return (
+            "draft = j - (len(K) - len(Q))\n"
+            "S = S.masked_fill((draft >= 0) & ~tree[b, : len(Q), draft.clamp(min=0)], -torch.inf)"
+        )
