@@ -57,12 +57,17 @@ _HALF = ("fp16", "bf16")
 _FP32 = "float32 float f32 single"
 _E4M3 = "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn"
 _STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
+_CACHES = ("int4", "int4_g8", "fp8")
 _WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
 _WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
 
 
 def _stored_as(storage: str) -> Condition:
     return lambda c: c.storage == storage
+
+
+def _cached_as(family: str) -> Condition:
+    return lambda c: c.cache.partition("_")[0] == family
 
 
 # In the order of a case id. docs/configs.md describes each.
@@ -163,9 +168,9 @@ AXES: dict[str, Axis] = {
     "page_size": Axis(integer_reader(1), 16, needs=_WITH_PAGES, smaller=moves.smaller_pages),
     "pages": Axis(choice("shuffled ordered shared"), "shuffled", needs=_WITH_PAGES),
     "cache": Axis(
-        choice("none int4 int4_g8 fp8"),
+        choice(" ".join(("none", *_CACHES))),
         "none",
-        {"int4_cache": lambda c: c.cache.startswith("int4"), "fp8_cache": lambda c: c.cache == "fp8"},
+        {f"{family}_cache": _cached_as(family) for family in (word.partition("_")[0] for word in _CACHES)},
         conflicts=[
             (lambda c: c.dtype not in _HALF, "a quantised cache needs fp16 or bf16 inputs"),
             (lambda c: c.storage == "packed", "a cache is not packed; use gappy storage"),

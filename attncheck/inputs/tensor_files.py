@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from attncheck.attention.formats import DTYPES
 from attncheck.errors import UsageError, is_out_of_memory
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy")
@@ -20,7 +21,7 @@ MAX_BYTES = 16 * 2**30  # of one file, unpacked
 # A pickle can refer to one list many times, so a file of a few bytes can hold endless entries.
 _MAX_ENTRIES, _MAX_DEPTH = 2**20, 16
 # Dtypes that numpy knows only through ml_dtypes, as JAX's arrays have them.
-_BORROWED = {"bfloat16": torch.bfloat16, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+_BORROWED = {str(dtype).removeprefix("torch."): dtype for name, dtype in DTYPES.items() if name not in ("fp32", "fp16")}
 _NOT_LOADED = "which could run code and are not loaded"
 
 Key = tuple[str, ...]  # the way to an entry through nested dicts and lists

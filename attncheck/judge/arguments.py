@@ -46,7 +46,7 @@ def _tensor(name: str, value: Any) -> Tensor:
         raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
     value = plain_tensor(value)
     if value.dtype not in _DTYPES and not (name in ("q", "k", "v", "out") and value.dtype in DTYPES.values()):
-        fp8 = "; only q, k and v may be e4m3 or e5m2" * (value.is_floating_point() and value.dtype.itemsize == 1)
+        fp8 = "; only q, k and v may be fp8" * (value.is_floating_point() and value.dtype.itemsize == 1)
         raise UsageError(f"{name} has dtype {value.dtype}, which cannot be judged{fp8}")
     # The baseline's gradients come from autograd, which refuses tensors made in inference mode.
     return value.clone() if value.is_inference() and not torch.is_inference_mode_enabled() else value.detach()
