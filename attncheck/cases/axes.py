@@ -74,11 +74,12 @@ def _cached_as(family: str) -> Condition:
 AXES: dict[str, Axis] = {
     "dtype": Axis(
         choice(
-            "fp32 fp16 bf16 e4m3 e5m2",
+            "fp32 fp16 bf16 e4m3 e5m2 e4m3fnuz",
             fp32=_FP32,
             fp16="float16 half f16",
             bf16="bfloat16",
             e4m3=_E4M3,
+            e4m3fnuz="fp8_e4m3fnuz float8_e4m3fnuz",
             e5m2="fp8_e5m2 float8_e5m2",
         ),
         "fp32",

@@ -18,6 +18,7 @@ FORMATS = {
     "bf16": FloatFormat(torch.bfloat16),
     "e4m3": FloatFormat(torch.float8_e4m3fn),
     "e5m2": FloatFormat(torch.float8_e5m2),
+    "e4m3fnuz": FloatFormat(torch.float8_e4m3fnuz),
 }
 # By their word on the `cache` axis.
 CACHES: dict[str, CacheFormat] = {"int4": Int4(groups=1), "int4_g8": Int4(groups=8), "fp8": Fp8Rows()}
