@@ -70,7 +70,7 @@ def judge(
     if backend and (device == "cpu" or not (shutil.which("nvidia-smi") or shutil.which("rocm-smi"))):
         os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch may import Triton
     from attncheck.backends.spec import read_specs
-    from attncheck.judge.command import Request, judge_files
+    from attncheck.judge.command import JudgeOptions, judge_files
     from attncheck.run.settings import read_args
 
     specs = read_specs(backend or (), read_args(arg or ()))
@@ -92,5 +92,5 @@ def judge(
         "rule": rule or None,
         "precision": precision,
     }
-    conforms = judge_files(Request(path, files, output or (), call, specs, device), typer.echo)
+    conforms = judge_files(JudgeOptions(path, files, output or (), call, specs, device), typer.echo)
     raise typer.Exit(0 if conforms else 1)

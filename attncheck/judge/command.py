@@ -36,7 +36,7 @@ _DECISIVE = {*KEYWORDS, "scale", "page_table", "layout", "cu_seqlens_q", "cu_seq
 
 
 @dataclass
-class Request:
+class JudgeOptions:
     path: Path | None = None
     files: Mapping[str, str] = field(default_factory=dict)  # an argument's name to FILE or FILE:KEY
     outputs: Sequence[str] = ()  # FILE, FILE:KEY, or a key of `path`
@@ -45,7 +45,7 @@ class Request:
     device: str = "auto"
 
 
-def judge_files(request: Request, show: Show) -> bool:
+def judge_files(request: JudgeOptions, show: Show) -> bool:
     """Shows each verdict as it is reached, and returns whether all conform. Raises `UsageError` if none was reached."""
     session = _Session(request, show)
     path = request.path
@@ -69,7 +69,7 @@ def _in_order(path: Path) -> list[str]:
 
 
 class _Session:
-    def __init__(self, request: Request, show: Show) -> None:
+    def __init__(self, request: JudgeOptions, show: Show) -> None:
         self.request, self.show = request, show
         self.options, self.device = read_arguments(request.options), read_device(request.device)
         if self.device.type == "cuda":

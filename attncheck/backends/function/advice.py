@@ -2,7 +2,7 @@
 
 import re
 
-from attncheck.backends.function.first_call import Search
+from attncheck.backends.function.first_call import CallSearch
 from attncheck.backends.refusal import describe
 from attncheck.errors import is_out_of_memory
 
@@ -17,7 +17,7 @@ _NUMPY_WRAPPER = """If it works on numpy's arrays, name this wrapper, with any o
       return torch.as_tensor({name}(*(x.detach().cpu().float().numpy() for x in (q, k, v)))).to(q)"""
 
 
-def cannot_call(label: str, search: Search) -> str:
+def cannot_call(label: str, search: CallSearch) -> str:
     distinct: dict[str, str] = {}
     for case, layout, error in search.errors:
         distinct.setdefault(describe(error), f"{layout}, {case}")

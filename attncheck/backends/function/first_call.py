@@ -73,7 +73,7 @@ def forms(binding: Binding, storage: str) -> list[list[_Form]]:
     return [decode] if "packed_q" in options else [*same[:-1], decode, same[-1]]
 
 
-class Search:
+class CallSearch:
     """For one storage. `errors` keeps what the function raised."""
 
     def __init__(self, prober: Prober, conventions: Conventions, storage: str, declaration: Declaration) -> None:

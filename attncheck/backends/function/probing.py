@@ -17,7 +17,7 @@ from attncheck.backends.function.advice import cannot_call
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
-from attncheck.backends.function.first_call import Found, Search, likely_layout, sizes_of
+from attncheck.backends.function.first_call import CallSearch, Found, likely_layout, sizes_of
 from attncheck.backends.function.options import OptionProbe, usual_window
 from attncheck.backends.function.prober import FITS, Failed, Prober, distance, tensors_in
 from attncheck.backends.refusal import Origin, describe, origin_of
@@ -68,11 +68,11 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     """The conventions, and remarks that only this probing can make. Raises `UsageError` if no call succeeds."""
     conventions = declared_conventions(prober.binding, declaration)
     cases: list[Case] = []
-    failed: list[Search] = []
+    failed: list[CallSearch] = []
     for storage in support.storages(prober.binding):
         if storage == "padded":
             continue
-        search = Search(prober, conventions, storage, declaration)
+        search = CallSearch(prober, conventions, storage, declaration)
         if found := search.run(cases[0] if cases else None):
             conventions = found.conventions
             cases.append(found.case)
