@@ -8,7 +8,7 @@ from kit import Simple, outcome, scores_of
 import attncheck
 from attncheck.inputs import Outputs, build_problem
 from attncheck.judge import save_call
-from attncheck.judge.command import Request, judge_files
+from attncheck.judge.command import JudgeOptions, judge_files
 from attncheck.pytest_plugin.fixture import CaseUnderTest
 
 
@@ -41,6 +41,6 @@ def test_all_fronts_agree(tmp_path, pytestconfig, values, factor, status):
         "run": outcome(backend, case.id).status,
         "fixture": status_of(lambda: fixture.assert_close(out)),
         "assertion": status_of(lambda: attncheck.assert_attention_close(out, call.q, call.k, call.v)),
-        "judge": status_of(lambda: judge_files(Request(tmp_path / "call.safetensors"), lambda text: None)),
+        "judge": status_of(lambda: judge_files(JudgeOptions(tmp_path / "call.safetensors"), lambda text: None)),
     }
     assert found == dict.fromkeys(found, status)

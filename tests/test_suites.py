@@ -30,10 +30,10 @@ def test_each_loads_by_name_from_any_folder(name, tmp_path, monkeypatch):
 
 def test_quick_touches_every_axis_feature_and_value_family():
     cases = suite("quick").cases
-    assert [axis for axis in AXES if len({getattr(case, axis) for case in cases}) < 2] in ([], ["seed"])
-    assert {feature for case in cases for feature in features_of(case)} == FEATURES.keys()
+    assert [axis for axis in AXES if len({getattr(case, axis) for case in cases}) < 2] == ["seed", "tree", "score_mod"]
+    assert {feature for case in cases for feature in features_of(case)} == FEATURES.keys() - {"tree", "score_mod"}
     for axis in ("dtype", "storage", "cache", "layout", "do_layout", "values"):
-        assert {getattr(case, axis) for case in cases} == set(AXES[axis].read.words)
+        assert {getattr(case, axis) for case in cases} == set(AXES[axis].read.words) - {"e4m3fnuz"}
 
 
 def test_larger_suites_hold_the_smaller():

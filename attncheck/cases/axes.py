@@ -70,7 +70,7 @@ def _cached_as(family: str) -> Condition:
     return lambda c: c.cache.partition("_")[0] == family
 
 
-# In the order of a case id. docs/configs.md describes each.
+# In the order of a case id and of the arguments of `Case`, so a new row goes last. docs/configs.md describes each.
 AXES: dict[str, Axis] = {
     "dtype": Axis(
         choice(
@@ -126,13 +126,6 @@ AXES: dict[str, Axis] = {
     "window": Axis(read_window, (OPEN, OPEN), None, smaller=moves.narrower_window, has_diagonal=True),
     "chunk": Axis(or_off(integer_reader(0), 0), 0, None, smaller=moves.lower("chunk"), has_diagonal=True),
     "mask": Axis(choice("none random padding leading rows prefix documents dilated", file=FUNCTION), "none", None),
-    "tree": Axis(
-        choice("none random binary"),
-        "none",
-        None,
-        conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],
-        has_diagonal=True,
-    ),
     "scale": Axis(or_off(number_reader(), None), None, None),
     "bias": Axis(
         choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"), "none", None, plainer=("11qk",)
@@ -143,7 +136,6 @@ AXES: dict[str, Axis] = {
     "bias_grad": Axis(read_flag, False, None, needs=_WITH_BIAS),
     "alibi": Axis(choice("none head batch", head="true yes on"), "none", None, plainer=("head",), has_diagonal=True),
     "softcap": Axis(or_off(number_reader(0), 0.0), 0.0, None),
-    "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
     "sinks": Axis(read_flag, False, None),
     "storage": Axis(
         choice(" ".join(_STORAGES), packed="varlen"),
@@ -234,6 +226,14 @@ AXES: dict[str, Axis] = {
     "deterministic": Axis(read_flag, False, is_mode=True),
     "splits": Axis(or_off(integer_reader(0, 1024), 0), 0, None, plainer=(2,), is_mode=True),
     "seed": Axis(integer_reader(0, 2**63 - 1), 0),
+    "tree": Axis(
+        choice("none random binary"),
+        "none",
+        None,
+        conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],
+        has_diagonal=True,
+    ),
+    "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

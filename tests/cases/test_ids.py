@@ -43,7 +43,7 @@ def test_defaults_never_change():
         " mask=none scale=None bias=none bias_dtype=input bias_layout=contiguous bias_inf=False bias_grad=False"
         " alibi=none softcap=0.0 sinks=False storage=dense lengths=ragged page_size=16 pages=shuffled cache=none"
         " descale=tensor quantize=none layout=contiguous do_layout=contiguous values=normal dropout=0.0"
-        " deterministic=False splits=0 seed=0"
+        " deterministic=False splits=0 seed=0 tree=none score_mod=none"
     )
     assert Case().id == "dtype=fp32,q_len=128,kv_len=128,dim=32"
 
