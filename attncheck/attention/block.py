@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Block:
-    """n queries and m keys of b sequences, with all heads. Its tensors broadcast to (b, H, n, m)."""
+    """A block holds n queries and m keys of b sequences, and all heads. Its tensors broadcast to (b, H, n, m)."""
 
     problem: Problem
     batch: slice

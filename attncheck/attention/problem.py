@@ -56,7 +56,7 @@ class Problem:
 
     @cached_property
     def options(self) -> list[Option]:
-        """Those that are on, in the order in which they are applied."""
+        """The options that are on, in the order in which they are applied."""
         return options_in(self._given)
 
     @cached_property
@@ -97,7 +97,7 @@ class Problem:
 
     @cached_property
     def lengths(self) -> list[tuple[int, int]]:
-        """(queries, keys) of each sequence."""
+        """The number of queries and of keys in each sequence."""
         batch, _, q_len, kv_len = self.shape
         return list(zip(self.q_lens or (q_len,) * batch, self.kv_lens or (kv_len,) * batch, strict=True))
 

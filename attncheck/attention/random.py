@@ -53,11 +53,11 @@ class Draw:
     device: torch.device
 
     def key(self, name: str, shape: Sequence[int]) -> int:
-        """The generator's first state for a tensor, as an int64."""
+        """Returns the generator's first state for a tensor, as an int64."""
         return _signed(stable_hash(self.seed, name, *shape))
 
     def _joined_levels(self, shapes: Shapes) -> Tensor:
-        """Flat: the levels of each tensor in turn, padded to whole words."""
+        """Returns the levels of all the tensors end to end, each padded to whole words."""
         sizes = [_words(shape) for shape in shapes.values()]
         words = torch.arange(sum(sizes), dtype=torch.int64, device=self.device).mul_(_signed(INCREMENT))
         first = 0
@@ -70,23 +70,23 @@ class Draw:
         return words.view(torch.int16).int().bitwise_and_(LEVELS - 1)
 
     def levels(self, name: str, *shape: int) -> Tensor:
-        """int32, uniform in [0, LEVELS)."""
+        """Returns int32 values that are uniform in [0, LEVELS)."""
         return _parted(self._joined_levels({name: shape}), {name: shape})[name]
 
     def integers(self, name: str, bound: int, *shape: int) -> Tensor:
-        """int64 in [0, bound)."""
+        """Returns int64 values in [0, bound)."""
         return self.levels(name, *shape).long() * bound // LEVELS
 
     def uniform(self, name: str, *shape: int) -> Tensor:
-        """float32 in [0, 1)."""
+        """Returns float32 values in [0, 1)."""
         return self.levels(name, *shape).float() * (1 / LEVELS)
 
     def normal(self, name: str, *shape: int) -> Tensor:
-        """float32, standard normal out to 4.3 standard deviations."""
+        """Returns float32 values that are standard normal, out to 4.3 standard deviations."""
         return self.normals({name: shape})[name]
 
     def normals(self, shapes: Shapes) -> dict[str, Tensor]:
-        """`normal` of each. Small ones are drawn together, since on a GPU their cost is that of the launches."""
+        """Returns `normal` for each name. Small tensors are drawn together, which saves launches on a GPU."""
         if len(shapes) > 1 and sum(map(_words, shapes.values())) > _JOINED_WORDS:
             return {name: self.normal(name, *shape) for name, shape in shapes.items()}
         return _parted(normal_quantiles(self.device).index_select(0, self._joined_levels(shapes)), shapes)

@@ -75,7 +75,7 @@ class Backend:
         """Imports the library, once `device` is set. Any exception makes the backend unavailable, with that reason."""
 
     def forward(self, call: Call) -> Outputs:
-        """`out`, shaped like `call.q` with V's last size; and if `call.return_lse`, the natural-log `lse`."""
+        """Returns `out`, shaped like `call.q` with V's last size, and if `call.return_lse` the natural-log `lse`."""
         raise NotImplementedError
 
     def backward(self, call: Call, outputs: Outputs) -> Outputs:
@@ -89,15 +89,15 @@ class Backend:
         return outputs.replace(**{name: torch.zeros_like(x) if grad is None else grad for (name, x), grad in pairs})
 
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
-        """The gradients from an output and LSE that were computed elsewhere, as ring attention needs them."""
+        """Returns the gradients from an output and LSE that were computed elsewhere, as ring attention needs them."""
         raise Unsupported("has no backward that takes an output and its LSE")
 
     def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs | None:
-        """The library's own way to join partial results (B, Sq, H, Dv) and (B, H, Sq), if it has one."""
+        """Joins partial results (B, Sq, H, Dv) and (B, H, Sq) with the library's own function; None if it has none."""
         return None
 
     def unsupported(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
-        """Why this kind of call is not supported, or ""."""
+        """Returns why this kind of call is not supported, or ""."""
         if case.dtype not in self.dtypes:
             return f"no {case.dtype}"
         for feature in features_of(case):
@@ -107,11 +107,11 @@ class Backend:
         return next((why for table in tables for text, why in table.items() if _selector(text).matches(case)), "")
 
     def costly(self, case: Case) -> str:
-        """Why the backend would rather leave this case out, or "". It may, outside a suite's `compile_share`."""
+        """Returns why the case is costly, or "". A costly case runs only within a suite's `compile_share`."""
         return "compiles for each shape" if self.compiles_per_shape else ""
 
     def refusal(self, error: Exception, case: Case) -> str:
-        """The reason, if the exception is a clean refusal; "" makes it an `error`."""
+        """Returns the reason if the exception is a clean refusal, and "" if it is an `error`."""
         origin = origin_of(error)
         if origin is Origin.DEVICE:
             return ""
@@ -122,7 +122,7 @@ class Backend:
         return describe(error) if listed or (is_clean and UNUSUAL_LAYOUTS.matches(case)) else ""
 
     def dispatched(self) -> str:
-        """The kernel that served the last call, where the library chooses between several."""
+        """Returns the kernel that served the last call, where the library chooses between several."""
         return ""
 
     def versions(self) -> dict[str, str]:
@@ -135,18 +135,18 @@ class Backend:
         return found
 
     def conventions(self) -> dict[str, str]:
-        """For the report. A change between two runs shows in their diff."""
+        """Returns the conventions that the report records. A change between two runs shows in their diff."""
         found = {"layout": self.layout, "dead_output": self.dead_output}
         if "" not in self.lse_limits:
             found["dead_lse"] = " or ".join(f"{value:g}" for value in self.dead_lse) or "any"
         return found
 
     def notes(self) -> list[str]:
-        """What a user should know about how the backend is run."""
+        """Returns what a user should know about how the backend is run."""
         return []
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
-        """Python source that calls the kernel without attncheck, for reproducer scripts; None if there is none.
+        """Returns Python source that calls the kernel without attncheck, for reproducers; None if there is none.
 
         It holds its own imports, reads variables named as the fields of `Call` (`q`, `cu_seqlens_q`, `scale`...), and
         sets `out` and, if asked, `lse` as `forward` would. Unless it sets `dq`, `dk` and `dv`, autograd gives them.

@@ -20,7 +20,7 @@ _DEFAULT_BLOCK_PAIRS = 2**24
 
 @dataclass
 class NearDuplicates:
-    """For rows of a partner pair, (K, V) or (Q, dO), each (B, H, S, D)."""
+    """Holds the counts and effective squares of the rows of K and V, or of Q and dO, each (B, H, S, D)."""
 
     count: Tensor | None  # (B, H, S, 1); None if every row is alone
     first: Tensor  # effective squares of K or Q
@@ -34,7 +34,7 @@ def alone(first: Tensor, second: Tensor) -> NearDuplicates:
 def find_near_duplicates(
     first: Tensor, second: Tensor, weight: Tensor, tolerances: Sequence[float], partners: int
 ) -> NearDuplicates:
-    """Two rows of `first` (float64) are near duplicates if their scores typically differ by at most a tolerance.
+    """Counts the rows of `first` (float64) whose scores typically differ by at most a tolerance.
 
     `weight` (B, H, 1, D) is what a unit step in each channel typically does to a score. With several tolerances, the
     largest result counts: a wider set of rows can cancel where a narrower one does not. `partners` is the length

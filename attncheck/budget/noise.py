@@ -75,7 +75,7 @@ def _row_sum(x: Tensor) -> Tensor:
 
 
 def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
-    """Underflow loses half a subnormal step, and never more than the value."""
+    """Returns the variance of underflow, which loses half a subnormal step and never more than the value."""
     return x.abs().clamp_(max=tiny).square_()
 
 
@@ -89,12 +89,12 @@ def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
 def near_duplicates_of(
     problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
 ) -> tuple[NearDuplicates, NearDuplicates]:
-    """Returns those among the keys and among the queries, from the float64 `ref.operands`."""
+    """Returns the near-duplicate keys and the near-duplicate queries, from the float64 `ref.operands`."""
     partner = q[..., :0] if do is None else do
     if problem.independent_rows or not math.prod(problem.shape):
         return alone(k, v), alone(q, partner)
     # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
-    # operand errs alike for a whole cluster of rows, hence the wider circles.
+    # operand errs alike for a whole cluster of rows, hence the wider tolerances.
     units = units_of(problem, precision)
     tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
     if precision.eager or units.operand or precision.int8_scores:
@@ -285,7 +285,7 @@ class _Model:
             )
 
     def _summand(self, var: Tensor) -> Tensor:
-        """Sums over rows, heads and sequences add variances; where rows may repeat, standard deviations."""
+        """Returns what adds up over rows, heads and sequences: the variance or, where rows may repeat, its root."""
         return var if self.problem.independent_rows else var.sqrt()
 
     def _summed(self, total: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ class Precision:
     def parse(cls, text: str) -> Precision:
         words = {word for word in re.split(r"[+,\s]+", text.lower()) if word}
         names = [field.name for field in dataclasses.fields(cls)]
-        for word in sorted(words - {"fused", *names}):
-            raise UsageError(f"unknown precision {word!r}; {suggest(word, ['fused', *names])}")
+        if unknown := words - {"fused", *names}:
+            raise UsageError(f"unknown precision {min(unknown)!r}; {suggest(min(unknown), ['fused', *names])}")
         return cls(**dict.fromkeys(words - {"fused"}, True) | {"eager": "fused" not in words or "eager" in words})
 
     def __str__(self) -> str:

@@ -61,7 +61,7 @@ class Case:
 
     @classmethod
     def draft(cls, values: dict[str, Any]) -> Case:
-        """A case that is not yet validated. It keeps `values`, and reads the other axes from the class.
+        """Returns a case that is not yet validated. It keeps `values`, and reads the other axes from the class.
 
         That makes it several times smaller and quicker to build than `Case(...)`, which a million cases need.
         """
@@ -71,7 +71,7 @@ class Case:
         return case
 
     def _settle(self) -> None:
-        state = self.__dict__  # frozen for everybody else
+        state = self.__dict__  # the dataclass is frozen, so attributes cannot be assigned
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
         for axis in [axis for axis in _NEEDS.keys() & state.keys() if not _NEEDS[axis](self)]:
@@ -96,7 +96,7 @@ class Case:
 
     @classmethod
     def parse(cls, text: str) -> Case:
-        """The case with this id. Keys may come in any order and under their usual other names."""
+        """Returns the case with this id. Keys may come in any order and under their usual other names."""
         try:
             pairs = [_read_pair(pair) for pair in text.strip().lstrip("\ufeff").removesuffix(",").split(",")]
             require_once(axis for axis, _ in pairs)
@@ -217,7 +217,7 @@ def _in_order(*names: str) -> list[str]:
 
 @lru_cache(maxsize=2**14, typed=True)
 def _write_pair(axis: str, value: object) -> str:
-    """An axis's part of an id, with its leading comma."""
+    """Returns an axis's part of an id, with its leading comma."""
     if value == DEFAULTS[axis] and axis not in _ALWAYS_SHOWN:
         return ""
     return f",{axis}={write_value(value)}"

@@ -45,7 +45,7 @@ class Grid:
         return min(self.count, math.prod(sizes)) if self.strategy == "random" else math.prod(sizes)
 
     def cases(self) -> Iterator[Case]:
-        """Cases in a fixed order. One may come twice, where an axis has no effect."""
+        """Yields the cases in a fixed order. One may come twice, where an axis has no effect."""
         limit = MAX_COMBINATIONS if self.strategy in _STRENGTH else MAX_CASES
         if self.bound > limit:
             raise UsageError(f"this {self.strategy} grid has {self.bound:,} combinations; the limit is {limit:,}")
@@ -66,7 +66,7 @@ class Grid:
         return f"none matches {self.where}"
 
     def _require_effects(self) -> None:
-        """An axis that would be reset in every case is a mistake: the grid would not test what it seems to."""
+        """Raises if an axis would be reset in every case, since the grid would not test what it seems to."""
         levels = [level for factor in self.factors for level in factor]
         given = {axis for level in levels for axis, value in level.items() if value != _PLAIN[axis]}
         for axis in sorted(given & AXES.keys()):
@@ -109,7 +109,7 @@ class Grid:
 
 
 def _giving_up(attempt: Callable[[T], U | None]) -> Callable[[T], U | None]:
-    """For a strategy that tries combinations at random: stops it if hardly any is allowed."""
+    """Wraps a strategy's random attempts, so that they raise once too many combinations have been rejected."""
     rejected = itertools.count(1)
 
     def counted(combination: T) -> U | None:
@@ -132,5 +132,5 @@ def _merged(levels: Sequence[Level]) -> dict[str, Any]:
 
 
 def _has_effect(level: Level, case: Case) -> bool:
-    """False where the case reset a value to its default."""
+    """Returns False if the case has reset one of the level's values to its default."""
     return all(value == _PLAIN[axis] or getattr(case, axis) != _PLAIN[axis] for axis, value in level.items())

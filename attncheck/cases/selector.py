@@ -84,7 +84,7 @@ def _parse_clause(text: str) -> _Clause:
 
 
 def _parse_values(field: str, word: str, *, bounded: bool) -> list[Any]:
-    """A threshold or a remainder need not be a value that the axis can take, as in `dim>0` or `dim%8=0`."""
+    """Returns the values that a word means. Unless `bounded`, they may lie outside the axis, as in `dim%8=0`."""
     word = word.strip().strip("'\"")
     reader = AXES[field].read if field in AXES else None
     if isinstance(reader, Choice) and "true" in (*reader.words, *reader.spellings) and means_true(word):
@@ -115,7 +115,7 @@ class Selector:
 
     @classmethod
     def all_of(cls, texts: Iterable[str]) -> Selector:
-        """The cases that every one of the selectors holds."""
+        """Returns the selector of the cases that match all of these."""
         joined = cls()
         for other in map(cls, texts):
             ours, theirs = ([part for part in s.text.split(";") if part.strip(", \t\n")] for s in (joined, other))

@@ -35,7 +35,7 @@ def backward(trial: Trial) -> Outcome:
 
 
 def _output_change(trial: Trial, got: Outputs, context: str) -> Outcome | None:
-    """A failure if the output is wrong here and right in an inference call; libraries have a path for each."""
+    """Returns a failure if the output is wrong here but right in an inference call, which may take another path."""
     if "inference_outputs" in vars(trial) and not differing(got, trial.inference_outputs):
         return None
     verdict = trial.judge(got, ["out"])

@@ -27,19 +27,19 @@ class Counts:
 
 
 def rate_tests(dropped: Tensor, drawn: Tensor, axes: dict[str, tuple[int, ...]]) -> Iterator[Counts]:
-    """`dropped` and `drawn` are counts of one shape. Each entry of `axes` names the axes to sum over."""
+    """Yields a test of the drop rate for each entry of `axes`, which names the axes to sum the counts over."""
     for what, summed in axes.items():
         yield Counts(f"the drop rate {what} is off", dropped.sum(summed), drawn.sum(summed))
 
 
 def _given(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], complaint: str) -> Counts:
-    """Where one (dropped, visible) mask dropped a key, an independent one drops it at the usual rate."""
+    """Returns a test that the second mask drops at the usual rate where the first dropped a key."""
     draws = first[0] & second[1]
     return Counts(complaint, (draws & second[0]).sum(), draws.sum())
 
 
 def lag_tests(dropped: Tensor, visible: Tensor, axis: int, what: str) -> Iterator[Counts]:
-    """Pairs a lag apart along one axis. No element is in two pairs, which keeps the test exact."""
+    """Yields tests of elements a lag apart along one axis. None is in two pairs, which keeps each test exact."""
     size = dropped.shape[axis]
     for lag in (lag for lag in _LAGS if lag < size):
         index = torch.arange(size - lag, device=dropped.device)
@@ -49,7 +49,7 @@ def lag_tests(dropped: Tensor, visible: Tensor, axis: int, what: str) -> Iterato
 
 
 def diagonal_tests(dropped: Tensor, visible: Tensor) -> Iterator[Counts]:
-    """A counter such as row + key, or one that overlaps the next row's, repeats the mask with a shift."""
+    """Yields tests that a row is not a shifted copy of the one before, as it is with a counter such as row + key."""
     rows, keys = dropped.shape[-2] // 2 * 2, dropped.shape[-1]
     for shift in (lag for lag in _LAGS if lag < keys):
         for a, b in ((slice(shift, None), slice(-shift)), (slice(-shift), slice(shift, None))):
@@ -59,14 +59,14 @@ def diagonal_tests(dropped: Tensor, visible: Tensor) -> Iterator[Counts]:
 
 
 def at_least(hits: NDArray[Any], draws: NDArray[Any], p: float) -> NDArray[Any]:
-    """The binomial distribution's upper tail. `scipy.stats` gives the same, but takes a second to import."""
+    """Returns the binomial distribution's upper tail. `scipy.stats` has it too, but takes a second to import."""
     from scipy.special import betainc
 
     return np.where(hits > 0, betainc(np.maximum(hits, 1), draws - hits + 1, p), 1.0)
 
 
 def first_rejection(families: list[Counts], p: float, step: float) -> str:
-    """The first family with a count that no drop rate within `step` of p explains, or "". Bonferroni-corrected."""
+    """Returns the first complaint that no drop rate within `step` of p explains, or "". It corrects by Bonferroni."""
     sizes = [family.draws.numel() for family in families]
     dropped, draws = (
         torch.cat([getattr(f, n).flatten() for f in families]).cpu().numpy() for n in ("dropped", "draws")
@@ -89,7 +89,7 @@ def first_rejection(families: list[Counts], p: float, step: float) -> str:
 
 
 def keep_rate(dropped: int, draws: int) -> dict[str, float | None]:
-    """The measured keep rate with its exact 99.9% interval."""
+    """Returns the measured keep rate with its exact 99.9% interval."""
     from scipy.special import betaincinv
 
     if not draws:

@@ -16,7 +16,7 @@ _BLOCKS_OF_A_SIZE = 6
 
 
 def bounds(trial: Trial) -> Outcome:
-    """Inference and training calls often take different paths, so both are tried."""
+    """Tries both an inference and a training call, since they often take different paths."""
     return first_failure(
         _guarded(trial, gradients) for gradients in (False, True) if not gradients or trial.has_gradients
     )

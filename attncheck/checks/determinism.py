@@ -37,7 +37,7 @@ def determinism(trial: Trial) -> Outcome:
 
 
 def _other_gradient_strides(trial: Trial) -> Outcome | None:
-    """A failure if the backward keeps the strides of the dO that it saw first."""
+    """Returns a failure if the backward keeps the strides of the dO that it saw first."""
     if trial.case.do_layout != "contiguous" or not trial.has_gradients:
         return None
     got = trial.run_variant(trial.problem, {"gradients": True}, do_layout="permuted")

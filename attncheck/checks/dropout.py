@@ -65,7 +65,7 @@ def _has_backward(trial: Trial) -> bool:
 
 
 def reseeding_repeats(trial: Trial, gradients: bool) -> bool:
-    """Compares whole outputs, so that every key's fate counts; flat scores let none hide behind a larger one."""
+    """Returns whether one seed always gives one mask. All scores are equal, so every key shows in the output."""
     problem = probe_problem(trial.problem, 0).replace(v=trial.problem.v)
     outs = []
     for _ in range(3):
@@ -76,7 +76,7 @@ def reseeding_repeats(trial: Trial, gradients: bool) -> bool:
 
 
 def run_under_mask(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
-    """A seeded call on the real inputs, and the reference under the mask that this seed gives."""
+    """Returns the results of a seeded call on the real inputs, and the reference under the mask that this seed gives."""
     problem, seed = trial.problem, case_seed(trial)
 
     def seeded_run(return_keep: bool) -> Outputs:
@@ -95,7 +95,7 @@ def run_under_mask(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
 
 
 def _single_probe(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
-    """One call that is its own record of the mask. Later keys have V = 0, and matter only to their own dV."""
+    """Makes one call whose output shows the first block of its mask. Later keys have V = 0 and an unjudged dV."""
     problem = probe_problem(trial.problem, 0)
     gradients = gradients and trial.case.do_layout != "broadcast"
     got = trial.run(problem, gradients=gradients)
@@ -110,7 +110,7 @@ def _single_probe(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
 
 
 def _masks_differ(trial: Trial, visible: Tensor) -> bool:
-    """Compares the corner of the mask that one call shows in both its output and its dV."""
+    """Returns whether one call's output and its dV show different masks, in the corner that both show."""
     if trial.case.do_layout == "broadcast":
         return False
     problem = probe_problem(trial.problem, 0)
@@ -158,7 +158,7 @@ def _statistics(trial: Trial, keep: Tensor, visible: Tensor, gradients: bool) ->
 
 
 def _repeated_draws(trial: Trial, gradients: bool) -> Tensor:
-    """The first block of the mask in consecutive calls, with no reseeding between them."""
+    """Returns the first block of the mask in consecutive calls, with no reseeding between them."""
     problem = probe_problem(trial.problem, 0)
     batch, heads, _, _ = problem.shape
     affordable = _CALL_BUDGET.get(problem.q.device.type, 0) // trial.case.scores
@@ -170,7 +170,7 @@ def _repeated_draws(trial: Trial, gradients: bool) -> Tensor:
 
 
 def _rate_remark(figures: dict[str, float | None], p: float) -> str:
-    """Says so if the rate is accepted, yet measurably not the one asked for."""
+    """Returns a remark if the rate is accepted but measurably differs from the one asked for."""
     low, high = figures.get("keep_rate_low"), figures.get("keep_rate_high")
     if low is None or high is None or low - (high - low) / 2 <= 1 - p <= high + (high - low) / 2:
         return ""

@@ -54,7 +54,7 @@ def _patched(trial: Trial, at: tuple[int | slice, ...], piece: Tensor) -> Output
 
 
 def _sequence_alone(trial: Trial) -> Outcome | None:
-    """The last sequence that is not empty, as a dense batch of one."""
+    """Runs the last sequence that is not empty as a dense batch of one."""
     index, (queries, keys) = [(i, pair) for i, pair in enumerate(trial.problem.lengths) if all(pair)][-1]
     alone = trial.problem.part(slice(index, index + 1), slice(queries), slice(keys)).replace(q_lens=None, kv_lens=None)
     got = trial.run_variant(alone, storage="dense")
@@ -84,7 +84,7 @@ def _other_neighbours(trial: Trial) -> Outcome | None:
 
 
 def _in_steps(trial: Trial) -> Outcome | None:
-    """Two chunks of prefill and one step of decode, each against the keys up to its own end."""
+    """Runs the queries as two chunks of prefill and one step of decode, each against the keys up to its own end."""
     problem, case = trial.problem, trial.case
     offset = case.kv_len - case.q_len
     if case.has_diagonal and (case.causal == "none" or offset < 0 or (case.causal == "top_left" and offset)):

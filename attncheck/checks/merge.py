@@ -23,7 +23,7 @@ class _Part:
 
     @property
     def lse(self) -> Tensor:
-        """With -inf in rows without keys, whatever the backend's own mark for those."""
+        """The LSE, with -inf in rows without keys whatever the backend puts there."""
         assert self.outputs.lse is not None
         return self.outputs.lse.float().masked_fill(~ref.rows_with_keys(self.problem), -math.inf)
 
@@ -73,7 +73,7 @@ def _run_part(trial: Trial, problem: Problem, *, gradients: bool = False) -> _Pa
 
 
 def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
-    """Two uneven parts; for a kernel that takes only whole tiles, two halves."""
+    """Runs two uneven parts of the keys or, if the kernel declines those, two halves."""
     kv_len = trial.case.kv_len
     for cut in (max(kv_len // 3, 1), kv_len // 2):
         keys = (slice(cut), slice(cut, None))
@@ -84,7 +84,7 @@ def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
 
 
 def _join(trial: Trial, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs:
-    """By the library's own function if it has one, which is then given two empty parts as well."""
+    """Joins the parts. If the library has a function for that, it is used, and gets two empty parts as well."""
     nothing = [torch.zeros_like(outs[0])] * 2, [torch.full_like(lses[0], -math.inf)] * 2
     with trial.blamed(), torch.enable_grad():
         own = trial.backend.merge([*nothing[0], *outs], [*nothing[1], *lses])
@@ -102,7 +102,7 @@ def _join(trial: Trial, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outpu
 
 
 def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | None:
-    """Through a differentiable LSE; or as ring attention does, by giving each part the whole's output and LSE."""
+    """Returns the gradients through a differentiable LSE, or by giving each part the joined output and LSE."""
     assert joined.lse is not None
     backend, each = trial.backend, []
     if backend.differentiable_lse:
@@ -123,7 +123,7 @@ def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | N
 
 
 def _shared_prefix(trial: Trial) -> Outcome | None:
-    """All sequences' queries attend to a common prefix in one call, and each to the rest of its own keys in another."""
+    """Joins one call of all queries on a common prefix with one of each sequence on the rest of its keys."""
     problem, cut = trial.problem.replace(do=None, ignore_rows=None), trial.case.kv_len // 2
     batch, heads, q_len, _ = problem.shape
     k, v = (torch.cat((x[:1, :cut].expand(batch, -1, -1, -1), x[:, cut:]), 1) for x in (problem.k, problem.v))

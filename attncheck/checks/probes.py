@@ -1,4 +1,4 @@
-"""Reading from a kernel which keys it used.
+"""Reads from a kernel which keys it used.
 
 With Q = 0 every visible key has the same weight. If V is an identity block over some keys and zero elsewhere, an output
 element is not zero exactly where that key was used. The block slides along the keys. One-hot dO reads the backward's
@@ -21,20 +21,20 @@ _MAX_INTERPRETED_CALLS = 8
 
 
 def seed_generators(seed: int) -> None:
-    """Every generator from which a kernel might take its dropout seed."""
+    """Seeds every generator from which a kernel might take its dropout seed."""
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 def _identity_block(like: Tensor, first: int) -> Tensor:
-    """Shaped like (B, S, H, D): 1 where position == first + channel."""
+    """Returns a tensor like the given (B, S, H, D) that is 1 where position == first + channel."""
     position, channel = (torch.arange(like.shape[axis], device=like.device) for axis in (1, 3))
     return (position[:, None, None] == first + channel).to(like.dtype).expand_as(like)
 
 
 def probe_problem(problem: Problem, first_key: int) -> Problem:
-    """The same options, with nothing left that could make a visible key's weight underflow."""
+    """Returns the probe of one block of keys. It hides the same keys, and no visible key's weight can underflow."""
     v = _identity_block(problem.v, first_key) * _AMPLITUDE
     return problem.replace(
         q=torch.zeros_like(problem.q),
@@ -46,7 +46,7 @@ def probe_problem(problem: Problem, first_key: int) -> Problem:
 
 
 def forward_only(trial: Trial, call: Call, problem: Problem) -> Outputs:
-    """The output of a call that may have asked for gradients, without running its backward."""
+    """Returns the output of a call that may have asked for gradients, without running its backward."""
     outputs = trial.execute(call, backward=False)
     return gather(outputs, call.replace(**{name: x.detach() for name, x in call.tensors().items()}), problem)
 
@@ -56,7 +56,7 @@ def _by_key(out: Tensor, problem: Problem, first_key: int) -> Tensor:
 
 
 def used_keys(out: Tensor, problem: Problem, first_key: int) -> Tensor:
-    """bool (B, H, Sq, keys in the block), from a probe's output."""
+    """Returns which keys of its block a probe's output shows, as bool (B, H, Sq, keys in the block)."""
     return _by_key(out, problem, first_key) != 0
 
 
@@ -67,7 +67,7 @@ def block_starts(problem: Problem) -> range:
 def probe_outputs(
     trial: Trial, starts: Sequence[int] | None = None, *, seed: int | None = None, gradients: bool = False
 ) -> Iterator[Tensor]:
-    """(B, H, Sq, keys in the block) for the blocks at `starts`, by default all: what each key gave to each row."""
+    """Yields what each key gave to each row, (B, H, Sq, keys), for the blocks at `starts` or by default all."""
     for first in block_starts(trial.problem) if starts is None else starts:
         problem = probe_problem(trial.problem, first)
         call = trial.store(problem, gradients=gradients)
@@ -91,5 +91,5 @@ def sample_keys(trial: Trial, calls: int) -> tuple[list[int], Tensor]:
 
 
 def read_mask(trial: Trial, *, seed: int | None = None, gradients: bool = False) -> Tensor:
-    """bool (B, H, Sq, Sk): the keys that reached each row's output."""
+    """Returns the keys that reached each row's output, as bool (B, H, Sq, Sk)."""
     return torch.cat([block != 0 for block in probe_outputs(trial, seed=seed, gradients=gradients)], -1)

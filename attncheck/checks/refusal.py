@@ -27,7 +27,7 @@ def _variants(trial: Trial) -> Iterator[Outcome]:
 
 
 def _attempt(trial: Trial, call: Call) -> Outputs | None:
-    """None if the backend raised. An exception that broke the device is no refusal, and gets out."""
+    """Returns the outputs, or None if the backend raised. An exception that broke the device is raised again."""
     try:
         return trial.execute(call)
     except Unsupported:
@@ -42,7 +42,7 @@ def _attempt(trial: Trial, call: Call) -> Outputs | None:
 
 
 def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
-    """Calls that have no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
+    """Yields calls with no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
     case = trial.case
     if case.kv_len > 2:
         call = trial.store()
@@ -53,7 +53,7 @@ def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
 
 
 def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
-    """Calls that a kernel may refuse, and that have the usual answer if it does not."""
+    """Yields calls that a kernel may refuse, and that have the usual answer if it does not."""
     if not trial.case.fp8:
         call = trial.store()
         yield (

@@ -17,7 +17,7 @@ _DELAY_CYCLES = 100_000_000  # about 50 ms: far longer than the host needs to la
 
 
 def _late_inputs(trial: Trial) -> tuple[Call, Callable[[], None]]:
-    """A call whose V is wrong until the returned function has run."""
+    """Returns a call with a wrong V, and a function that writes the right one into it."""
     if trial.backend.device.type != "cuda":
         raise CannotJudge("needs a GPU")
     call, real = trial.store(trial.problem.replace(v=-trial.problem.v)), trial.store()
@@ -44,9 +44,9 @@ def stream(trial: Trial) -> Outcome:
 
 @contextmanager
 def _optional(trial: Trial, check: str) -> Iterator[None]:
-    """To raise under graph capture or compilation is a clean refusal, unless the backend promised to work there.
+    """Turns an exception under graph capture or compilation into a refusal, unless the backend promised to work.
 
-    A crash of the compiler, on code that it had agreed to trace, is none.
+    A crash of the compiler on code that it had traced stays an error.
     """
     try:
         with trial.blamed():

@@ -32,7 +32,7 @@ class BackendError(Exception):
 
 
 class _NanWatch(TorchFunctionMode):
-    """Notices a kernel that tests for NaN and finds some. Zeros in, NaN out: the kernel made them itself."""
+    """Records whether a kernel tests for NaN and finds some. If its inputs were zeros, it made the NaN itself."""
 
     found_nan = False
 
@@ -56,7 +56,7 @@ class Outcome:
 
     @classmethod
     def of(cls, verdict: Verdict, got: Outputs, expected: Expected, context: str = "") -> "Outcome":
-        """`context` says under which conditions a failure came about."""
+        """Returns the outcome of a verdict. `context` says under which conditions a failure came about."""
         if verdict.doubt:
             return cls("skipped", verdict.doubt, code="proves_nothing")
         reason = "" if verdict.ok else f"{context}, {verdict.reason}" if context else verdict.reason
@@ -79,7 +79,7 @@ class CaseReference:
 
     @cached_property
     def expected_forward(self) -> Expected:
-        """Without gradients, which are two thirds of the cost."""
+        """The reference without gradients, which are two thirds of the cost."""
         return Expected(self.problem.replace(do=None), self._worth_fusing)
 
 
@@ -108,7 +108,7 @@ class Trial:
         return self.expected.problem
 
     def fitted(self, expected: Expected) -> Expected:
-        """For a backend that declares rows without keys undefined: those rows are not judged and get no gradient."""
+        """Returns the reference without the rows that see no key, if the backend declares those undefined."""
         if self.backend.dead_output == "zero" or expected.has_keys.all():
             return expected
         problem, dead = expected.problem, ~expected.has_keys.transpose(1, 2)
@@ -167,7 +167,7 @@ class Trial:
         return store(problem, case or self.case, self.backend.layout, **options)
 
     def execute(self, call: Call, *, backward: bool = True) -> Outputs:
-        """The backend's own outputs for a call, with gradients if the call has a dO."""
+        """Returns the backend's own outputs for a call, with gradients if the call has a dO."""
         try:
             return self._execute(call, backward)
         except Unsupported as refusal:
@@ -200,7 +200,7 @@ class Trial:
         return outputs
 
     def run(self, problem: Problem | None = None, case: Case | None = None, **options: Any) -> Outputs:
-        """One call on fresh copies, with results in the problem's shapes. `options` are those of `inputs.store`."""
+        """Calls the backend on fresh copies, and returns results in the problem's shapes. `options` go to `store`."""
         call = self.store(problem, case, **options)
         return gather(self.execute(call), call, problem or self.problem)
 
@@ -216,7 +216,7 @@ class Trial:
             return None
 
     def variant(self, problem: Problem, **axes: Any) -> Case | None:
-        """The case that describes a derived problem; None if there is no such case."""
+        """Returns the case that describes a derived problem; None if there is no such case."""
         batch, _, q_len, kv_len = problem.shape
         derived: dict[str, Any] = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "causal": problem.causal}
         if self.case.pages == "shared":  # derived values no longer have a prefix in common
@@ -240,7 +240,7 @@ class Trial:
         return self.rule.judge(got, expected or self.expected, self.precision, names)
 
     def require_right(self, got: Outputs) -> None:
-        """A fault that shows in an ordinary call belongs to `forward` or `backward`, and to no other check."""
+        """Skips the check if an ordinary call is already wrong, since `forward` or `backward` reports that."""
         if not self.judge(got).ok:
             raise CannotJudge("an ordinary call is already wrong on this case")
 
@@ -259,7 +259,7 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def differing(a: Outputs, b: Outputs) -> list[str]:
-    """The tensors that both have and that are not bitwise equal."""
+    """Returns the names of the tensors that both have and that are not bitwise equal."""
     others = b.tensors()
     return [name for name, x in a.tensors().items() if name in others and not same_bits(x, others[name])]
 

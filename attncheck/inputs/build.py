@@ -1,4 +1,4 @@
-"""From a case to its problem. The id alone determines every bit."""
+"""Builds the problem of a case. The id alone determines every bit."""
 
 import torch
 from torch import Tensor

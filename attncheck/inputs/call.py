@@ -1,4 +1,4 @@
-"""What a backend is handed."""
+"""The call: the tensors and options that a backend is handed."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class Call:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
     def differentiable(self) -> dict[str, Tensor]:
-        """The inputs that get a gradient, under the gradient's name."""
+        """Returns the inputs that get a gradient, under the gradient's name."""
         inputs = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
         return {name: x for name, x in inputs.items() if x is not None and x.requires_grad}
 

@@ -34,7 +34,7 @@ class Allocator:
     buffers: list[Tensor] = field(default_factory=list)
 
     def copy(self, x: Tensor, order: str = "", *, room: Sequence[int] = (), offset: int = 0) -> Tensor:
-        """x in the given order, as the leading corner of a tensor of shape `room` that starts `offset` elements in."""
+        """Copies x into the leading corner of a new tensor of shape `room`, which starts `offset` elements in."""
         room = room or x.shape
         guard = _GUARD if self.guarded else 0
         strides = _strides(room, _ORDERS[order or self.order])
@@ -48,7 +48,7 @@ class Allocator:
         return buffer.as_strided(x.shape, strides, guard + offset).copy_(x)
 
     def qkv(self, layout: str, q: Tensor, k: Tensor, v: Tensor, *, native: Sequence[str]) -> list[Tensor]:
-        """q, k and v under a case's `layout`. `native` is the order of each when the layout does not say."""
+        """Copies q, k and v into a case's `layout`. `native` is the order of each when the layout does not say."""
         if layout in _HUGE_AXIS:
             return _far_apart([q, k, v], _HUGE_AXIS[layout], native)
         if layout == "qkv":
@@ -78,7 +78,7 @@ class Allocator:
         return self.copy(wide, order)[..., ::2]
 
     def _fused(self, parts: list[Tensor]) -> list[Tensor]:
-        """Slices of one projection's output."""
+        """Returns copies that are slices of one tensor, like the output of a fused projection."""
         return list(self.copy(torch.cat(parts, 2), "bshd").split([x.shape[2] for x in parts], 2))
 
     def output_gradient(self, layout: str, do: Tensor, native: str) -> Tensor:
@@ -92,12 +92,12 @@ class Allocator:
         return self.copy(do, native)
 
     def matrix(self, x: Tensor, *, permuted: bool = False) -> Tensor:
-        """A mask or bias (B, H, Sq, Sk): contiguous, or with its first two axes exchanged in memory."""
+        """Copies a mask or bias (B, H, Sq, Sk), contiguously or with its first two axes exchanged in memory."""
         return self.copy(x, "sbhd" if permuted else "bshd")
 
 
 def _far_apart(tensors: list[Tensor], axis: int, orders: Sequence[str]) -> list[Tensor]:
-    """Views whose last index along `axis` lies past 2^31 elements, interleaved in one buffer that is mostly untouched.
+    """Returns copies whose last index along `axis` lies past 2^31 elements, in one buffer that is mostly untouched.
 
     Where the axis has size 1, the next longer one takes its place. Strides themselves fit in 32 bits from size 3 on,
     so that it is the product of index and stride that overflows.

@@ -28,11 +28,11 @@ class Values:
     do: Tensor
 
     def positions(self, x: Tensor) -> Tensor:
-        """(S, 1), to broadcast against one channel of x."""
+        """Returns the positions of x's rows as (S, 1), which broadcasts against one of its channels."""
         return torch.arange(x.shape[1], device=x.device)[:, None]
 
     def factor_for(self, logit: float, partner: float = _CARRIER) -> float:
-        """A number of 3 significant bits, exact in every dtype, whose scaled product with `partner` is near `logit`."""
+        """Returns a number that is exact in every dtype, and whose scaled product with `partner` is near `logit`."""
         scale = 1 / math.sqrt(self.case.dim) if self.case.scale is None else self.case.scale
         dot = logit / (scale or 1.0)
         if self.case.dtype == "fp16":
@@ -50,7 +50,7 @@ def _normal3(x: Values) -> None:
 
 
 def _uniform(x: Values) -> None:
-    """No cancellation: sums grow with their length, so short accumulators and wrong denominators show."""
+    """All values are positive, so sums grow with their length, and short accumulators and wrong denominators show."""
     x.q, x.k, x.v, x.do = (x.draw.uniform(name, *getattr(x, name).shape) for name in ("q", "k", "v", "do"))
 
 
@@ -95,15 +95,15 @@ def _equal_keys(x: Values) -> None:
 
 
 def _repeated(x: Values) -> None:
-    """A few distinct tokens, so that rounding errors repeat instead of cancelling."""
+    """There are only a few distinct tokens, so that rounding errors repeat instead of cancelling."""
     queries, keys = (x.draw.integers("token", min(_VOCABULARY, n), n) for n in (x.case.q_len, x.case.kv_len))
     x.q, x.do, x.k, x.v = x.q[:, queries], x.do[:, queries], x.k[:, keys], x.v[:, keys]
 
 
 def _one_hot(x: Values, sign: int = 1) -> None:
-    """Q = 0 and one-hot V and dO: the output counts the visible keys. Each head starts at another channel.
+    """Q is 0 and V and dO are one-hot, so the output counts the visible keys. Each head starts at another channel.
 
-    With `sign` -1, successive laps round the channels cancel, so that one lost key shows among thousands.
+    With `sign` -1, the keys that share a channel alternate in sign and cancel, so one lost key shows among thousands.
     """
 
     def rows(like: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _one_hot(x: Values, sign: int = 1) -> None:
 
 
 def _from_file(x: Values) -> None:
-    """A model's q, k and v, stored as (B, S, H, D), cropped or repeated along each axis to the case's shape."""
+    """Reads a model's q, k and v, stored as (B, S, H, D), and crops or repeats them to the case's shape."""
     stored = load_tensors(located(x.case.values))
     for name in "qkv":
         if name not in stored or stored[name].ndim != 4 or not stored[name].numel():
@@ -155,7 +155,7 @@ def draw_values(case: Case, draw: Draw) -> Values:
 
 
 def rows_are_independent(case: Case) -> bool:
-    """Whether the family keeps rows far enough apart, as scores see them, that their rounding errors are unrelated."""
+    """Returns whether the rows' scores differ enough for their rounding errors to be unrelated."""
     spread_out = case.scale is None or abs(case.scale) * math.sqrt(case.dim) >= 0.5
     shared = "broadcast" in (case.layout, case.do_layout)
     return case.values in ("normal", "normal3") and case.dim >= 16 and spread_out and not shared

@@ -1,4 +1,4 @@
-"""What quantised caches have in common: each group of channels in a row of K or V has a scale of its own."""
+"""The base of quantised caches, in which each group of channels in a row of K or V has a scale of its own."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""xformers' int4 cache, whose words `Call` describes."""
+"""The int4 cache of xformers. The docstring of `Call` describes how it is packed."""
 
 import torch
 from torch import Tensor

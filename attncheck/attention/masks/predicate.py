@@ -64,7 +64,7 @@ class Predicate(Mask):
 
 
 def _tried(function: MaskFunction, label: str, device: torch.device) -> MaskFunction:
-    """Returns the function, once it has answered for one position."""
+    """Returns the function, after checking that it turns positions into booleans."""
     try:
         mask = function(*[torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)] * 4)
         if mask.dtype != torch.bool:

@@ -41,7 +41,7 @@ class Alibi(Additive):
         return -self._slopes(block).to(dtype) * (block.diagonal - block.key).abs()
 
     def variance(self, block: Block, step: Step, units: Units) -> Tensor:
-        """Kernels may add slope · key instead, which differs by a constant in each row and rounds at that size."""
+        """Allows for kernels that add slope · key, which gives the same softmax but rounds larger numbers."""
         slopes = self._slopes(block)
         return (2 * U32 * max(block.problem.shape[2:]) * slopes).square()
 

@@ -60,13 +60,13 @@ class ScoreMod(Modifier):
         return self._derivative(block, step, 1)
 
     def variance(self, block: Block, step: Step, units: Units) -> Tensor:
-        """Its steps are unknown, so a few roundings are allowed at the size of the result and of what it added."""
+        """Allows a few roundings at the size of the result and of the added part, since the steps are unknown."""
         unit = max(units.score, units.tanh, DOT32)
         added = step.after - step.before * self.slope(block, step)
         return (2 * unit**2 * (step.after.square() + added.square())).float()
 
     def slope_variance(self, block: Block, step: Step, units: Units, before: Tensor) -> Tensor:
-        """The slope moves with the score's error, and may be a difference of terms near 1, as 1 - tanh² is."""
+        """Allows for the score's own error, and for a slope that is a difference of terms near 1, like 1 - tanh²."""
         unit = max(units.score, units.tanh, DOT32)
         slope, curvature = (self._derivative(block, step, order).float() for order in (1, 2))
         return curvature.square() * before + 4 * unit**2 * slope.square().clamp(min=1) * (curvature != 0)
@@ -76,7 +76,7 @@ class ScoreMod(Modifier):
 
 
 def _tried(function: ScoreFunction, label: str, device: torch.device) -> ScoreFunction:
-    """Returns the function, once it has answered for two scores."""
+    """Returns the function, after checking that it can be called on scores."""
     index = torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)
     try:
         changed = function(torch.ones((1, 1, 1, 2), dtype=torch.float64, device=device), index, index, index, index)

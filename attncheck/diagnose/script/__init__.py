@@ -32,7 +32,7 @@ _INTERPRET = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # on the CPU; t
 
 
 def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str = "") -> str | None:
-    """Source that exits non-zero while the fault is there. `outcome` is None for a crash or a hang.
+    """Returns source that exits non-zero while the fault is there. `outcome` is None for a crash or a hang.
 
     It needs only torch and the kernel if one ordinary call shows the fault and the backend can write that call.
     Otherwise it loads `spec`, the text given to --backend, through attncheck; without a spec the answer is None.
@@ -71,7 +71,7 @@ class _Draft:
         return inputs.inputs_source(self.call, recipe, read, (*keep, *keep_do))
 
     def rebuilt(self, source: str) -> tuple[Call, Problem]:
-        """The call that this source of ours sets up, and its problem."""
+        """Runs the generated source of the inputs, and returns the call that it sets up and its problem."""
         made: dict[str, Any] = {"torch": torch}
         exec(source, made)
         call = self.call.replace(**{name: made[name] for name in self.call.tensors()})
@@ -79,7 +79,7 @@ class _Draft:
 
     def assembled(self, source: str, found: list[ErrorLimit]) -> str:
         if not found:
-            wait = "\ntorch.cuda.synchronize()" * self.call.q.is_cuda
+            wait = "\ntorch.cuda.synchronize()" if self.call.q.is_cuda else ""
             return f'{source}\n\n# The kernel\n{self.kernel}{wait}\nprint("the call returned")'
         reference = reference_source(self.call, dead_rows_count=self.problem.ignore_rows is None)
         dtype = "" if self.problem.fp8 else f"assert out.dtype == {self.problem.out_dtype}, out.dtype\n"
@@ -127,7 +127,7 @@ def _sources(draft: _Draft, recipes: tuple[inputs.Recipe, ...]) -> Iterator[tupl
 
 
 def _of_wrong_values(draft: _Draft, check: str) -> str | None:
-    """The plainest inputs on which the kernel, called again, is beyond a limit."""
+    """Returns a script with the plainest inputs on which the kernel, called again, is beyond a limit."""
     trial = draft.trial
     if trial.case.scores > _MAX_SCORES or trial.case.empty or trial.tainted:
         return None
@@ -144,7 +144,7 @@ def _of_wrong_values(draft: _Draft, check: str) -> str | None:
 
 
 def _of_a_breakdown(draft: _Draft, outcome: Outcome | None) -> str | None:
-    """For an exception, the plainest inputs that raise it again. A crash is not tried again."""
+    """Returns a script with the plainest inputs that raise the exception again. A crash is not tried again."""
     trial, case = draft.trial, draft.trial.case
     recipes: tuple[inputs.Recipe, ...] = (inputs.plain, inputs.imitation, inputs.exact)
     if outcome is None or trial.tainted or draft.call.q.is_cuda:  # after an exception, a GPU may be unfit for more
@@ -168,7 +168,7 @@ def _raises(trial: Trial, call: Call, outcome: Outcome) -> bool:
 
 
 def _problem_of(call: Call, model: Problem) -> Problem:
-    """The problem that has the model's options and the call's values."""
+    """Returns the problem that has the model's options and the call's values."""
 
     def logical(name: str, descale: Tensor | None) -> Tensor:
         x = logical_rows(name, getattr(call, name).detach().to(getattr(model, name).dtype, copy=True), call)
@@ -223,7 +223,7 @@ def _call_through_attncheck(trial: Trial, call: Call, spec: str) -> str:
         + _loading(trial, spec, "from attncheck.inputs import Call")
         + f"call = Call(case, q, k, v, lengths).replace({', '.join(f'{n}={n}' for n in given if n != 'lengths')})\n"
         + "results = backend.forward(call)\n"
-        + "results = backend.backward(call, results)\n" * (call.do is not None)
+        + ("" if call.do is None else "results = backend.backward(call, results)\n")
         + f"{', '.join(results)} = {', '.join(f'results.{name}' for name in results)}"
     )
 

@@ -37,14 +37,14 @@ def _sizes(x: Tensor) -> str:
 
 
 def plain(name: str, x: Tensor) -> str | None:
-    """Normal values."""
+    """Returns source that draws normal values."""
     if name not in _DRAWN or not x.is_floating_point() or not x.float().isfinite().all():
         return None
     return f"{name} = torch.randn({_sizes(x)}).to(device, {x.dtype})"
 
 
 def imitation(name: str, x: Tensor) -> str | None:
-    """Random values of the same sign and size, and the same first channel where that is a constant."""
+    """Returns source for random values of the same sign and size, with the same first channel if that is constant."""
     if plain(name, x) is None or not x.numel():
         return plain(name, x)
     values = x.float().flatten(0, -2)
@@ -71,7 +71,7 @@ def exact(name: str, x: Tensor) -> str:
 
 
 def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Collection[str] = ()) -> str:
-    """Sets every tensor of the call, and those of its options that are `read`. Tensors in `keep` stay exact."""
+    """Returns source that sets the call's tensors, and its options that are `read`. Tensors in `keep` stay exact."""
     lines: list[str] = []
     memories: dict[int, str] = {}
     for name, x in call.tensors().items():
@@ -89,7 +89,7 @@ def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Colle
 
 
 def _tensor(name: str, x: Tensor, recipe: Recipe, memories: dict[int, str]) -> list[str]:
-    """The values are made in their memory order where that gives the strides, and else copied into a buffer."""
+    """Returns lines that make one tensor: in its memory order if that gives its strides, or else in a buffer."""
     shape = tuple(x.shape)
     x = x[tuple(slice(None) if step else slice(1) for step in x.stride())] if x.numel() else x
     expand = [f"{name} = {name}.expand{shape}"] if x.shape != shape else []
@@ -114,5 +114,5 @@ def _tensor(name: str, x: Tensor, recipe: Recipe, memories: dict[int, str]) -> l
 
 
 def _is_dense(x: Tensor) -> bool:
-    """Contiguous even in the strides of axes of size 1, which `is_contiguous` overlooks and a kernel may not."""
+    """Returns whether x is contiguous even along axes of size 1, which `is_contiguous` ignores and a kernel may not."""
     return x.stride() == torch.empty(x.shape, device="meta").stride()

@@ -1,4 +1,4 @@
-"""What a script may allow: limits that any conforming kernel meets, and that the faulty one does not."""
+"""The error limits of a script. Any conforming kernel meets them, and the faulty one does not."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class ErrorLimit:
 
 
 def limits(names: list[str], expected: Expected, precision: Precision, got: Outputs | None = None) -> list[ErrorLimit]:
-    """One limit for each tensor, and one for its worst element where the fault hides below the tensor's."""
+    """Returns a limit for each tensor, and one for its worst element if the fault stays below the tensor's limit."""
     found = []
     for name in names:
         truth = expected.truth.tensors()[name]
@@ -43,7 +43,7 @@ def limits(names: list[str], expected: Expected, precision: Precision, got: Outp
 
 
 def _allowed(c: Comparison) -> Tensor:
-    """The default rule, element by element."""
+    """Returns the error that the default rule allows in each element."""
     own, fused = (c.expected.bound(c.name, p) for p in (c.precision, c.precision.replace(eager=False)))
     pytorch = Rule().settings["factor"] * max(c.figures["baseline_max"], c.figures["largest_sigma"])
     allowed = torch.minimum(SIGMAS * own, (SIGMAS * fused).clamp(min=pytorch))
@@ -64,7 +64,7 @@ def _rounded_up(x: float) -> float:
 
 
 def verdict_source(found: list[ErrorLimit], sequences: int) -> str:
-    """Compares the kernel's results with `truth`, prints the errors and exits."""
+    """Returns source that compares the kernel's results with `truth`, prints the errors and exits."""
     lines = ["errors = {}"]
     for name in dict.fromkeys(limit.name for limit in found):
         rows = "keys" if name in BY_KEY else "queries"
