@@ -9,6 +9,8 @@ For one head, with c the scale, f the modifiers that bend the scores, and Z the 
     dbias = P ∘ (dP - Δ)                        dsink = -Σ_i exp(sink - L) Δ
     dS = dbias ∘ f'                             dQ = c · dS K        dK = c · dSᵀ Q
 
+Where V is the leading channels of K, their one gradient is dK + dV.
+
 Both work through blocks of queries, each against the keys that it can see, so memory is linear in the lengths. Inside
 this module tensors are (batch, head, sequence, dim); a block has b sequences, n queries and m keys.
 """
@@ -179,6 +181,14 @@ def sequence_first(result: Outputs) -> Outputs:
     return result.replace(**moved)
 
 
+def _with_shared_gradient(result: Outputs, problem: Problem) -> Outputs:
+    """Adds dV to dK, in place, if K and V are one tensor."""
+    if problem.shared_kv and result.dk is not None and result.dv is not None:
+        result.dk[..., : result.dv.shape[-1]] += result.dv
+        result.dv = None
+    return result
+
+
 @torch.no_grad()
 def truth(problem: Problem) -> Outputs:
     """Returns the float64 output and LSE and, if the problem has a dO, gradients."""
@@ -202,7 +212,7 @@ def truth(problem: Problem) -> Outputs:
             add_reduced(block, total["dbias"], dbias)
         if problem.sinks is not None:
             total["dsinks"] -= ((problem.sinks[:, None, None] - exact.lse).exp() * delta).sum((0, 2, 3))
-    return sequence_first(result)
+    return sequence_first(_with_shared_gradient(result, problem))
 
 
 @contextmanager
@@ -276,6 +286,7 @@ def baseline(problem: Problem) -> Outputs:
         for name, grad in zip(names, grads, strict=True):
             place = {"dq": block.at_rows, "dk": block.at_keys, "dv": block.at_keys}.get(name, ...)
             (block.of(total[name]) if name == "dbias" else total[name][place]).add_(grad)
+    total = _with_shared_gradient(result, problem).tensors()
     for name in total.keys() & {"dq", "dk", "dv", "dbias"}:
         total[name].copy_(total[name].to(problem.out_dtype))
     return sequence_first(result)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from attncheck.attention.random import Draw
     from attncheck.attention.units import Units
     from attncheck.cases import Case
+    from attncheck.inputs import Call
 
 NEVER_OFF = "never"  # in `Option.off_values`: the kernel cannot run without the option
 
@@ -90,18 +91,19 @@ class Option:
         """Returns True for the keys that it leaves visible, broadcasting to (b, H, n, m); None if it hides none."""
         return None
 
-    def source(self, dense: bool) -> str | None:
+    def source(self, call: Call) -> str | None:
         """Returns its statements in a reproducer's reference; None if it cannot be written out.
 
         They change `S`, the scores (H, n, m) of sequence `b`. They may read `i`, each query's diagonal (n, 1), `j`, the
-        keys (m,), and the call's tensors. Unless the storage is `dense`, a tensor's keys go on past `len(K)`.
+        keys (m,), and the call's tensors. Unless the storage is dense, a tensor's keys go on past `len(K)`.
         """
         return None
 
-    def _of_sequence(self, variable: str, dense: bool) -> str:
+    def _of_sequence(self, variable: str, call: Call) -> str:
         """Returns source for sequence b's part of a (B or 1, H, Sq, Sk) tensor."""
         which = "b" if len(self.value) > 1 else "0"
-        return f"{variable}[{which}]" if dense else f"{variable}[{which}, :, : len(Q), : len(K)]"
+        cropped = "" if call.case.storage == "dense" else ", :, : len(Q), : len(K)"
+        return f"{variable}[{which}{cropped}]"
 
 
 def _shifted(function: Any, batch: int, row: int, key: int) -> Any:

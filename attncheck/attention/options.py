@@ -1,4 +1,4 @@
-"""Finds every option: one class in each file of `masks/` and `modifiers/`."""
+"""Finds every option: `SharedKv`, and the classes in the files of `masks/` and `modifiers/`."""
 
 import importlib
 import pkgutil
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from attncheck.attention import masks, modifiers
 from attncheck.attention.option import Option
+from attncheck.attention.shared_kv import SharedKv
 
 
 def _discovered() -> list[type[Option]]:
-    found = []
+    found: list[type[Option]] = [SharedKv]
     for package in (masks, modifiers):
         for entry in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             classes = [x for x in vars(importlib.import_module(entry.name)).values() if isinstance(x, type)]

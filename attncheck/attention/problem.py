@@ -74,6 +74,14 @@ class Problem:
     def without(self, *options: Option) -> Problem:
         return self.replace(**{option.name: option.off for option in options})
 
+    def with_values(self, v: Tensor) -> Problem:
+        """Returns the problem with another V. Where K and V are shared, K's leading channels change with it."""
+        return self.replace(v=v, k=torch.cat((v, self.k[..., v.shape[-1] :]), -1) if self.shared_kv else self.k)
+
+    def with_keys(self, k: Tensor) -> Problem:
+        """Returns the problem with another K. Where K and V are shared, V changes with it."""
+        return self.replace(k=k, v=k[..., : self.v.shape[-1]] if self.shared_kv else self.v)
+
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """(B, H, Sq, Sk), the shape of the scores."""
@@ -171,7 +179,7 @@ class Outputs:
     out: Tensor
     lse: Tensor | None = None  # natural log
     dq: Tensor | None = None
-    dk: Tensor | None = None
+    dk: Tensor | None = None  # where K and V are shared, this is dK + dV and there is no `dv`
     dv: Tensor | None = None
     dbias: Tensor | None = None
     dsinks: Tensor | None = None

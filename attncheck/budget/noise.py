@@ -297,19 +297,22 @@ class _Model:
             result.lse = self.var_lse.maximum((self.units.score * truth.lse.float()).square() + DOT32**2)
         if self.do64 is None:
             return result
-        assert truth.dk is not None and truth.dv is not None
         units, (_, _, q_len, kv_len) = self.units, self.problem.shape
 
-        def over_group(var: Tensor, per_head: Tensor, total: Tensor) -> Tensor:
+        def over_group(var: Tensor, per_head: Tensor) -> Tensor:
             var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
             if self.problem.group > 1:
-                var += units.stored(total.transpose(1, 2).float())
+                var += units.stored(per_head.unflatten(1, (-1, self.problem.group)).sum(2))
             return var * accumulations(self.precision, q_len, self.problem.group)
 
         var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
         result.dq = self.var_dq * accumulations(self.precision, kv_len)
-        result.dk = over_group(var_dk, self.head_dk, truth.dk)
-        result.dv = over_group(self.dv.variance(), self.head_dv, truth.dv)
+        result.dk = over_group(var_dk, self.head_dk)
+        result.dv = var_dv = over_group(self.dv.variance(), self.head_dv)
+        if self.problem.shared_kv:  # both gradients come from one rounded P, so their errors need not be independent
+            shared = result.dk[..., : var_dv.shape[-1]]
+            shared.copy_((shared.sqrt() + var_dv.sqrt()).square())
+            result.dv = None
         if self.dbias is not None and truth.dbias is not None:
             result.dbias = self._summed(self.dbias) + units.stored(truth.dbias.float())
         if truth.dsinks is not None:

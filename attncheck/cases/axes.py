@@ -234,6 +234,17 @@ AXES: dict[str, Axis] = {
         has_diagonal=True,
     ),
     "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
+    "shared_kv": Axis(
+        read_flag,
+        False,
+        None,
+        conflicts=[
+            (lambda c: c.v_dim > c.dim, "shared_kv takes V from K's channels, so v_dim is at most dim"),
+            (lambda c: c.layout in ("qkv", "v_transposed"), "a shared V has no layout of its own"),
+            (lambda c: c.cache.startswith("int4"), "a packed row cannot be cut into K and V"),
+            (lambda c: c.dropout > 0, "shared K and V are not judged under dropout"),
+        ],
+    ),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

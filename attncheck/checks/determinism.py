@@ -54,7 +54,7 @@ def _other_calls(trial: Trial) -> Iterator[tuple[str, Problem, dict[str, Any]]]:
     forward = problem.replace(do=None)
     scale = problem.softmax_scale * 0.5 or 0.25
     yield "another scale", forward.replace(scale=scale, independent_rows=False), {"scale": scale}
-    yield "other values", forward.replace(v=-problem.v), {}
+    yield "other values", forward.with_values(-problem.v), {}
     if case.layout in ("contiguous", "bshd", "bhsd"):
         current = trial.backend.layout if case.layout == "contiguous" else case.layout
         yield "other strides", problem, {"layout": "bhsd" if current == "bshd" else "bshd"}

@@ -76,7 +76,7 @@ def reseeding_repeats(trial: Trial, gradients: bool) -> bool:
 
 
 def run_under_mask(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
-    """Returns the results of a seeded call on the real inputs, and the reference under the mask that this seed gives."""
+    """Returns the results of a seeded call on the real inputs, and the reference under that seed's mask."""
     problem, seed = trial.problem, case_seed(trial)
 
     def seeded_run(return_keep: bool) -> Outputs:

@@ -106,7 +106,7 @@ def _in_steps(trial: Trial) -> Outcome | None:
 
 def _equal_keys(trial: Trial) -> Outcome | None:
     problem = trial.problem
-    flat = problem.replace(k=problem.k[:, :1].expand_as(problem.k), do=None, independent_rows=False)
+    flat = problem.with_keys(problem.k[:, :1].expand_as(problem.k)).replace(do=None, independent_rows=False)
     got = trial.run_variant(flat, values="equal_keys")
     expected = Expected(flat)
     return (

@@ -106,10 +106,10 @@ def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | N
     assert joined.lse is not None
     backend, each = trial.backend, []
     if backend.differentiable_lse:
-        inputs = [x for part in parts for x in (part.call.q, part.call.k, part.call.v)]
+        inputs = [part.call.differentiable() for part in parts]
         with trial.blamed():
-            grads = torch.autograd.grad(joined.out, inputs, trial.problem.do)
-        each = [Outputs(joined.out, joined.lse, *grads[i : i + 3]) for i in range(0, len(grads), 3)]
+            grads = iter(torch.autograd.grad(joined.out, [x for own in inputs for x in own.values()], trial.problem.do))
+        each = [Outputs(joined.out, joined.lse, **{name: next(grads) for name in own}) for own in inputs]
     else:
         lse = joined.lse.detach().masked_fill(joined.lse == -math.inf, next(iter(backend.dead_lse), -math.inf))
         try:
@@ -118,8 +118,8 @@ def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | N
         except Unsupported:
             return None
     logical = [gather(got, part.call, part.problem).tensors() for got, part in zip(each, parts, strict=True)]
-    dk, dv = (torch.cat([got[name] for got in logical], 1) for name in ("dk", "dv"))
-    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), dk=dk, dv=dv)
+    by_key = {name: torch.cat([got[name] for got in logical], 1) for name in logical[0].keys() & {"dk", "dv"}}
+    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), **by_key)
 
 
 def _shared_prefix(trial: Trial) -> Outcome | None:

@@ -36,9 +36,8 @@ def _identity_block(like: Tensor, first: int) -> Tensor:
 def probe_problem(problem: Problem, first_key: int) -> Problem:
     """Returns the probe of one block of keys. It hides the same keys, and no visible key's weight can underflow."""
     v = _identity_block(problem.v, first_key) * _AMPLITUDE
-    return problem.replace(
+    return problem.with_values(v if problem.descales is None else v * spread(problem.descales[2], v)).replace(
         q=torch.zeros_like(problem.q),
-        v=v if problem.descales is None else v * spread(problem.descales[2], v),
         do=None if problem.do is None else _identity_block(problem.do, 0),
         independent_rows=False,
         **{option.name: option.neutral() for option in problem.options},

@@ -44,7 +44,7 @@ def _attempt(trial: Trial, call: Call) -> Outputs | None:
 def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
     """Yields calls with no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
     case = trial.case
-    if case.kv_len > 2:
+    if case.kv_len > 2 and not case.shared_kv:
         call = trial.store()
         yield "K and V of unequal length", call.replace(v=call.v[:, : case.kv_len // 2 + 1])
     if case.kv_heads > 2 and case.heads % (case.kv_heads - 1) and case.layout not in ("3d", "5d"):
@@ -64,6 +64,6 @@ def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
         call = trial.store()
         yield "K on another device", call.replace(k=call.k.cpu())
     for layout in _AWKWARD_LAYOUTS:
-        case = trial.case.replace(layout=layout)
-        if not trial.declined(case):
+        case = trial.variant(trial.problem, layout=layout)
+        if case is not None and not trial.declined(case):
             yield f"layout={layout}", trial.store(case=case)

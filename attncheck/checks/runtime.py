@@ -20,7 +20,7 @@ def _late_inputs(trial: Trial) -> tuple[Call, Callable[[], None]]:
     """Returns a call with a wrong V, and a function that writes the right one into it."""
     if trial.backend.device.type != "cuda":
         raise CannotJudge("needs a GPU")
-    call, real = trial.store(trial.problem.replace(v=-trial.problem.v)), trial.store()
+    call, real = trial.store(trial.problem.with_values(-trial.problem.v)), trial.store()
     # A broadcast tensor cannot be written through all of its heads at once.
     at = (..., slice(1), slice(None)) if trial.case.layout == "broadcast" else ...
 
@@ -80,14 +80,16 @@ def compiled(trial: Trial) -> Outcome:
     usual = trial.training_outputs if gradients else trial.inference_outputs
     call = trial.store(gradients=gradients)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return trial.backend.forward(call.replace(q=q, k=k, v=v)).out
+    def attend(**inputs: Tensor) -> Tensor:
+        return trial.backend.forward(call.replace(**inputs)).out
+
+    inputs = {"q": call.q, "k": call.k} | ({} if call.shared_kv else {"v": call.v})
 
     # On a CPU, inductor needs a C++ compiler and adds nothing to what tracing shows about a kernel.
     compiler = "inductor" if trial.backend.device.type == "cuda" else "aot_eager"
     torch.compiler.reset()
     with _optional(trial, "compile"), torch.set_grad_enabled(gradients):
-        outputs = Outputs(torch.compile(attend, fullgraph=True, backend=compiler)(call.q, call.k, call.v))
+        outputs = Outputs(torch.compile(attend, fullgraph=True, backend=compiler)(**inputs))
         if gradients:
             outputs = trial.backend.backward(call, outputs)
     return trial.agrees(gather(outputs, call, trial.problem), usual, "under torch.compile")

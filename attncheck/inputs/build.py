@@ -35,6 +35,7 @@ def build_problem(case: Case, device: torch.device | str = "cpu", source: type[D
         quantize=DTYPES.get(case.quantize),
         **{name: option.from_case(case, draw) for name, option in OPTIONS.items()},
     )
+    problem = problem.with_keys(k)
     # A modifier that bends the scores can bring rows together that were far apart.
     bends = any(modifier.bends_scores for modifier in problem.modifiers)
     return problem.replace(independent_rows=rows_are_independent(case) and not bends)
@@ -61,5 +62,5 @@ def _snap(x: Values) -> tuple[list[Tensor], tuple[Tensor, Tensor, Tensor] | None
         number_format.draw_descale(case.descale, name, t, case.kv_heads, x.draw)
         for name, t in zip("qkv", tensors, strict=True)
     )
-    descales = for_q, for_k, for_v
+    descales = for_q, for_k, for_k if case.shared_kv else for_v
     return [number_format.snap(t, d) for t, d in zip(tensors, descales, strict=True)], descales

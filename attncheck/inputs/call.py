@@ -33,10 +33,14 @@ class Call:
     | paged          | (B, Sq, H, D) | (pages, page, Hk, D) | page_table, kv_lens                      |
     | packed_paged   | (Tq, H, D)    | (pages, page, Hk, D) | cu_seqlens_q, page_table, kv_lens        |
 
-    An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16 scale (low half) and
-    shift (high half); every other word holds eight codes, lowest nibble first; value = code * scale + shift. An fp8
-    cache is e4m3, and value = code * `k_scale` or `v_scale`. Each option of
-    `attncheck.attention` is an attribute, those that are not listed here too.
+    **Shared K and V** (`shared_kv`). `v` is the view `k[..., :Dv]`, so autograd gives `k` the sum of both gradients.
+    The four-tensor form of MLA is `q[..., :Dv]`, `q[..., Dv:]`, `k[..., :Dv]` and `k[..., Dv:]`.
+
+    **Quantised caches.** An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16
+    scale (low half) and shift (high half); every other word holds eight codes, lowest nibble first; value = code *
+    scale + shift. An fp8 cache is e4m3, and value = code * `k_scale` or `v_scale`.
+
+    Each option of `attncheck.attention` is an attribute, those that are not listed here too.
     """
 
     case: Case  # for its modes (storage, layout, cache, deterministic, splits); sizes come from the tensors
@@ -70,6 +74,7 @@ class Call:
     v_scale: Tensor | None = None
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
     rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went
+    shared_kv: bool = False
 
     if TYPE_CHECKING:  # the options that are not listed
 
@@ -77,6 +82,8 @@ class Call:
 
     def replace(self, **changes: Any) -> Call:
         changed = dataclasses.replace(self, **{name: x for name, x in changes.items() if name not in _UNLISTED})
+        if self.shared_kv and "k" in changes and "v" not in changes:
+            changed.v = changed.k[..., : self.v.shape[-1]]
         for name in _UNLISTED:
             setattr(changed, name, changes[name] if name in changes else getattr(self, name))
         return changed
@@ -115,7 +122,8 @@ class Call:
 
     def differentiable(self) -> dict[str, Tensor]:
         """Returns the inputs that get a gradient, under the gradient's name."""
-        inputs = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
+        v = None if self.shared_kv else self.v
+        inputs = {"dq": self.q, "dk": self.k, "dv": v, "dbias": self.bias, "dsinks": self.sinks}
         return {name: x for name, x in inputs.items() if x is not None and x.requires_grad}
 
 

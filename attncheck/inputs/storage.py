@@ -48,7 +48,8 @@ def store(
         q, k, v = (FloatFormat(problem.dtype).encode(x, d) for x, d in zip((q, k, v), descales, strict=True))
         stored |= {f"{name}_descale": d.clone() for name, d in zip("qkv", descales, strict=True) if d is not None}
     if case.cache != "none":
-        (k, k_scale), (v, v_scale) = map(CACHES[case.cache].encode, (k, v))
+        k, k_scale = CACHES[case.cache].encode(k)
+        v, v_scale = (k[..., : v.shape[-1]], k_scale) if problem.shared_kv else CACHES[case.cache].encode(v)
         if k_scale is not None and v_scale is not None:
             scales = {"k_scale": k_scale, "v_scale": v_scale}
             stored |= {name: _handed(keys.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
@@ -68,6 +69,8 @@ def store(
     for name in ("q", "k", "v", "sinks", *(("bias",) if problem.bias_grad else ())):
         if (x := getattr(call, name)) is not None:
             setattr(call, name, x.detach().requires_grad_(gradients))
+    if problem.shared_kv:
+        call.v = call.k[..., : call.v.shape[-1]]
     call.buffers = allocator.buffers
     return call
 

@@ -146,11 +146,21 @@ FAMILIES: dict[str, Callable[[Values], None]] = {
 }
 
 
+def _share_keys_and_values(x: Values) -> None:
+    """Makes V the leading channels of K. The channel that shifts the logits goes last, where V may not reach it."""
+    x.q, x.k = x.q.flip(-1), x.k.flip(-1)
+    if x.case.values in ("one_hot", "alternating"):  # these are about V, and K does not matter since Q is 0
+        x.k[..., : x.case.v_dim] = x.v
+    x.v = x.k[..., : x.case.v_dim].clone()
+
+
 def draw_values(case: Case, draw: Draw) -> Values:
     queries, keys = (case.batch, case.q_len, case.heads), (case.batch, case.kv_len, case.kv_heads)
     shapes = {"q": (*queries, case.dim), "k": (*keys, case.dim), "v": (*keys, case.v_dim), "do": (*queries, case.v_dim)}
     values = Values(case, draw, **draw.normals(shapes))
     FAMILIES.get(case.values, _from_file)(values)
+    if case.shared_kv:
+        _share_keys_and_values(values)
     return values
 
 

@@ -67,8 +67,10 @@ def assert_attention_close(
         ignore_rows: True for each query whose output is not judged, (batch, query).
         dtype: in which the kernel ran, if the tensors were widened since.
         precision: the roundings that the kernel is entitled to, such as "fused" or "eager+tf32".
-        options: any further option of attention, such as `mask_mod`, FlexAttention's mask as a function.
         rule: "default", or another suite's rule such as "flash-attn".
+        options: the further options of docs/serving.md. `mask_mod` and `score_mod` are FlexAttention's functions.
+            `tree` is True where a draft token sees another, (batch, query, query). `shared_kv=True` says that `v` is
+            the leading channels of `k`, and that `dk` is the sum of both gradients.
 
     Raises:
         AssertionError: a tensor is further from the float64 truth than rounding explains.

@@ -175,6 +175,8 @@ class Reading:
             raise UsageError("out must be given")
         if given["out"].dtype.itemsize == 1:
             raise UsageError("an fp8 output cannot be judged; pass the output as it was before it was quantised")
+        if problem.shared_kv and "dv" in given:
+            raise UsageError("with shared_kv there is no dv: dk is the gradient of the one tensor, dK + dV")
         sources = {"out": "out", "dq": "q", "dk": "k", "dv": "v"}
         found = {name: self._like(name, source, problem) for name, source in sources.items() if name in given}
         for name, source in (("dbias", problem.bias), ("dsinks", problem.sinks)):

@@ -15,6 +15,7 @@ from attncheck.selftest.faults import (
     layout,
     mask_geometry,
     partial_tile,
+    shared_kv,
     special_paths,
     stale_memory,
     state,
@@ -37,5 +38,6 @@ _CLASSES = (
     state,
     dropout,
     ignored_options,
+    shared_kv,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

@@ -119,7 +119,9 @@ class Eager(Kernel):
 
     def gradients(self) -> dict[str, Tensor]:
         leaves = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
-        wanted = {name: x for name, x in leaves.items() if x is not None and name in self.call.differentiable()}
+        wanted = {
+            name: x for name, x in leaves.items() if x is not None and name in ("dv", *self.call.differentiable())
+        }
         with torch.enable_grad():
             inputs = [x.requires_grad_() for x in wanted.values()]
             grads = torch.autograd.grad(self.attend().out, inputs, self.do)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.inputs import Call, Outputs
 from attncheck.selftest.loading import rounded
@@ -198,6 +199,10 @@ class Kernel(Scorer):
         """Sums the query heads of each group into their KV head."""
         return x.unflatten(1, (self.kv_heads, self.group)).sum(2)
 
+    def shared_gradient(self, dk: Tensor, dv: Tensor) -> Tensor:
+        """Returns the gradient of a tensor that is both K and V."""
+        return dk + pad(dv, (0, dk.shape[-1] - dv.shape[-1]))
+
     def gradients(self) -> dict[str, Tensor]:
         """Returns the gradients in float32. dq, dk and dv are (B, H, S, D)."""
         delta = (self.do * self.result.out).sum(-1, keepdim=True)
@@ -227,8 +232,10 @@ class Kernel(Scorer):
         self.do = self.load("do")
         grads = self.gradients()
         grads["dq"] = self.store("q", grads["dq"].to(self.dtype))
-        for name in "kv":
-            grads[f"d{name}"] = self.store(name, self.over_group(grads[f"d{name}"]).to(self.dtype))
+        if self.call.shared_kv:
+            grads["dk"] = self.shared_gradient(grads["dk"], grads.pop("dv"))
+        for name in grads.keys() & {"dk", "dv"}:
+            grads[name] = self.store(name[1], self.over_group(grads[name]).to(self.dtype))
         if "dbias" in grads:
             grads["dbias"] = grads["dbias"].to(self.stored("bias").dtype)
         return grads

@@ -1,11 +1,15 @@
 """The causal mask."""
 
 import math
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Causal(Mask):
@@ -21,5 +25,5 @@ class Causal(Mask):
     def visible(self, block: Block) -> Tensor:
         return block.key <= block.diagonal
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return "S = S.masked_fill(j > i, -torch.inf)"

@@ -1,9 +1,14 @@
 """Chunked attention."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
 from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Chunk(Mask):
@@ -19,5 +24,5 @@ class Chunk(Mask):
     def visible(self, block: Block) -> Tensor:
         return block.key // self.value == block.diagonal // self.value
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return f"S = S.masked_fill(j // {self.value} != i // {self.value}, -torch.inf)"

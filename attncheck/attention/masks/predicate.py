@@ -17,6 +17,7 @@ from attncheck.loading import load_object
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 # Takes (batch, head, query, key) index tensors that broadcast against each other, and is True where a key is visible.
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -59,7 +60,7 @@ class Predicate(Mask):
     def visible(self, block: Block) -> Tensor:
         return self.value(*block.indices)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return ""  # the call's `mask` holds the same
 
 

@@ -1,5 +1,7 @@
 """A mask that is given as a tensor."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class TensorMask(Mask):
@@ -36,5 +41,5 @@ class TensorMask(Mask):
     def visible(self, block: Block) -> Tensor:
         return block.of(self.value)
 
-    def source(self, dense: bool) -> str:
-        return f"S = S.masked_fill(~{self._of_sequence('mask', dense)}, -torch.inf)"
+    def source(self, call: "Call") -> str:
+        return f"S = S.masked_fill(~{self._of_sequence('mask', call)}, -torch.inf)"

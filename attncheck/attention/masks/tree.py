@@ -1,5 +1,7 @@
 """The tree mask of speculative decoding."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Tree(Mask):
@@ -40,7 +45,7 @@ class Tree(Mask):
         related = ancestors[block.indices[0], block.query, draft.clamp(0, ancestors.shape[2] - 1)]
         return (draft < 0) | related
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return (
             "draft = j - (len(K) - len(Q))\n"
             "S = S.masked_fill((draft >= 0) & ~tree[b, : len(Q), draft.clamp(min=0)], -torch.inf)"

@@ -1,12 +1,16 @@
 """The sliding window."""
 
 import math
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.cases.readers import OPEN
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Window(Mask):
@@ -27,7 +31,7 @@ class Window(Mask):
         below = block.key <= block.diagonal + right
         return below if left == OPEN else below & (block.key >= block.diagonal - left)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         left, right = self.value
         sides = [term for term, side in ((f"(j < i - {left})", left), (f"(j > i + {right})", right)) if side != OPEN]
         return f"S = S.masked_fill({' | '.join(sides)}, -torch.inf)"

@@ -13,6 +13,7 @@ from attncheck.cases import Case
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 
 class Alibi(Additive):
@@ -48,6 +49,6 @@ class Alibi(Additive):
     def neutral(self) -> Tensor:
         return torch.zeros_like(self.value)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         slopes = "alibi[b]" if self.value.ndim == 2 else "alibi"
         return f"S = S - {slopes}.double()[:, None, None] * (i - j).abs()"

@@ -14,6 +14,7 @@ from attncheck.cases import Case
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 
 class Bias(Additive):
@@ -53,7 +54,7 @@ class Bias(Additive):
     def neutral(self) -> Tensor:
         return self.value.masked_fill(self.value != -math.inf, 0)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         # Filled in, so that a row without keys sends no NaN into the gradients.
         hiding = "\nS = S.masked_fill(S.isneginf(), -torch.inf)" if self.value.isneginf().any() else ""
-        return f"S = S + {self._of_sequence('bias64', dense)}{hiding}"
+        return f"S = S + {self._of_sequence('bias64', call)}{hiding}"

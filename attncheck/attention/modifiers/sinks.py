@@ -1,11 +1,16 @@
 """Attention sinks."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from attncheck.attention.option import NEVER_OFF, Modifier
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Sinks(Modifier):
@@ -22,5 +27,5 @@ class Sinks(Modifier):
     def neutral(self) -> Tensor:
         return torch.zeros_like(self.value)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return "S = torch.cat((S, sinks64[:, None, None].expand(-1, len(Q), 1)), -1)"

@@ -1,11 +1,16 @@
 """Soft capping of the scores."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from attncheck.attention.block import Block
 from attncheck.attention.option import NEVER_OFF, Modifier, Step
 from attncheck.attention.units import DOT32, Units
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class Softcap(Modifier):
@@ -34,5 +39,5 @@ class Softcap(Modifier):
         tanh_squared, var_tanh = self._tanh_variance(step, units)
         return 4 * tanh_squared * (carried / self.value**2 + var_tanh) + units.score**2
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return f"S = {self.value!r} * torch.tanh(S / {self.value!r})"

@@ -74,9 +74,12 @@ def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Colle
     """Returns source that sets the call's tensors, and its options that are `read`. Tensors in `keep` stay exact."""
     lines: list[str] = []
     memories: dict[int, str] = {}
-    for name, x in call.tensors().items():
+    tensors = {name: x for name, x in call.tensors().items() if not (call.shared_kv and name == "v")}
+    for name, x in tensors.items():
         lines += _tensor(name, x.detach(), exact if name in keep else recipe, memories)
-    lines += [f"{name} = {name}.detach().requires_grad_()" for name, x in call.tensors().items() if x.requires_grad]
+    lines += [f"{name} = {name}.detach().requires_grad_()" for name, x in tensors.items() if x.requires_grad]
+    if call.shared_kv:
+        lines.append(f"v = k[..., :{call.v.shape[-1]}]")
     lines += [f"{name} = {getattr(call, name)!r}" for name in PLAIN_VALUES if name in read]
     others = {**OPTIONS, **vars(call)}.keys() - set(PLAIN_VALUES)
     absent = sorted(name for name in others if name in read and getattr(call, name) is None)

@@ -15,7 +15,7 @@ def reference_source(call: Call, *, dead_rows_count: bool) -> str | None:
     `truth` maps each tensor's name to its values, with all sequences end to end.
     """
     case, options = call.case, options_in(vars(call))
-    statements = [option.source(case.storage == "dense") for option in options]
+    statements = [option.source(call) for option in options]
     if None in statements:
         return None
     of_queries, of_keys = STORAGES[case.storage]
@@ -44,7 +44,7 @@ def reference_source(call: Call, *, dead_rows_count: bool) -> str | None:
         results["out"] += ".masked_fill(undefined, torch.nan)"
     if call.do is not None:
         body.append("O.backward(queries(do, b).double())")
-        results |= {"dq": "Q.grad", "dk": "K.grad", "dv": "V.grad"}
+        results |= {"dq": "Q.grad", "dk": "K.grad"} | ({} if call.shared_kv else {"dv": "V.grad"})
     body.append(f"sequences.append(dict({', '.join(f'{name}={value}' for name, value in results.items())}))")
     parts += [
         f"sequences = []\nfor b in range({len(call.lengths)}):",
@@ -58,7 +58,8 @@ def reference_source(call: Call, *, dead_rows_count: bool) -> str | None:
 def _operands(call: Call) -> list[str]:
     """Returns lines that set Q (n, H, D), K (m, Hk, D) and V in float64."""
     case, lines = call.case, []
-    for name in "qkv":
+    names = "qk" if call.shared_kv else "qkv"
+    for name in names:
         value = f"{'queries' if name == 'q' else 'keys'}({name}.detach().double(), b)"
         if name != "q" and case.cache != "none":
             value = CACHES[case.cache].decode_source(name)[1]
@@ -66,7 +67,12 @@ def _operands(call: Call) -> list[str]:
             repeat = f".repeat_interleave({case.group})" if name == "q" and case.group > 1 else ""
             value += f" * {name}_descale" + (f"[b]{repeat}[:, None]" if descale.ndim == 2 else "")
         lines.append(f"{name.upper()} = {value}")
-    return lines + (["Q, K, V = (x.requires_grad_() for x in (Q, K, V))"] if call.do is not None else [])
+    if call.do is not None:
+        leaves = ", ".join(names.upper())
+        lines.append(f"{leaves} = (x.requires_grad_() for x in ({leaves}))")
+    if call.shared_kv:
+        lines.append(f"V = K[..., :{call.v.shape[-1]}]")
+    return lines
 
 
 def _grouped(call: Call, name: str) -> str:
