@@ -69,7 +69,8 @@ def visibility(problem: Problem) -> Tensor:
 def rows_with_keys(problem: Problem) -> Tensor:
     """Returns bool (B, H, Sq): the queries that see a key."""
     has_keys = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
-    if problem.bias is None and all(mask.is_band for mask in problem.masks):  # such rows are one run
+    only_bands = all(mask.is_band for mask in problem.masks) and not any(m.hides_keys for m in problem.modifiers)
+    if only_bands:  # such rows are one run
         uniform = len(set(zip(problem.lengths, problem.offsets, strict=True))) == 1
         for sequence, (queries, keys) in enumerate(problem.lengths[: 1 if uniform else None]):
             lowest, highest = band(problem, sequence)

@@ -40,6 +40,7 @@ class Option:
     off_values: ClassVar[tuple[str, ...]] = ("None",)  # source for the ways in which kernels are told "off"
     example: ClassVar[Any] = True  # a value of its axis that switches it on
     couples_queries: ClassVar[bool] = False  # a kernel cannot be given the later queries without the earlier ones
+    by_query: ClassVar[bool] = False  # its tensor is (B, Sq, heads, ...), and its rows are stored as q's are
 
     @classmethod
     def from_case(cls, case: Case, draw: Draw) -> Any:
@@ -143,6 +144,7 @@ class Modifier(Option):
     """An option that changes the scaled scores."""
 
     bends_scores: ClassVar[bool] = False  # its slope is not 1. These rank before the additive ones
+    hides_keys: ClassVar[bool] = False  # it has a `visible`
     learned: ClassVar[bool] = False  # its tensor can have a gradient, named `d` and its name
     precision_extra: ClassVar[str] = ""  # the word of a precision class that matters only with this option
 

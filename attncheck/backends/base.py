@@ -51,9 +51,10 @@ class Backend:
     layout: str = "bshd"  # or "bhsd": the order in which its inputs are contiguous
     precision: str = ""  # as `Precision` writes it; undeclared kernels are held to `eager`
     dead_lse: Sequence[float] = (-math.inf,)  # what the LSE of a row without keys may be; empty: anything
+    sink_in_lse: bool = True  # whether the LSE counts the sink
     dead_output: str = "zero"  # or "any", for kernels that mask with a finite number
     deterministic_backward: str = "never"  # or "always", or "flag": where `Case.deterministic` is set
-    nan_in_unused_slots: bool = False  # whether cache slots that no sequence uses may hold NaN
+    nan_in_unused_slots: bool = False  # whether cache slots that no sequence uses, or no index list names, may hold NaN
     dropout_step: float = 1 / 256  # how far the keep rate may be from 1 - p
     returns_keep: bool = False  # whether `forward` answers `Call.return_keep`
     differentiable_lse: bool = False
@@ -139,6 +140,8 @@ class Backend:
         found = {"layout": self.layout, "dead_output": self.dead_output}
         if "" not in self.lse_limits:
             found["dead_lse"] = " or ".join(f"{value:g}" for value in self.dead_lse) or "any"
+        if not self.sink_in_lse:
+            found["sink_in_lse"] = "no"
         return found
 
     def notes(self) -> list[str]:

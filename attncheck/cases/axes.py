@@ -60,6 +60,7 @@ _STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
 _CACHES = ("int4", "int4_g8", "fp8")
 _WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
 _WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
+_WITH_LISTS: tuple[Condition, str] = (lambda c: c.index_lists != "none", "index lists")
 
 
 def _stored_as(storage: str) -> Condition:
@@ -154,9 +155,10 @@ AXES: dict[str, Axis] = {
         plainer=("padded", "packed", "paged"),
     ),
     "lengths": Axis(
-        choice("ragged full uneven empty"),
+        choice("ragged full uneven empty extend"),
         "ragged",
         needs=(lambda c: c.storage != "dense", "a storage other than dense"),
+        conflicts=[(lambda c: c.lengths == "extend" and c.q_len > c.kv_len, "lengths=extend needs q_len <= kv_len")],
     ),
     "page_size": Axis(integer_reader(1), 16, needs=_WITH_PAGES, smaller=moves.smaller_pages),
     "pages": Axis(choice("shuffled ordered shared"), "shuffled", needs=_WITH_PAGES),
@@ -245,6 +247,26 @@ AXES: dict[str, Axis] = {
             (lambda c: c.dropout > 0, "shared K and V are not judged under dropout"),
         ],
     ),
+    "index_lists": Axis(
+        choice("none shared kv_head", shared="true yes on"),
+        "none",
+        None,
+        conflicts=[
+            (lambda c: c.empty, "an empty tensor has no index lists"),
+            (lambda c: c.dropout > 0, "index lists are not judged under dropout"),
+        ],
+        plainer=("shared",),
+    ),
+    "topk": Axis(integer_reader(1), 16, needs=_WITH_LISTS, smaller=moves.shorter_lists),
+    "list_block": Axis(integer_reader(1), 1, None, needs=_WITH_LISTS),
+    "list_order": Axis(
+        choice("shuffled sorted repeats future"),
+        "shuffled",
+        needs=_WITH_LISTS,
+        conflicts=[(lambda c: c.list_order == "future" and c.causal == "none", "list_order=future needs causal")],
+    ),
+    "list_holes": Axis(choice("end anywhere rows"), "end", needs=_WITH_LISTS, plainer=("anywhere",)),
+    "list_invalid": Axis(choice("negative past"), "negative", needs=_WITH_LISTS, is_mode=True),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

@@ -181,7 +181,8 @@ class Case:
         keys = self.kv_len if self.kv_len > self.page_size or not self.paged else self.page_size
         rows = self.batch * max(self.q_len * self.heads, keys * self.kv_heads)
         pairs = self.scores if self.mask in _DRAWN_MASKS or self.bias != "none" else 0
-        return max(rows * max(self.dim, self.v_dim), pairs)
+        entries = self.batch * self.q_len * self.kv_heads * self.topk if self.index_lists != "none" else 0
+        return max(rows * max(self.dim, self.v_dim), pairs, entries)
 
     @cached_property
     def logical(self) -> Case:

@@ -36,6 +36,12 @@ def _accepts_probes(case: Case) -> bool:
     return not case.empty and not (case.paged and case.pages == "shared")
 
 
+def _can_be_cut(case: Case) -> bool:
+    """Returns whether a kernel can be given parts of the keys."""
+    by_position = case.has_diagonal or case.index_lists != "none"
+    return _repeatable(case) and case.kv_len > 1 and not (by_position or case.sinks or case.packed_queries)
+
+
 # In the order in which they run.
 CHECKS = {
     "forward": Check("accuracy:forward", _without_dropout, is_direct=True, is_default=True),
@@ -57,7 +63,7 @@ CHECKS = {
     "invariance": Check("invariance:invariance", _repeatable),
     "merge": Check(
         "merge:merge",
-        lambda c: _repeatable(c) and c.kv_len > 1 and not (c.has_diagonal or c.sinks or c.packed_queries),
+        _can_be_cut,
         needs_lse=True,
         judges_gradients=True,
     ),

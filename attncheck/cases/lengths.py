@@ -15,6 +15,9 @@ def sequence_lengths(case: Case) -> list[tuple[int, int]]:
 
     keys = up_to(case.kv_len)
     queries = list(keys) if case.square else up_to(case.q_len)
+    if case.lengths == "extend":  # the queries are the last keys; the third sequence has no keys before them
+        queries = queries if case.packed_queries else [case.q_len] * case.batch
+        keys = [n if b == 2 else max(n, m) for b, (n, m) in enumerate(zip(queries, keys, strict=True))]
     if case.lengths == "empty":
         keys[1] = 0
         if case.batch > 2:

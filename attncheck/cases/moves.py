@@ -74,3 +74,8 @@ def narrower_window(case: Any) -> Iterator[Changes]:
 def smaller_pages(case: Any) -> Iterator[Changes]:
     if case.paged and case.page_size > _USUAL_PAGE:
         yield from lower("page_size")(case)
+
+
+def shorter_lists(case: Any) -> Iterator[Changes]:
+    if case.index_lists != "none":
+        yield from lower("topk")(case)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attncheck.attention.problem import GRADIENTS
 from attncheck.checks.trial import Outcome, Trial, differing
+from attncheck.expected import Expected
 from attncheck.inputs import Outputs
 from attncheck.tolerance import Answer, judge
 
@@ -18,8 +19,13 @@ def forward(trial: Trial) -> Outcome:
 def lse(trial: Trial) -> Outcome:
     got = trial.run(return_lse=True)
     assert got.lse is not None
-    outcome = Outcome.of(trial.judge(got, ["lse"]), got, trial.expected)
-    if outcome.status == "pass" and (reason := _wrong_dead_lse(trial, got.lse)):
+    expected = trial.expected
+    if trial.case.sinks and not trial.backend.sink_in_lse:
+        expected = Expected(trial.problem.replace(sinks=None, do=None))
+    # The diagnosis reads every tensor, and an output that has the sink does not answer a problem that lacks it.
+    shown = got if expected is trial.expected else got.replace(out=expected.truth.out)
+    outcome = Outcome.of(trial.judge(got, ["lse"], expected), shown, expected)
+    if outcome.status == "pass" and (reason := _wrong_dead_lse(trial, got.lse, expected)):
         outcome.status, outcome.reason = "fail", reason
     if outcome.status == "pass":
         return _output_change(trial, got, "when the LSE is asked for") or outcome
@@ -44,11 +50,11 @@ def _output_change(trial: Trial, got: Outputs, context: str) -> Outcome | None:
     return Outcome.of(verdict, got, trial.expected, context)
 
 
-def _wrong_dead_lse(trial: Trial, got: Tensor) -> str:
-    allowed, problem = trial.backend.dead_lse, trial.problem
+def _wrong_dead_lse(trial: Trial, got: Tensor, expected: Expected) -> str:
+    allowed, problem = trial.backend.dead_lse, expected.problem
     if not allowed or problem.sinks is not None or problem.ignore_rows is not None:
         return ""
-    found = got[~trial.expected.has_keys & problem.used_queries()[:, None]].float()
+    found = got[~expected.has_keys & problem.used_queries()[:, None]].float()
     wrong = found[~torch.isin(found, found.new_tensor(allowed))]
     if not len(wrong):
         return ""

@@ -58,5 +58,5 @@ def _other_calls(trial: Trial) -> Iterator[tuple[str, Problem, dict[str, Any]]]:
     if case.layout in ("contiguous", "bshd", "bhsd"):
         current = trial.backend.layout if case.layout == "contiguous" else case.layout
         yield "other strides", problem, {"layout": "bhsd" if current == "bshd" else "bshd"}
-    if case.storage == "dense" and min(case.q_len, case.kv_len) > 1:
+    if case.storage == "dense" and min(case.q_len, case.kv_len) > 1 and case.index_lists == "none":
         yield "another shape", forward.part(rows=slice(case.q_len // 2), keys=slice(case.kv_len // 2)), {}

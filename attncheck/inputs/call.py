@@ -36,6 +36,14 @@ class Call:
     **Shared K and V** (`shared_kv`). `v` is the view `k[..., :Dv]`, so autograd gives `k` the sum of both gradients.
     The four-tensor form of MLA is `q[..., :Dv]`, `q[..., Dv:]`, `k[..., :Dv]` and `k[..., Dv:]`.
 
+    **Index lists.** `index_lists` is int32 with q's rows, (B, Sq, 1 or Hk, topk) or (Tq, 1 or Hk, topk). An entry names
+    a key of the query's own sequence, or a block of `list_block` keys. A hole is -1 or, if the case says so, at least
+    the size of the pool. Other masks still apply. For a query of sequence b, the slots of the pool are::
+
+        valid = (lists >= 0) & (lists < kv_lens[b])
+        key = lists.where(valid, 0).long()
+        slots = (page_table[b, key // page] * page + key % page).where(valid, lists)
+
     **Quantised caches.** An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16
     scale (low half) and shift (high half); every other word holds eight codes, lowest nibble first; value = code *
     scale + shift. An fp8 cache is e4m3, and value = code * `k_scale` or `v_scale`.
@@ -75,6 +83,8 @@ class Call:
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
     rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went
     shared_kv: bool = False
+    index_lists: Tensor | None = None
+    list_block: int = 1
 
     if TYPE_CHECKING:  # the options that are not listed
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attncheck.attention.formats import CACHES
 from attncheck.attention.formats.floats import FloatFormat
+from attncheck.attention.modifiers.index_lists import HOLE, listed_keys
 from attncheck.attention.problem import Outputs, Problem
 from attncheck.attention.tensors import plain_tensor
 from attncheck.cases import Case
@@ -16,6 +17,7 @@ from attncheck.inputs.layouts import FILLER, Allocator
 from attncheck.inputs.placements import STORAGES, Placement, RowMap
 
 _MAX_WRITTEN_MASK = 2**28  # scores; a larger predicate becomes a tensor only for a backend that asks
+_FAR_PAST = 2**20  # slots
 
 
 class Malformed(Exception):
@@ -35,12 +37,13 @@ def store(
     """Returns fresh tensors for one call, stored as the case says. Sizes and options come from the problem alone.
 
     `order` is the backend's own memory order. `guarded` surrounds each tensor with NaN, and `unused` is what a cache
-    holds in slots that no sequence uses.
+    holds in slots that no sequence uses. Under `guarded`, so do the slots that no index list names.
     """
     allocator = Allocator(order, math.nan if guarded else FILLER, guarded)
     of_queries, of_keys = placements = STORAGES[case.storage]
     (queries, q_metadata), (keys, k_metadata) = (_place(placement, problem, case) for placement in placements)
     stored: dict[str, Any] = q_metadata | k_metadata
+    filled = keys.only(listed_keys(problem)) if guarded and problem.index_lists is not None else keys
 
     q, k, v = problem.q, problem.k, problem.v
     if problem.fp8:
@@ -52,10 +55,10 @@ def store(
         v, v_scale = (k[..., : v.shape[-1]], k_scale) if problem.shared_kv else CACHES[case.cache].encode(v)
         if k_scale is not None and v_scale is not None:
             scales = {"k_scale": k_scale, "v_scale": v_scale}
-            stored |= {name: _handed(keys.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
+            stored |= {name: _handed(filled.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
 
     q_order, k_order = ("bshd" if placement.token_major else order for placement in placements)
-    placed = queries.scatter(q, unused), keys.scatter(k, unused), keys.scatter(v, unused)
+    placed = queries.scatter(q, unused), filled.scatter(k, unused), filled.scatter(v, unused)
     q, k, v = allocator.qkv(case.layout, *placed, native=(q_order, k_order, k_order))
     inputs = _handed(q, of_queries), _handed(k, of_keys), _handed(v, of_keys)
     is_large = problem.predicate is not None and problem.mask is None and math.prod(problem.shape) > _MAX_WRITTEN_MASK
@@ -94,6 +97,8 @@ def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
         value = option.value
         if option.axes == "bhqk":
             value = allocator.matrix(value, permuted=option.name == "bias" and call.case.bias_layout == "permuted")
+        elif option.by_query:
+            value = _stored_lists(value, call, allocator)
         elif option.kind == "tensor":
             value = value.clone()
         setattr(call, option.name, value)
@@ -101,6 +106,14 @@ def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
         written = call.written_predicate()
         call.mask = allocator.matrix(written if problem.mask is None else written & problem.mask)
         call.predicate = problem.predicate if problem.mask is None else None
+
+
+def _stored_lists(lists: Tensor, call: Call, allocator: Allocator) -> Tensor:
+    if call.case.list_invalid == "past":  # two holes in three: the first slot past the pool, and one far past it
+        entry = torch.arange(lists.shape[-1], device=lists.device)
+        past = math.prod(call.rows[1].room) + entry % 3 // 2 * _FAR_PAST
+        lists = torch.where((lists == HOLE) & (entry % 3 > 0), past.int(), lists)
+    return _handed(allocator.copy(call.rows[0].scatter(lists, 0), "bshd"), STORAGES[call.case.storage][0])
 
 
 def logical_rows(name: str, x: Tensor, call: Call) -> Tensor:

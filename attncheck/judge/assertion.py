@@ -70,7 +70,8 @@ def assert_attention_close(
         rule: "default", or another suite's rule such as "flash-attn".
         options: the further options of docs/serving.md. `mask_mod` and `score_mod` are FlexAttention's functions.
             `tree` is True where a draft token sees another, (batch, query, query). `shared_kv=True` says that `v` is
-            the leading channels of `k`, and that `dk` is the sum of both gradients.
+            the leading channels of `k`, and that `dk` is the sum of both gradients. `index_lists` names the keys of
+            each query, or its blocks of `list_block` keys, as (batch, query, entry) or (batch, query, KV head, entry).
 
     Raises:
         AssertionError: a tensor is further from the float64 truth than rounding explains.

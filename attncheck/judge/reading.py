@@ -74,10 +74,12 @@ class Reading:
         given = self.given
         if given.get("dropout") and "keep" not in given:
             raise UsageError("a call with dropout cannot be judged without its mask; run it with dropout 0")
+        if "list_block" in given and "index_lists" not in given:
+            raise UsageError("list_block needs index_lists")
         mask, bias = self._mask_and_bias(problem)
         special = {"causal": self._causal(problem), "mask": mask, "bias": bias}
         options = {
-            option.name: option.from_user(given[keyword], problem)
+            option.name: option.from_user(self._by_query(keyword) if option.by_query else given[keyword], problem)
             for keyword, option in KEYWORDS.items()
             if keyword in given and keyword not in special
         }
@@ -90,6 +92,18 @@ class Reading:
             keep=self._scores("keep", problem).bool() if "keep" in given else None,
             quantize=DTYPES.get(given.get("quantize", "")),
             ignore_rows=self._ignored(problem) if "ignore_rows" in given else None,
+        )
+
+    def _by_query(self, name: str) -> Tensor:
+        """Returns lists with a row for each query as (B, Sq, heads, entries). Axes of size 1 may be left out."""
+        x, (batch, length, heads, _) = self.given[name], self.stored["q"].shape
+        sizes = [size for size in x.shape[:-1] if size != 1]
+        for lists in (1, self.stored["k"].shape[2], heads):
+            if x.ndim and sizes == [size for size in (batch, length, lists) if size != 1]:
+                return self.queries.gather(x.reshape(batch, length, lists, x.shape[-1]))
+        raise UsageError(
+            f"{name} has shape {tuple(x.shape)}; expected (batch, query, entry) or (batch, query, KV head, entry),"
+            f" with (batch, query) = {(batch, length)}"
         )
 
     def _causal(self, problem: Problem) -> str:

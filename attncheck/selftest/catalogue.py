@@ -11,6 +11,7 @@ from attncheck.selftest.faults import (
     empty_rows,
     extreme_values,
     ignored_options,
+    index_lists,
     index_overflow,
     layout,
     mask_geometry,
@@ -39,5 +40,6 @@ _CLASSES = (
     dropout,
     ignored_options,
     shared_kv,
+    index_lists,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

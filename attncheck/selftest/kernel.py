@@ -62,9 +62,15 @@ class Kernel(Scorer):
 
     def prepare(self) -> None:
         self.q, self.k, self.v = self.load("q"), self.load("k"), self.load("v")
+        self.listed = None if self.call.index_lists is None else self.list_counts()
+        if self.listed is not None:  # a key that no list names is never loaded
+            self.k, self.v = (self.unless_listed(name, x, self.listed) for name, x in (("k", self.k), ("v", self.v)))
         self.bias = None if self.call.bias is None else self.stored("bias").float()
         self.sinks = None if self.call.sinks is None else self.stored("sinks").view(1, -1, 1, 1)
         self.keep = self.kept() if self.call.dropout else None
+
+    def unless_listed(self, name: str, x: Tensor, listed: Tensor) -> Tensor:
+        return x.where(listed.any(2)[..., None], 0)
 
     # Dropout
 

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from attncheck.cases.readers import OPEN
@@ -19,6 +20,7 @@ class Scorer(Loader):
     q: Tensor
     k: Tensor
     bias: Tensor | None
+    listed: Tensor | None  # (B, H, R, K): how often a row's index list names a key
 
     def scale(self) -> float:
         return self.call.softmax_scale
@@ -46,6 +48,21 @@ class Scorer(Loader):
     def mask(self) -> Tensor | None:
         return self.call.mask
 
+    def list_entries(self) -> Tensor:
+        """Returns the index lists as (B, H, R, topk)."""
+        lists = self.stored("index_lists")
+        lists = (lists if (index := self.index("q")) is None else lists[index]).transpose(1, 2).long()
+        return lists[:, self.list_of_head(lists.shape[1])].where(self.row < self.q_len, -1)
+
+    def list_of_head(self, lists: int) -> Tensor:
+        return self.arange(self.heads) * lists // self.heads
+
+    def list_counts(self) -> Tensor:
+        entries, blocks = self.list_entries(), self.key // self.call.list_block
+        ordered = entries.sort().values.contiguous()
+        blocks = blocks.expand(*entries.shape[:3], -1).contiguous()
+        return torch.searchsorted(ordered, blocks, right=True) - torch.searchsorted(ordered, blocks)
+
     def visible(self, keys: slice) -> Tensor:
         seen = self.key[keys] < self.kv_len
         if self.call.cu_seqlens_q is not None:
@@ -59,6 +76,8 @@ class Scorer(Loader):
             seen = seen & (self.distance(keys) <= right)
         if self.call.chunk:
             seen = seen & self.in_chunk(keys)
+        if self.listed is not None:
+            seen = seen & (self.listed[..., keys] > 0)
         mask = self.mask()
         return seen if mask is None else seen & tile_of(mask, keys)
 
@@ -84,6 +103,8 @@ class Scorer(Loader):
             scores = scores + tile_of(self.bias, keys)
         if self.call.alibi is not None:
             scores = scores + self.alibi(self.slopes(self.call.alibi), keys)
+        if self.listed is not None:
+            scores = scores + self.listed[..., keys].clamp(min=1).log()
         return scores
 
     def hide(self, scores: Tensor, visible: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ class Bias(Additive):
 
     name, words, rank = "bias", "the bias", 20
     kind, axes, learned = "tensor", "bhqk", True
+    hides_keys = True
 
     @classmethod
     def from_case(cls, case: Case, draw: Draw) -> Tensor | None:

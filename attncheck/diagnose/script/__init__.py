@@ -94,6 +94,8 @@ def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) ->
     raised = outcome is None or outcome.status == "error"
     if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check == "mask"):
         return None
+    if check == "lse" and trial.case.sinks and not trial.backend.sink_in_lse:
+        return None
     for problem in _problems(trial, check):
         gradients = check == "backward" or (
             check == "dropout" and problem.do is not None and not trial.declined(trial.case, gradients=True)

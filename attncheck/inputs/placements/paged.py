@@ -29,6 +29,8 @@ class Paged(Placement):
         shared = min(shared_pages(case), max(needed))
         total = shared + sum(max(count - shared, 0) for count in needed) + _SPARE_PAGES
         free = iter(range(total) if case.pages == "ordered" else Rng(case.seed, "pages", total).shuffled(range(total)))
+        if case.index_lists != "none":  # a hole that is read as slot 0 or as slot -1 then meets a spare page
+            free = iter([*(page for page in free if 0 < page < total - 1), 0])
         prefix = [next(free) for _ in range(shared)]
         rows = [prefix[:count] + [next(free) for _ in range(count - shared)] for count in needed]
         spare = next(free)
