@@ -71,6 +71,14 @@ def _cached_as(family: str) -> Condition:
     return lambda c: c.cache.partition("_")[0] == family
 
 
+def _matrix_features(axis: str) -> dict[str, Condition]:
+    """Returns the features of a mask or a bias. Few kernels take one where sequences are not rows of a batch."""
+    return {
+        axis: lambda c: getattr(c, axis) != "none",
+        f"ragged_{axis}": lambda c: getattr(c, axis) != "none" and c.storage not in ("dense", "padded"),
+    }
+
+
 # In the order of a case id and of the arguments of `Case`, so a new row goes last. docs/configs.md describes each.
 AXES: dict[str, Axis] = {
     "dtype": Axis(
@@ -126,10 +134,17 @@ AXES: dict[str, Axis] = {
     ),
     "window": Axis(read_window, (OPEN, OPEN), None, smaller=moves.narrower_window, has_diagonal=True),
     "chunk": Axis(or_off(integer_reader(0), 0), 0, None, smaller=moves.lower("chunk"), has_diagonal=True),
-    "mask": Axis(choice("none random padding leading rows prefix documents dilated", file=FUNCTION), "none", None),
+    "mask": Axis(
+        choice("none random scattered padding leading rows prefix documents dilated", file=FUNCTION),
+        "none",
+        _matrix_features("mask"),
+    ),
     "scale": Axis(or_off(number_reader(), None), None, None),
     "bias": Axis(
-        choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"), "none", None, plainer=("11qk",)
+        choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
+        "none",
+        _matrix_features("bias"),
+        plainer=("11qk",),
     ),
     "bias_dtype": Axis(choice("input fp32", fp32=_FP32, input="same"), "input", needs=_WITH_BIAS),
     "bias_layout": Axis(choice("contiguous permuted"), "contiguous", needs=_WITH_BIAS, is_mode=True),
@@ -143,10 +158,6 @@ AXES: dict[str, Axis] = {
         "dense",
         {storage: _stored_as(storage) for storage in _STORAGES},
         conflicts=[
-            (
-                lambda c: c.storage != "padded" and (c.mask != "none" or c.bias != "none"),
-                "a mask or bias tensor needs dense or padded storage",
-            ),
             (lambda c: c.empty, "only dense storage has empty tensors; lengths=empty empties sequences"),
             (lambda c: c.lengths == "empty" and c.batch < 2, "lengths=empty needs a batch of 2"),
             (lambda c: c.pages == "shared" and c.batch < 2, "pages=shared needs a batch of 2"),
@@ -229,7 +240,7 @@ AXES: dict[str, Axis] = {
     "splits": Axis(or_off(integer_reader(0, 1024), 0), 0, None, plainer=(2,), is_mode=True),
     "seed": Axis(integer_reader(0, 2**63 - 1), 0),
     "tree": Axis(
-        choice("none random binary"),
+        choice("none random shared binary"),
         "none",
         None,
         conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],

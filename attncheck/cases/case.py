@@ -15,7 +15,13 @@ _MODE_AXES = [name for name, axis in AXES.items() if axis.is_mode]
 _DIAGONAL_AXES = [name for name, axis in AXES.items() if axis.has_diagonal]
 _NEEDS = {name: axis.needs[0] for name, axis in AXES.items() if axis.needs}
 _CONFLICTS = {name: axis.conflicts for name, axis in AXES.items() if axis.conflicts}
-_DRAWN_MASKS = ("random", "padding", "leading", "rows")  # the others are functions, and are not written out
+_DRAWN_MASKS = (
+    "random",
+    "scattered",
+    "padding",
+    "leading",
+    "rows",
+)  # the others are functions, and are not written out
 
 _Class = TypeVar("_Class", bound=type)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.masks.predicate import MaskFunction
+from attncheck.attention.modifiers.score_mod import ScoreFunction
 from attncheck.attention.options import OPTIONS
 from attncheck.cases import Case
 from attncheck.cases.case import MAX_ELEMENTS
@@ -32,6 +33,10 @@ class Call:
     | gappy          | (B, Sq, H, D) | (T, Hk, D)           | kv_starts, kv_lens                       |
     | paged          | (B, Sq, H, D) | (pages, page, Hk, D) | page_table, kv_lens                      |
     | packed_paged   | (Tq, H, D)    | (pages, page, Hk, D) | cu_seqlens_q, page_table, kv_lens        |
+
+    **Masks.** Under every storage, `mask` and `bias` broadcast to (B, H, Sq, Sk) by position in the sequence: one of
+    n queries and m keys has `mask[b, :, :n, :m]`. `tree` is bool (B, Sq, Sq). The n queries are drafts of the last n
+    keys, see every key before those, and see each other where `tree[b, :n, :n]` is True.
 
     **Shared K and V** (`shared_kv`). `v` is the view `k[..., :Dv]`, so autograd gives `k` the sum of both gradients.
     The four-tensor form of MLA is `q[..., :Dv]`, `q[..., Dv:]`, `k[..., :Dv]` and `k[..., Dv:]`.
@@ -82,6 +87,8 @@ class Call:
     v_scale: Tensor | None = None
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
     rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went
+    tree: Tensor | None = None
+    score_mod: ScoreFunction | None = None
     shared_kv: bool = False
     index_lists: Tensor | None = None
     list_block: int = 1

@@ -20,6 +20,7 @@ from attncheck.selftest.faults import (
     special_paths,
     stale_memory,
     state,
+    trees_and_functions,
 )
 from attncheck.selftest.faults.fault import Fault, name_of
 
@@ -41,5 +42,6 @@ _CLASSES = (
     ignored_options,
     shared_kv,
     index_lists,
+    trees_and_functions,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

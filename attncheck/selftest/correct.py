@@ -105,6 +105,9 @@ class Eager(Kernel):
     def biased(self, scores: Tensor, keys: slice) -> Tensor:
         return self.narrow(super().biased(scores, keys))
 
+    def modified(self, scores: Tensor, keys: slice) -> Tensor:
+        return scores if self.call.score_mod is None else self.narrow(super().modified(scores, keys))
+
     def attend(self) -> Partial:
         everything = slice(self.keys)
         logits = self.scores(everything)

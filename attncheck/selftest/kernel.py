@@ -186,6 +186,13 @@ class Kernel(Scorer):
         cap = self.softcap()
         return ds * (1 - self.tanh(self.dot(keys) / cap).square()) if cap else ds
 
+    def through_score_mod(self, ds: Tensor, keys: slice) -> Tensor:
+        if self.call.score_mod is None:
+            return ds
+        with torch.enable_grad():
+            scores = self.capped(self.dot(keys)).requires_grad_()
+            return torch.autograd.grad(self.modified(scores, keys), scores, ds)[0]
+
     def first_dq(self) -> Tensor:
         return torch.zeros_like(self.q)
 
@@ -221,7 +228,7 @@ class Kernel(Scorer):
             ds = p * (self.dp(keys) - delta)
             if "dbias" in grads:
                 self.add_dbias(tile_of(grads["dbias"], keys), ds)
-            ds = rounded(self.through_softcap(ds, keys), self.dtype)
+            ds = rounded(self.through_softcap(self.through_score_mod(ds, keys), keys), self.dtype)
             dq = self.add_dq(dq, ds, keys)
             dk[:, :, keys], dv[:, :, keys] = self.tile_dk(ds, keys), self.tile_dv(p, keys)
         if self.sinks is not None:

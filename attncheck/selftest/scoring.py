@@ -48,6 +48,17 @@ class Scorer(Loader):
     def mask(self) -> Tensor | None:
         return self.call.mask
 
+    def tree(self) -> Tensor:
+        return self.stored("tree")
+
+    def draft(self, keys: slice) -> Tensor:
+        """Returns which draft each key is, and a negative number for the keys before the drafts."""
+        return self.key[keys] - (self.kv_len - self.q_len)
+
+    def in_tree(self, keys: slice) -> Tensor:
+        draft = self.draft(keys).expand(-1, -1, self.rows, -1)
+        return (draft < 0) | self.tree()[:, None].gather(-1, draft.clamp(0, self.rows - 1))
+
     def list_entries(self) -> Tensor:
         """Returns the index lists as (B, H, R, topk)."""
         lists = self.stored("index_lists")
@@ -78,6 +89,8 @@ class Scorer(Loader):
             seen = seen & self.in_chunk(keys)
         if self.listed is not None:
             seen = seen & (self.listed[..., keys] > 0)
+        if self.call.tree is not None:
+            seen = seen & self.in_tree(keys)
         mask = self.mask()
         return seen if mask is None else seen & tile_of(mask, keys)
 
@@ -91,6 +104,14 @@ class Scorer(Loader):
     def capped(self, scores: Tensor) -> Tensor:
         cap = self.softcap()
         return self.tanh(scores / cap) * cap if cap else scores
+
+    def positions(self, keys: slice) -> tuple[Tensor, ...]:
+        """Returns the batch, head, query and key index that a score function takes."""
+        batch, head = self.arange(self.batch).view(-1, 1, 1, 1), self.arange(self.heads).view(1, -1, 1, 1)
+        return batch, head, self.row[None, None], self.key[None, None, None, keys]
+
+    def modified(self, scores: Tensor, keys: slice) -> Tensor:
+        return scores if self.call.score_mod is None else self.call.score_mod(scores, *self.positions(keys)).float()
 
     def slopes(self, alibi: Tensor) -> Tensor:
         return alibi.view(-1, self.heads, 1, 1) if alibi.numel() else alibi[..., None, None]
@@ -111,4 +132,4 @@ class Scorer(Loader):
         return scores.where(visible, -math.inf)
 
     def scores(self, keys: slice) -> Tensor:
-        return self.hide(self.biased(self.capped(self.dot(keys)), keys), self.visible(keys))
+        return self.hide(self.biased(self.modified(self.capped(self.dot(keys)), keys), keys), self.visible(keys))

@@ -29,6 +29,8 @@ class TensorMask(Mask):
         match case.mask:
             case "random":  # the first key stays, so that rows without keys are left to `rows`
                 return (draw.uniform("mask", batch, heads, q_len, kv_len) < 0.7) | (key == 0)
+            case "scattered":  # the same, shared by the heads
+                return (draw.uniform("mask", batch, 1, q_len, kv_len) < 0.7) | (key == 0)
             case "padding":
                 return key <= draw.integers("mask", kv_len, batch, 1, 1, 1)
             case "leading":  # at least half of the keys, so that a row's first tiles are hidden whole

@@ -1,6 +1,6 @@
 """The tree mask of speculative decoding."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
+from attncheck.errors import UsageError
 
 if TYPE_CHECKING:
+    from attncheck.attention.problem import Problem
     from attncheck.inputs import Call
 
 
@@ -32,12 +34,19 @@ class Tree(Mask):
         if case.tree == "binary":
             parents = (node - 1) // 2
         else:  # any earlier node, or -1 for a further root
-            parents = (draw.uniform("tree", case.batch, case.q_len) * (node + 1)).long() - 1
+            trees = 1 if case.tree == "shared" else case.batch
+            parents = (draw.uniform("tree", trees, case.q_len) * (node + 1)).long() - 1
         seen = torch.zeros((case.batch, case.q_len, case.q_len + 1), dtype=torch.bool, device=draw.device)
         while bool((node >= 0).any()):
             seen.scatter_(2, node[..., None] + 1, True)
             node = parents.gather(1, node.clamp(min=0)).where(node >= 0, -1)
         return seen[..., 1:].contiguous()
+
+    @classmethod
+    def from_user(cls, value: Any, problem: "Problem") -> Tensor:
+        if value.dtype != torch.bool:
+            raise UsageError(f"tree has dtype {value.dtype}; expected booleans, True where a draft sees another")
+        return super().from_user(value, problem).expand(problem.shape[0], -1, -1)
 
     def visible(self, block: Block) -> Tensor:
         ancestors = self.value.expand(block.problem.shape[0], -1, -1)
