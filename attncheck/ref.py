@@ -267,6 +267,8 @@ def _plain_block(block: Block, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | N
 def baseline(problem: Problem) -> Outputs:
     """Returns, in float32, what plain PyTorch and autograd give in the input dtype (bf16 for fp8)."""
     q, k, v, do = operands(problem, torch.float32)
+    if problem.rotary is not None:
+        q, k = (x.to(problem.dtype).float() for x in (q, k))
     result = _blank(problem, q, k, v, gradients=do is not None)
     total = result.tensors()
     for block in blocks(problem):

@@ -13,6 +13,7 @@ from torch import Tensor
 from attncheck.attention.formats.floats import FloatFormat
 from attncheck.attention.option import Mask, Modifier, Option
 from attncheck.attention.options import OPTIONS, options_in
+from attncheck.attention.rotary import Rotary
 
 ALL = slice(None)
 
@@ -39,6 +40,7 @@ class Problem:
     descales: tuple[Tensor, Tensor, Tensor] | None = None  # of q, k, v: float32 (1,) or (B, Hk); value = code * descale
     quantize: torch.dtype | None = None  # the kernel rounds q, k and v to this dtype itself
     ignore_rows: Tensor | None = None  # bool, broadcasts to (B, Sq, H): rows of the output that are not judged
+    rotary: Rotary | None = None  # the kernel applies this RoPE itself; q and k hold the results, in float64
     independent_rows: bool = False  # a promise that no rows nearly repeat, which makes the budget cheaper
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, **more: Any) -> None:
@@ -143,6 +145,7 @@ class Problem:
             diagonals=self.diagonals and tuple(offset + shift for offset in self.diagonals[batch]),
             keep=None if self.keep is None else self.keep.expand(self.shape)[batch, :, rows, keys],
             descales=self.descales and tuple(x[batch] if x.ndim == 2 else x for x in self.descales),
+            rotary=self.rotary and self.rotary.part(batch, rows, keys),
             ignore_rows=None if ignored is None else ignored.expand(self.q.shape[:3])[batch, rows],
             **{option.name: option.part(batch, rows, keys) for option in self.options},
         )

@@ -85,6 +85,15 @@ def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
     return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
 
 
+def rotation_variance(problem: Problem, name: str) -> Tensor:
+    """Returns the variance that the kernel's own RoPE leaves in "q" or "k", shaped like that."""
+    x, number_format = getattr(problem, name), FloatFormat(problem.dtype)
+    if problem.rotary is None:
+        return torch.zeros_like(x, dtype=torch.float32)
+    squares = problem.rotary.rounded_squares(name, x).float()
+    return number_format.unit**2 * squares + number_format.tiny**2 * (squares > 0)
+
+
 @ref.true_float32()
 def near_duplicates_of(
     problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
@@ -97,7 +106,7 @@ def near_duplicates_of(
     # operand errs alike for a whole cluster of rows, hence the wider tolerances.
     units = units_of(problem, precision)
     tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
-    if precision.eager or units.operand or precision.int8_scores:
+    if precision.eager or units.operand or precision.int8_scores or problem.rotary:
         tolerances += [0.25, 1.0]
     scale, group = abs(problem.softmax_scale), problem.group
     typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
@@ -148,6 +157,9 @@ class _Model:
         self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
         self.keys, self.queries = near_duplicates_of(problem, precision, self.q64, self.k64, self.v64, self.do64)
+        self.var_rotated = None
+        if problem.rotary is not None:
+            self.var_rotated = [rotation_variance(problem, name).transpose(1, 2) for name in "qk"]
 
         batch, heads, q_len, kv_len = problem.shape
         zeros = self.q.new_zeros
@@ -185,6 +197,9 @@ class _Model:
         # Each product of the dot is rounded, and so is the sum.
         var = per_kv_head(q_squares, k_squares.mT).add_(exact.raw.float().square())
         var *= units.score**2 + units.operand**2
+        if self.var_rotated is not None:
+            var_q, var_k = self.var_rotated[0][block.at_rows] * self.scale**2, self.var_rotated[1][block.at_keys]
+            var += per_kv_head(var_q, k_squares.mT) + per_kv_head(q_squares, var_k.mT)
         if self.precision.int8_scores:  # an absolute step, set by the largest element of the head
             top_q, top_k = (x[block.batch].amax((2, 3), keepdim=True) for x in (self.q_squares, self.k_squares))
             from_k = _row_sum(q_squares) * top_k.repeat_interleave(problem.group, 1)

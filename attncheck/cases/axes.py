@@ -56,7 +56,7 @@ class Axis:
 _HALF = ("fp16", "bf16")
 _FP32 = "float32 float f32 single"
 _E4M3 = "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn"
-_STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
+_STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged", "indexed", "left_padded")
 _CACHES = ("int4", "int4_g8", "fp8")
 _WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
 _WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
@@ -234,7 +234,12 @@ AXES: dict[str, Axis] = {
         or_off(number_reader(0, 1), 0.0),
         0.0,
         None,
-        conflicts=[(lambda c: c.paged or c.cache != "none", "caches are for inference, dropout for training")],
+        conflicts=[
+            (
+                lambda c: c.paged or c.cache != "none" or c.storage in ("indexed", "left_padded"),
+                "caches are for inference, dropout for training",
+            )
+        ],
     ),
     "deterministic": Axis(read_flag, False, is_mode=True),
     "splits": Axis(or_off(integer_reader(0, 1024), 0), 0, None, plainer=(2,), is_mode=True),
@@ -278,6 +283,37 @@ AXES: dict[str, Axis] = {
     ),
     "list_holes": Axis(choice("end anywhere rows"), "end", needs=_WITH_LISTS, plainer=("anywhere",)),
     "list_invalid": Axis(choice("negative past"), "negative", needs=_WITH_LISTS, is_mode=True),
+    "append": Axis(
+        read_flag,
+        False,
+        None,
+        conflicts=[
+            (lambda c: c.storage in ("dense", "packed"), "append needs a cache: padded, gappy or paged keys"),
+            (
+                lambda c: c.lengths not in ("extend", "full") or c.q_len > c.kv_len,
+                "append needs a key for each query: lengths=extend or full, and q_len <= kv_len",
+            ),
+            (lambda c: c.causal == "top_left" and not c.square, "the queries of an append stand at the last keys"),
+            (lambda c: c.pages == "shared" or c.layout == "broadcast", "shared memory is not written"),
+            (lambda c: c.fp8 or c.cache != "none", "new keys are not quantised"),
+            (lambda c: c.dropout > 0, "caches are for inference, dropout for training"),
+        ],
+    ),
+    "rope": Axis(
+        choice("none interleaved halves", interleaved="gptj", halves="neox"),
+        "none",
+        None,
+        needs=(lambda c: c.append, "append"),
+        conflicts=[
+            (
+                lambda c: c.rotated_channels % 2 or not 0 < c.rotated_channels <= c.dim - c.shared_kv * c.v_dim,
+                "RoPE turns an even number of K's channels, and none of a shared V",
+            ),
+            (lambda c: c.tree != "none", "the positions of a tree's drafts are not in order"),
+            (lambda c: c.storage == "left_padded", "libraries differ on whether padding counts in a position"),
+        ],
+    ),
+    "rope_dim": Axis(integer_reader(0, 4096), 0, needs=(lambda c: c.rope != "none", "rope")),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

@@ -71,17 +71,24 @@ class Case:
 
         That makes it several times smaller and quicker to build than `Case(...)`, which a million cases need.
         """
+        case = cls.unsettled(values)
+        case._settle()
+        return case
+
+    @classmethod
+    def unsettled(cls, values: dict[str, Any]) -> Case:
+        """Returns a draft in which no axis has been reset or derived."""
         case = object.__new__(cls)
         object.__setattr__(case, "__dict__", join_window(values))
-        case._settle()
         return case
 
     def _settle(self) -> None:
         state = self.__dict__  # the dataclass is frozen, so attributes cannot be assigned
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
-        for axis in [axis for axis in _NEEDS.keys() & state.keys() if not _NEEDS[axis](self)]:
-            del state[axis]
+        for axis in _needing(*state):  # in order, since an axis may need one that is reset itself
+            if not _NEEDS[axis](self):
+                del state[axis]
         if self.causal == "true" and self.square:
             state["causal"] = "top_left"
 
@@ -167,6 +174,11 @@ class Case:
         return self.storage in ("packed", "packed_paged")
 
     @property
+    def rotated_channels(self) -> int:
+        """The channels that RoPE turns: by default all, or all that are not a shared V."""
+        return self.rope_dim or self.dim - (self.v_dim if self.shared_kv else 0)
+
+    @property
     def square(self) -> bool:
         """Whether every sequence has as many queries as keys, so that the two causal alignments agree."""
         uniform = self.storage == "dense" or self.lengths == "full"
@@ -220,6 +232,11 @@ def _read_pair(pair: str) -> tuple[str, Any]:
 @lru_cache(maxsize=2**10)
 def _in_order(*names: str) -> list[str]:
     return [axis for axis in AXES if axis in names]
+
+
+@lru_cache(maxsize=2**10)
+def _needing(*names: str) -> list[str]:
+    return [axis for axis in _NEEDS if axis in names]
 
 
 @lru_cache(maxsize=2**14, typed=True)

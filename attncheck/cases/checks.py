@@ -19,8 +19,8 @@ class Check:
 
 
 def has_gradients(case: Case) -> bool:
-    """Returns False for paged and quantised caches, which exist only in inference."""
-    return not case.paged and case.cache == "none"
+    """Returns False for the caches that exist only in inference: paged, quantised or written ones, among others."""
+    return case.storage in ("dense", "packed", "padded", "gappy") and case.cache == "none" and not case.append
 
 
 def _without_dropout(case: Case) -> bool:
@@ -38,7 +38,7 @@ def _accepts_probes(case: Case) -> bool:
 
 def _can_be_cut(case: Case) -> bool:
     """Returns whether a kernel can be given parts of the keys."""
-    by_position = case.has_diagonal or case.index_lists != "none"
+    by_position = case.has_diagonal or case.index_lists != "none" or case.append
     return _repeatable(case) and case.kv_len > 1 and not (by_position or case.sinks or case.packed_queries)
 
 
@@ -57,6 +57,7 @@ CHECKS = {
     "dropout": Check(
         "dropout:dropout", lambda c: c.dropout > 0 and _accepts_probes(c), judges_gradients=True, is_direct=True
     ),
+    "append": Check("append:append", lambda c: c.append, is_direct=True),
     "mask": Check("mask:mask", lambda c: c.dropout == 0 and _accepts_probes(c)),
     "determinism": Check("determinism:determinism", _repeatable, judges_gradients=True),
     "bounds": Check("bounds:bounds", _repeatable, judges_gradients=True),
@@ -90,7 +91,9 @@ def read_checks(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def checks_for(case: Case, requested: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns those that apply. Under dropout, the `dropout` check stands in for the default ones."""
+    """Returns those that apply. `dropout` stands in for the default checks, and `append` goes with `forward`."""
+    if case.append and "forward" in requested:
+        requested = read_checks((*requested, "append"))
     if case.dropout and "dropout" not in requested and any(check in requested for check in DEFAULT_CHECKS):
         requested = (*requested, "dropout")
     return tuple([check for check in requested if CHECKS[check].applies(case)])

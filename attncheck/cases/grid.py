@@ -71,7 +71,7 @@ class Grid:
         given = {axis for level in levels for axis, value in level.items() if value != _PLAIN[axis]}
         for axis in sorted(given & AXES.keys()):
             needs = AXES[axis].needs
-            if needs and not any(needs[0](Case.draft(dict(level))) for level in levels):
+            if needs and not any(needs[0](Case.unsettled(dict(level))) for level in levels):
                 raise UsageError(f"{axis} has no effect without {needs[1]}")
 
     def _case(self, levels: Sequence[Level]) -> Case | None:

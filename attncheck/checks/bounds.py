@@ -8,8 +8,10 @@ from contextlib import contextmanager
 import torch
 
 from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
-from attncheck.inputs import Call, gather
+from attncheck.inputs import Call, Problem, gather
+from attncheck.inputs.append import new_keys
 from attncheck.inputs.layouts import FILLER
+from attncheck.inputs.storage import with_batch_axis
 
 _ALL_ONES = 0xFF  # bytes of this read as NaN in every float format
 _BLOCKS_OF_A_SIZE = 6
@@ -34,11 +36,20 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
         outputs = trial.execute(call)
     if neighbours and not torch.stack([(block == _ALL_ONES).all() for block in neighbours]).all():
         return Outcome("fail", "the call wrote outside the memory that it allocated")
+    if call.k_new is not None:
+        _undo_append(call, trial.problem, unused)
     for (name, x), original in zip(watched, before, strict=True):
         if not same_bits(x, original):
             return Outcome("fail", f"the call overwrote {name}")
     context = "with NaN around the inputs and in recycled memory"
     return trial.agrees(gather(outputs, call, trial.problem), usual, context)
+
+
+def _undo_append(call: Call, problem: Problem, unused: float) -> None:
+    """Puts back what the slots of the new keys held, since the kernel is meant to write those."""
+    written = call.rows[1].only(new_keys(problem)).taken()
+    for name in "kv":
+        with_batch_axis(name, call)[written] = unused
 
 
 def _poison_free_blocks(call: Call) -> list[torch.Tensor]:

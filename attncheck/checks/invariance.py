@@ -30,6 +30,8 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
         )
     if case.batch > 1 or case.storage != "dense":
         yield _sequence_alone(trial)
+    if case.rope != "none":  # the variants below change rotated values, which then have no exact inputs
+        return
     if case.batch > 1 and case.cache == "none" and case.quantize == "none":
         yield _other_neighbours(trial)
     if case.storage == "dense" and case.q_len > 1:

@@ -26,6 +26,8 @@ def _late_inputs(trial: Trial) -> tuple[Call, Callable[[], None]]:
 
     def fill() -> None:
         call.v[at].copy_(real.v[at])
+        if call.v_new is not None and real.v_new is not None:
+            call.v_new.copy_(real.v_new)
 
     return call, fill
 

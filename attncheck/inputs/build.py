@@ -7,9 +7,11 @@ from attncheck.attention.formats import CACHES, DTYPES, FORMATS
 from attncheck.attention.options import OPTIONS
 from attncheck.attention.problem import Problem
 from attncheck.attention.random import Draw
+from attncheck.attention.rotary import draw_tables
 from attncheck.cases import Case
 from attncheck.cases.checks import has_gradients
 from attncheck.cases.lengths import sequence_lengths
+from attncheck.inputs.append import with_rope
 from attncheck.inputs.placements.paged import shared_pages
 from attncheck.inputs.values import Values, draw_values, rows_are_independent
 
@@ -36,6 +38,9 @@ def build_problem(case: Case, device: torch.device | str = "cpu", source: type[D
         **{name: option.from_case(case, draw) for name, option in OPTIONS.items()},
     )
     problem = problem.with_keys(k)
+    if case.rope != "none":  # the tables reach past the end of any sequence's row or last page
+        tables = draw_tables(draw, case.kv_len + case.page_size, case.rotated_channels, number_format.dtype)
+        problem = with_rope(problem, *tables, interleaved=case.rope == "interleaved")
     # A modifier that bends the scores can bring rows together that were far apart.
     bends = any(modifier.bends_scores for modifier in problem.modifiers)
     return problem.replace(independent_rows=rows_are_independent(case) and not bends)

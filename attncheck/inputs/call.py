@@ -33,6 +33,8 @@ class Call:
     | gappy          | (B, Sq, H, D) | (T, Hk, D)           | kv_starts, kv_lens                       |
     | paged          | (B, Sq, H, D) | (pages, page, Hk, D) | page_table, kv_lens                      |
     | packed_paged   | (Tq, H, D)    | (pages, page, Hk, D) | cu_seqlens_q, page_table, kv_lens        |
+    | indexed        | (B, Sq, H, D) | (rows, Sk, Hk, D)    | kv_rows, kv_lens                         |
+    | left_padded    | (B, Sq, H, D) | (B, slots, Hk, D)    | kv_leftpad, kv_lens                      |
 
     **Masks.** Under every storage, `mask` and `bias` broadcast to (B, H, Sq, Sk) by position in the sequence: one of
     n queries and m keys has `mask[b, :, :n, :m]`. `tree` is bool (B, Sq, Sq). The n queries are drafts of the last n
@@ -48,6 +50,12 @@ class Call:
         valid = (lists >= 0) & (lists < kv_lens[b])
         key = lists.where(valid, 0).long()
         slots = (page_table[b, key // page] * page + key % page).where(valid, lists)
+
+    **Append.** `k_new` and `v_new` have q's rows, and are each sequence's last keys. The kernel is to write them into
+    `k` and `v`, in place, and to attend to all keys. `kv_lens` counts the new ones, so a sequence of n queries has
+    `cached = kv_lens[b] - n` before the call. With `rotary_cos` and `rotary_sin`, (positions, r / 2), the kernel first
+    rotates r channels of `q` and `k_new`: the first r, or the last r where K and V are shared. New key t stands at
+    `cached + t`. So does query t under a causal mask, a window or a chunk; otherwise every query stands at `cached`.
 
     **Quantised caches.** An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16
     scale (low half) and shift (high half); every other word holds eight codes, lowest nibble first; value = code *
@@ -92,6 +100,13 @@ class Call:
     shared_kv: bool = False
     index_lists: Tensor | None = None
     list_block: int = 1
+    k_new: Tensor | None = None  # (B, Sq, Hk, D) or (Tq, Hk, D)
+    v_new: Tensor | None = None
+    rotary_cos: Tensor | None = None  # in q's dtype
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = False  # pairs are neighbouring channels; otherwise they are r / 2 apart
+    kv_rows: Tensor | None = None  # int32 (B,): each sequence's row of the cache
+    kv_leftpad: Tensor | None = None  # int32 (B,): the unused slots before each sequence; `kv_lens` does not count them
 
     if TYPE_CHECKING:  # the options that are not listed
 

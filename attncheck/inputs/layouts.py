@@ -91,6 +91,10 @@ class Allocator:
                 return self.copy(do[:1, :1, :1, :1]).expand_as(do)
         return self.copy(do, native)
 
+    def table(self, x: Tensor) -> Tensor:
+        """Copies a 2-D tensor, contiguously."""
+        return self.copy(x[None, None], "bshd")[0, 0]
+
     def matrix(self, x: Tensor, *, permuted: bool = False) -> Tensor:
         """Copies a mask or bias (B, H, Sq, Sk), contiguously or with its first two axes exchanged in memory."""
         return self.copy(x, "sbhd" if permuted else "bshd")

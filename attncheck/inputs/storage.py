@@ -12,6 +12,7 @@ from attncheck.attention.modifiers.index_lists import HOLE, listed_keys
 from attncheck.attention.problem import Outputs, Problem
 from attncheck.attention.tensors import plain_tensor
 from attncheck.cases import Case
+from attncheck.inputs.append import before_rope, new_keys, new_rows
 from attncheck.inputs.call import Call, CallWithLargeMask
 from attncheck.inputs.layouts import FILLER, Allocator
 from attncheck.inputs.placements import STORAGES, Placement, RowMap
@@ -45,7 +46,10 @@ def store(
     stored: dict[str, Any] = q_metadata | k_metadata
     filled = keys.only(listed_keys(problem)) if guarded and problem.index_lists is not None else keys
 
-    q, k, v = problem.q, problem.k, problem.v
+    q, k, v = before_rope(problem, "q"), before_rope(problem, "k"), problem.v
+    if case.append:
+        filled = filled.only(~new_keys(problem))
+        stored |= _appended(problem, k, queries, of_queries, allocator)
     if problem.fp8:
         descales = problem.descales or (None, None, None)
         q, k, v = (FloatFormat(problem.dtype).encode(x, d) for x, d in zip((q, k, v), descales, strict=True))
@@ -91,6 +95,21 @@ def _handed(x: Tensor, placement: Placement) -> Tensor:
     return x if placement.has_batch_axis else x[0]
 
 
+def _appended(
+    problem: Problem, k: Tensor, queries: RowMap, placement: Placement, allocator: Allocator
+) -> dict[str, Any]:
+    """Returns the fields of a call that hold the new keys and values, and their RoPE."""
+    order = "bshd" if placement.token_major else allocator.order
+    k_new, v_new = (
+        _handed(allocator.copy(queries.scatter(new_rows(problem, x), 0), order), placement) for x in (k, problem.v)
+    )
+    fields: dict[str, Any] = {"k_new": k_new, "v_new": k_new[..., : v_new.shape[-1]] if problem.shared_kv else v_new}
+    if rotary := problem.rotary:
+        fields |= {"rotary_cos": allocator.table(rotary.cos), "rotary_sin": allocator.table(rotary.sin)}
+        fields["rotary_interleaved"] = rotary.interleaved
+    return fields
+
+
 def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
     call.scale, call.dropout = problem.scale, problem.dropout
     for option in problem.options:
@@ -114,6 +133,12 @@ def _stored_lists(lists: Tensor, call: Call, allocator: Allocator) -> Tensor:
         past = math.prod(call.rows[1].room) + entry % 3 // 2 * _FAR_PAST
         lists = torch.where((lists == HOLE) & (entry % 3 > 0), past.int(), lists)
     return _handed(allocator.copy(call.rows[0].scatter(lists, 0), "bshd"), STORAGES[call.case.storage][0])
+
+
+def with_batch_axis(name: str, call: Call) -> Tensor:
+    """Returns the call's "k" or "v" as a view whose first two axes are its room."""
+    x = getattr(call, name)
+    return x if STORAGES[call.case.storage][1].has_batch_axis else x[None]
 
 
 def logical_rows(name: str, x: Tensor, call: Call) -> Tensor:

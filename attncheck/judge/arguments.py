@@ -26,7 +26,9 @@ Arguments = dict[str, Any]  # under the names below; what was not given is absen
 RESULTS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsinks")
 KEYWORDS = {option.keyword or option.name: option for option in OPTIONS.values()}
 DESCALES = ("q_descale", "k_descale", "v_descale")
-_FLOATS = ("q", "k", "v", "do", *RESULTS)
+# Only `assert_attention_close` takes these, since a saved call does not say whether its cache was already written.
+APPEND = ("k_new", "v_new", "rotary_cos", "rotary_sin", "k_after", "v_after")
+_FLOATS = ("q", "k", "v", "do", *RESULTS, *APPEND)
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "page_table")
 _OTHER_TENSORS = ("keep", "ignore_rows", *DESCALES)
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
@@ -114,6 +116,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("layout", "kv_layout", "out_layout"), read_layout),
     **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), partial(_axis, "q_len")),
     **dict.fromkeys(("precision", "rule"), lambda name, value: str(value)),
+    "rotary_interleaved": partial(_axis, "append"),
     **{a: partial(_axis, a) for a in ("scale", "dropout", "dtype", "quantize")},
     **{keyword: partial(_axis, option.name) for keyword, option in KEYWORDS.items() if option.kind == "number"},
     **{keyword: _tensor for keyword, option in KEYWORDS.items() if option.kind == "tensor"},
@@ -123,7 +126,7 @@ _KEYWORD_OF = {option.name: keyword for keyword, option in KEYWORDS.items()}
 _NAME_OF = {
     spelling: _KEYWORD_OF.get(name, name)
     for spelling, name in spellings_of([*_KEYWORD_OF, *(name for name in _READERS if name not in KEYWORDS)]).items()
-    if spelling not in _VAGUE_NAMES
+    if spelling not in _VAGUE_NAMES and name not in (*APPEND, "rotary_interleaved")
 } | {keyword: keyword for keyword in KEYWORDS}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from attncheck.checks.append import cache_fault
 from attncheck.errors import UsageError
 from attncheck.judge.arguments import DESCALES, KEYWORDS, read_arguments
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
@@ -50,6 +51,13 @@ def assert_attention_close(
     dtype: torch.dtype | str | None = None,
     precision: str = "eager",
     rule: str = "default",
+    k_new: Array | None = None,
+    v_new: Array | None = None,
+    k_after: Array | None = None,
+    v_after: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    rotary_interleaved: bool | None = None,
     **options: Any,
 ) -> None:
     """Asserts that `out` is the attention of `q`, `k` and `v` up to legitimate rounding. There is no tolerance to pick.
@@ -68,6 +76,9 @@ def assert_attention_close(
         dtype: in which the kernel ran, if the tensors were widened since.
         precision: the roundings that the kernel is entitled to, such as "fused" or "eager+tf32".
         rule: "default", or another suite's rule such as "flash-attn".
+        k_new: with `v_new`, the rows that the kernel appends, one for each query. `k` and `v` are then the cache before
+            the call, and `kv_lens` counts the new keys too. `k_after` and `v_after` are the written cache, to judge.
+        rotary_cos: with `rotary_sin` and `rotary_interleaved`, the RoPE that the kernel applies to `q` and `k_new`.
         options: the further options of docs/serving.md. `mask_mod` and `score_mod` are FlexAttention's functions.
             `tree` is True where a draft token sees another, (batch, query, query). `shared_kv=True` says that `v` is
             the leading channels of `k`, and that `dk` is the sum of both gradients. `index_lists` names the keys of
@@ -104,4 +115,10 @@ def _judge(arguments: dict[str, Any]) -> Judgement:
     gpus = (x.device for x in given.values() if isinstance(x, torch.Tensor) and x.is_cuda)
     given = on_device(given, next(gpus, torch.device("cpu")))  # the reference needs float64, which not all devices have
     reading = read(given)
-    return Judge(reading).judgement(f"attention  {describe(reading.problem)}", reading.outputs(), given)
+    judgement = Judge(reading).judgement(f"attention  {describe(reading.problem)}", reading.outputs(), given)
+    for name in (name for name in "kv" if f"{name}_after" in given):
+        caches = reading.stored[name], reading.written_cache(name)
+        if fault := cache_fault(name, *caches, reading.keys, reading.problem):
+            judgement.verdict.failures[f"{name}_after"] = fault
+            judgement.lines.append(("cache", fault))
+    return judgement

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
+from attncheck.inputs import Problem
 from attncheck.judge.arguments import Arguments
 
 _SHOWN = 8  # numbers of a list in a message
@@ -23,6 +24,23 @@ def faults(given: Arguments, q: Tensor, k: Tensor, v: Tensor) -> list[str]:
     found += _counts(given, q, k)
     found += _lengths(given, q, k)
     return found + list(_longest(given, q))
+
+
+def append_faults(given: Arguments, problem: Problem) -> Iterator[str]:
+    """Yields what is wrong with the new keys' lengths and with the tables of RoPE."""
+    for sequence, (queries, keys) in enumerate(problem.lengths):
+        if keys < queries:
+            yield f"sequence {sequence} has {queries} new keys but {keys} in all; kv_lens counts the new keys too"
+            break
+    if "rotary_cos" not in given:
+        return
+    cos, sin, keys = given["rotary_cos"], given["rotary_sin"], max(keys for _, keys in problem.lengths)
+    channels = problem.k.shape[3] - (problem.v.shape[3] if problem.shared_kv else 0)
+    if cos.shape != sin.shape or cos.ndim != 2 or len(cos) < keys or not 0 < 2 * cos.shape[1] <= channels:
+        yield (
+            f"rotary_cos and rotary_sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; each needs a row for"
+            f" each of {keys} positions, and a column for each of up to {channels // 2} pairs of channels"
+        )
 
 
 def lengths(given: Arguments, side: str) -> list[int] | None:

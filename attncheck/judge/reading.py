@@ -8,10 +8,11 @@ from attncheck.attention.layouts import spelled
 from attncheck.cases.case import MAX_ELEMENTS
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
+from attncheck.inputs.append import with_new_rows, with_rope
 from attncheck.inputs.placements import RowMap, placement_for
 from attncheck.judge import metadata
-from attncheck.judge.arguments import DESCALES, KEYWORDS, Arguments
-from attncheck.judge.layouts import Layouts
+from attncheck.judge.arguments import APPEND, DESCALES, KEYWORDS, Arguments
+from attncheck.judge.layouts import Layouts, arranged
 
 
 def _rows(given: Arguments, side: str, x: Tensor) -> tuple[tuple[int, ...] | None, RowMap]:
@@ -49,6 +50,37 @@ class Reading:
         if self.keys.slots is None:
             k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
         self.problem = self._with_options(self._operands(q, self.keys.gather(k), self.keys.gather(v)))
+        if given.keys() & set(APPEND):
+            self.problem = self._with_append(self.problem)
+
+    def _with_append(self, problem: Problem) -> Problem:
+        given = self.given
+        rope = ("rotary_cos", "rotary_sin", "rotary_interleaved")
+        needed = ("k_new", "v_new", *(rope if given.keys() & set(rope[:2]) else ()))
+        if missing := [name for name in needed if name not in given]:
+            raise UsageError(f"{min(given.keys() & set(APPEND))} needs {' and '.join(missing)}")
+        if problem.do is not None or any(x.dtype.itemsize == 1 for x in self.stored.values()):
+            raise UsageError("an append is judged only without gradients, and into a cache that is not quantised")
+        _refuse(list(metadata.append_faults(given, problem)))
+        problem = with_new_rows(problem, self._new_rows("k"), self._new_rows("v"))
+        if "rotary_cos" not in given:
+            return problem
+        return with_rope(problem, given["rotary_cos"], given["rotary_sin"], interleaved=given["rotary_interleaved"])
+
+    def _new_rows(self, name: str) -> Tensor:
+        x = arranged(f"{name}_new", self.given[f"{name}_new"], self.layouts.q)
+        if x.shape != (shape := (*self.stored["q"].shape[:2], *self.stored[name].shape[2:])):
+            raise UsageError(
+                f"{name}_new reads as {spelled('bshd')} = {tuple(x.shape)}; one row for each query is {shape}"
+            )
+        return self.queries.gather(x)
+
+    def written_cache(self, name: str) -> Tensor:
+        """Returns the cache of "k" or "v" as it was after the call, shaped like `stored`."""
+        x, before = self.given[f"{name}_after"], self.given[name]
+        if (x.shape, x.dtype) != (before.shape, before.dtype):
+            raise UsageError(f"{name}_after must have the shape and dtype of {name}, the cache before the call")
+        return self.layouts.arrange(name, x)
 
     def _operands(self, *qkv: Tensor) -> Problem:
         # An fp8 cache is dequantised before use, so it is the other inputs that set the precision.

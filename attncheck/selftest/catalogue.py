@@ -7,6 +7,7 @@ from attncheck.backends.base import Backend
 from attncheck.selftest import correct
 from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.faults import (
+    append,
     dropout,
     empty_rows,
     extreme_values,
@@ -43,5 +44,6 @@ _CLASSES = (
     shared_kv,
     index_lists,
     trees_and_functions,
+    append,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

@@ -92,6 +92,9 @@ class Eager(Kernel):
         """Rounds the result of one operation. Autograd rounds its gradient too."""
         return rounded(x, self.dtype)
 
+    def rope_product(self, x: Tensor) -> Tensor:
+        return self.narrow(x)
+
     def stored(self, name: str) -> Tensor:
         return getattr(self.call, name) if torch.compiler.is_compiling() else super().stored(name)
 

@@ -33,7 +33,8 @@ class Emulated(Backend):
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
         *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
         *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits", "shared_kv"),
-        *("index_lists", "list_block", "ragged_mask", "ragged_bias", "tree", "score_mod"),
+        *("index_lists", "list_block", "ragged_mask", "ragged_bias", "tree", "score_mod", "append", "rope"),
+        *("indexed", "left_padded"),
     )
     limits = {"cache!=none|int4|int4_g8|fp8; quantize!=none|e4m3": "does not know this quantised format"}  # noqa: RUF012
     deterministic_backward = "flag"

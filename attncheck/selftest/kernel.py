@@ -61,7 +61,11 @@ class Kernel(Scorer):
         self.seed = self.dropout_seed() if call.dropout else 0
 
     def prepare(self) -> None:
+        if self.call.k_new is not None:
+            self.append()
         self.q, self.k, self.v = self.load("q"), self.load("k"), self.load("v")
+        if self.call.rotary_cos is not None:
+            self.q = self.rotated(self.q, self.query_positions())
         self.listed = None if self.call.index_lists is None else self.list_counts()
         if self.listed is not None:  # a key that no list names is never loaded
             self.k, self.v = (self.unless_listed(name, x, self.listed) for name, x in (("k", self.k), ("v", self.v)))

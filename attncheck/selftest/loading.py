@@ -62,6 +62,12 @@ class Loader:
     def key_starts(self) -> Tensor | None:
         return self.call.kv_starts if self.call.cu_seqlens_k is None else self.call.cu_seqlens_k[:-1]
 
+    def cache_rows(self) -> Tensor:
+        return self.arange(self.batch) if self.call.kv_rows is None else self.call.kv_rows.long()
+
+    def left_padding(self) -> Tensor:
+        return self.arange(self.batch) * 0 if self.call.kv_leftpad is None else self.call.kv_leftpad.long()
+
     def page_slots(self, table: Tensor, size: int) -> Index:
         return table[:, self.key // size], self.key % size
 
@@ -73,6 +79,8 @@ class Loader:
         call = self.call
         if name in ("k", "v") and call.page_table is not None:
             return self.page_slots(call.page_table.long(), call.k.shape[1])
+        if name in ("k", "v") and call.case.storage in ("indexed", "left_padded"):
+            return self.cache_rows()[:, None], self.left_padding()[:, None] + self.key
         if name in ("k", "v"):
             starts, position, tokens = self.key_starts(), self.key, len(call.k)
         else:

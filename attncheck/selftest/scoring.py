@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.cases.readers import OPEN
-from attncheck.selftest.loading import Loader
+from attncheck.selftest.appending import Appender
 
 
 def tile_of(matrix: Tensor, keys: slice) -> Tensor:
@@ -14,7 +14,7 @@ def tile_of(matrix: Tensor, keys: slice) -> Tensor:
     return matrix if matrix.shape[-1] == 1 else matrix[..., keys]
 
 
-class Scorer(Loader):
+class Scorer(Appender):
     """Computes scores in steps, each of which returns a tensor that broadcasts to (B, H, R, keys of the tile)."""
 
     q: Tensor

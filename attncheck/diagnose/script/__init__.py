@@ -15,11 +15,12 @@ from attncheck.checks import Outcome, Trial
 from attncheck.checks.probes import block_starts, probe_problem
 from attncheck.checks.trial import BackendError
 from attncheck.diagnose.script import inputs
-from attncheck.diagnose.script.limits import ErrorLimit, limits, verdict_source
+from attncheck.diagnose.script.limits import ErrorLimit, cache_limits, limits, verdict_source
 from attncheck.diagnose.script.reference import reference_source
 from attncheck.errors import CannotJudge, Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Problem, gather
+from attncheck.inputs.append import with_new_rows, with_rope
 from attncheck.inputs.storage import Malformed, logical_rows
 from attncheck.text import one_line
 
@@ -92,7 +93,7 @@ class _Draft:
 
 def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) -> str | None:
     raised = outcome is None or outcome.status == "error"
-    if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check == "mask"):
+    if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check in ("mask", "append")):
         return None
     if check == "lse" and trial.case.sinks and not trial.backend.sink_in_lse:
         return None
@@ -133,12 +134,14 @@ def _of_wrong_values(draft: _Draft, check: str) -> str | None:
     trial = draft.trial
     if trial.case.scores > _MAX_SCORES or trial.case.empty or trial.tainted:
         return None
-    own = {"lse": ["lse"], "backward": draft.names[1:]}.get(check, ["out"])
+    own = {"lse": ["lse"], "backward": draft.names[1:], "append": ["k", "v"]}.get(check, ["out"])
     for recipe, source in _sources(draft, (inputs.plain, inputs.imitation, inputs.exact)):
         call, problem = draft.rebuilt(source)
         expected = Expected(problem if call.do is not None else problem.replace(do=None))
         with suppress(BackendError, Unsupported, CannotJudge, Malformed):
             found = limits(draft.names, expected, trial.precision, gather(trial.execute(call), call, problem))
+            if check == "append":
+                found = cache_limits(call, problem)
             is_exact = recipe is inputs.exact
             if any(limit.excess > (1 if is_exact else _MARGIN) for limit in found if is_exact or limit.name in own):
                 return draft.assembled(source, found)
@@ -173,7 +176,8 @@ def _problem_of(call: Call, model: Problem) -> Problem:
     """Returns the problem that has the model's options and the call's values."""
 
     def logical(name: str, descale: Tensor | None) -> Tensor:
-        x = logical_rows(name, getattr(call, name).detach().to(getattr(model, name).dtype, copy=True), call)
+        dtype = getattr(model, name.removesuffix("_new")).dtype
+        x = logical_rows(name, getattr(call, name).detach().to(dtype, copy=True), call)
         return x if descale is None else x * spread(descale, x)
 
     values = {"q": logical("q", call.q_descale)}
@@ -183,7 +187,12 @@ def _problem_of(call: Call, model: Problem) -> Problem:
         values["do"] = logical("do", None)
     if call.bias is not None:
         values["bias"] = call.bias.detach().clone()
-    return model.replace(**values, independent_rows=False)
+    problem = model.replace(**values, independent_rows=False)
+    if call.k_new is not None:
+        problem = with_new_rows(problem, logical("k_new", None), logical("v_new", None))
+    if call.rotary_cos is not None and call.rotary_sin is not None:
+        problem = with_rope(problem, call.rotary_cos, call.rotary_sin, interleaved=call.rotary_interleaved)
+    return problem
 
 
 def _kernel_source(trial: Trial, call: Call, spec: str) -> str | None:

@@ -18,10 +18,11 @@ Recipe = Callable[[str, Tensor], str | None]
 
 _MAX_LISTED = 64  # floats that are written as a list
 _MAX_FILLED = 2**26  # elements; a larger allocation is mostly a gap that nothing touches
-_DRAWN = ("q", "k", "v", "do", "bias")
+_DRAWN = ("q", "k", "v", "do", "bias", "k_new", "v_new")
 # The attributes of a call that are written as their `repr`.
 PLAIN_VALUES = (
     *("lengths", "return_lse", "is_causal", "scale", "softmax_scale", "dropout", "max_q_len", "max_kv_len"),
+    "rotary_interleaved",
     *(name for name, option in OPTIONS.items() if option.kind == "number"),
 )
 
@@ -74,12 +75,12 @@ def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Colle
     """Returns source that sets the call's tensors, and its options that are `read`. Tensors in `keep` stay exact."""
     lines: list[str] = []
     memories: dict[int, str] = {}
-    tensors = {name: x for name, x in call.tensors().items() if not (call.shared_kv and name == "v")}
+    views = [name for name in ("v", "v_new") if call.shared_kv and name in call.tensors()]
+    tensors = {name: x for name, x in call.tensors().items() if name not in views}
     for name, x in tensors.items():
         lines += _tensor(name, x.detach(), exact if name in keep else recipe, memories)
     lines += [f"{name} = {name}.detach().requires_grad_()" for name, x in tensors.items() if x.requires_grad]
-    if call.shared_kv:
-        lines.append(f"v = k[..., :{call.v.shape[-1]}]")
+    lines += [f"{name} = k{name[1:]}[..., :{call.v.shape[-1]}]" for name in views]
     lines += [f"{name} = {getattr(call, name)!r}" for name in PLAIN_VALUES if name in read]
     others = {**OPTIONS, **vars(call)}.keys() - set(PLAIN_VALUES)
     absent = sorted(name for name in others if name in read and getattr(call, name) is None)

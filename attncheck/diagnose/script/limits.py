@@ -1,15 +1,18 @@
 """The error limits of a script. Any conforming kernel meets them, and the faulty one does not."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from attncheck.budget.precision import Precision
+from attncheck.checks.append import allowed_error
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, by_row, largest_at
 from attncheck.expected import Expected
-from attncheck.inputs import Outputs
+from attncheck.inputs import Call, Outputs, Problem
+from attncheck.inputs.storage import logical_rows
 from attncheck.tolerance import SIGMAS, Comparison, Rule
 
 _UNBOUNDED = 1e30  # stands for no limit, and still rejects infinity
@@ -42,6 +45,17 @@ def limits(names: list[str], expected: Expected, precision: Precision, got: Outp
     return found
 
 
+def cache_limits(call: Call, problem: Problem) -> list[ErrorLimit]:
+    """Returns the limits for the keys and values that the call's cache holds, once the kernel has written it."""
+    found, used = [], problem.used_keys()
+    for name in "kv":
+        error = (logical_rows(name, getattr(call, name), call).double() - getattr(problem, name))[used].abs()
+        largest = _rounded_up(float(allowed_error(problem, name).max()))
+        excess = float(error.nan_to_num(math.inf).max()) / (largest or sys.float_info.min)
+        found.append(ErrorLimit(name, largest, excess=excess))
+    return found
+
+
 def _allowed(c: Comparison) -> Tensor:
     """Returns the error that the default rule allows in each element."""
     own, fused = (c.expected.bound(c.name, p) for p in (c.precision, c.precision.replace(eager=False)))
@@ -67,9 +81,9 @@ def verdict_source(found: list[ErrorLimit], sequences: int) -> str:
     """Returns source that compares the kernel's results with `truth`, prints the errors and exits."""
     lines = ["errors = {}"]
     for name in dict.fromkeys(limit.name for limit in found):
-        rows = "keys" if name in BY_KEY else "queries"
+        rows = "keys" if name in (*BY_KEY, "k", "v") else "queries"
         value = f"{name}.mT" if name == "lse" else name
-        if name in (*BY_QUERY, *BY_KEY):
+        if name in (*BY_QUERY, *BY_KEY, "k", "v"):
             value = f"torch.cat([{rows}({value}.double(), b) for b in range({sequences})])"
         lines.append(f'errors["{name}"] = error({value}, truth["{name}"])')
     rows_of_table = "".join(f'    ("{limit.name}", {limit.at or "..."}, {limit.largest:g}),\n' for limit in found)

@@ -25,6 +25,8 @@ def reference_source(call: Call, *, dead_rows_count: bool) -> str | None:
     ]
     if case.cache != "none" and (definitions := CACHES[case.cache].decode_source("k")[0]):
         parts.append(definitions + "\n")
+    if call.rotary_cos is not None:
+        parts.append(_rotate(call))
     shared = [option.name for option in options if isinstance(option, Modifier) and option.learned]
     learned = [name for name in shared if f"d{name}" in call.differentiable()]
     parts += [f"{name}64 = {name}.detach().double()" for name in shared]
@@ -42,6 +44,8 @@ def reference_source(call: Call, *, dead_rows_count: bool) -> str | None:
     if not dead_rows_count:
         body.append("undefined = S[..., : len(K)].isneginf().all(-1).T[..., None]  # rows with no keys")
         results["out"] += ".masked_fill(undefined, torch.nan)"
+    if call.k_new is not None:
+        results |= {"k": "K", "v": "V"}
     if call.do is not None:
         body.append("O.backward(queries(do, b).double())")
         results |= {"dq": "Q.grad", "dk": "K.grad"} | ({} if call.shared_kv else {"dv": "V.grad"})
@@ -67,12 +71,42 @@ def _operands(call: Call) -> list[str]:
             repeat = f".repeat_interleave({case.group})" if name == "q" and case.group > 1 else ""
             value += f" * {name}_descale" + (f"[b]{repeat}[:, None]" if descale.ndim == 2 else "")
         lines.append(f"{name.upper()} = {value}")
+    if call.k_new is not None:
+        lines += _appending(call, names)
     if call.do is not None:
         leaves = ", ".join(names.upper())
         lines.append(f"{leaves} = (x.requires_grad_() for x in ({leaves}))")
     if call.shared_kv:
         lines.append(f"V = K[..., :{call.v.shape[-1]}]")
     return lines
+
+
+def _appending(call: Call, names: str) -> list[str]:
+    """Returns lines that put the new rows after the cached ones, and rotate them and the queries."""
+    lines = ["cached = len(K) - len(Q)"]
+    new = {name: f"queries({name}_new, b).double()" for name in names[1:]}
+    if call.rotary_cos is not None:
+        in_order = call.is_causal or call.case.windowed or call.chunk
+        lines.append(f"Q = rotate(Q, slice(cached, {'len(K)' if in_order else 'cached + 1'}))")
+        new["k"] = f"rotate({new['k']}, slice(cached, len(K)))"
+    return lines + [f"{name.upper()} = torch.cat(({name.upper()}[:cached], {rows}))" for name, rows in new.items()]
+
+
+def _rotate(call: Call) -> str:
+    assert call.rotary_cos is not None
+    half = call.rotary_cos.shape[1]
+    start = call.k.shape[-1] - 2 * half if call.shared_kv else 0
+    middle, end = start + half, start + 2 * half
+    first, second = f"{start}:{middle}", f"{middle}:{end}"
+    if call.rotary_interleaved:
+        first, second = f"{start}:{end}:2", f"{start + 1}:{end}:2"
+    return (
+        "def rotate(x, positions):\n"
+        "    cos, sin = (table[positions, None].double() for table in (rotary_cos, rotary_sin))\n"
+        f"    a, b, x = x[..., {first}], x[..., {second}], x.clone()\n"
+        f"    x[..., {first}], x[..., {second}] = a * cos - b * sin, a * sin + b * cos\n"
+        "    return x\n\n"
+    )
 
 
 def _grouped(call: Call, name: str) -> str:

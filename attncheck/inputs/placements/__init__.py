@@ -6,6 +6,8 @@ from torch import Tensor
 
 from attncheck.inputs.placements.base import Placement, RowMap
 from attncheck.inputs.placements.gappy import Gappy
+from attncheck.inputs.placements.indexed import Indexed
+from attncheck.inputs.placements.left_padded import LeftPadded
 from attncheck.inputs.placements.packed import Packed
 from attncheck.inputs.placements.padded import Padded
 from attncheck.inputs.placements.paged import Paged
@@ -20,6 +22,8 @@ STORAGES: dict[str, tuple[Placement, Placement]] = {
     "gappy": (Placement("q"), Gappy("k")),
     "paged": (Placement("q"), Paged("k")),
     "packed_paged": (Packed("q"), Paged("k")),
+    "indexed": (Placement("q"), Indexed("k")),
+    "left_padded": (Placement("q"), LeftPadded("k")),
 }
 
 

@@ -11,7 +11,9 @@ from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.kernel import Kernel
 
 K = TypeVar("K", bound=Kernel)
-Needs = Literal["", "lse", "backward", "merge", "compile", "refusal"]  # the result or check that shows a fault
+Needs = Literal[
+    "", "lse", "backward", "append", "merge", "compile", "refusal"
+]  # the result or check that shows a fault
 DROPOUT_CLASS = "Dropout"
 
 
