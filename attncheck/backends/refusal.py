@@ -45,6 +45,8 @@ _MISMATCH = re.compile(
 # Words with which a check turns a call down. `TORCH_CHECK_TYPE` and `TORCH_CHECK_VALUE` share their types with
 # Python's own accidents, so those need the stricter words.
 _DECLINES = re.compile(r"support|not (yet )?implemented|must be contiguous", re.IGNORECASE)
+# How native libraries with exceptions of their own, such as ONNX Runtime and XLA, name a refusal.
+_FOREIGN_REFUSALS = re.compile(r"invalid.?argument|not.?implemented|unimplemented|not.?supported|unsupported", re.I)
 _DEMANDS = re.compile(r"\b(must|only|requires?|expected|should|needs?|cannot|no (available|viable))\b", re.IGNORECASE)
 
 
@@ -86,6 +88,8 @@ def origin_of(error: BaseException) -> Origin:
         return Origin.CHECK
     if type(error) is RuntimeError:
         return Origin.CHECK if _DECLINES.search(text) or _DEMANDS.search(text) else Origin.NATIVE
+    if _FOREIGN_REFUSALS.search(f"{type(error).__name__} {text}") and type(error).__module__ != "builtins":
+        return Origin.CHECK
     checked = type(error) in (TypeError, ValueError) and _DECLINES.search(text) and "operand type" not in text
     return Origin.CHECK if checked else Origin.ACCIDENT
 
@@ -93,6 +97,11 @@ def origin_of(error: BaseException) -> Origin:
 def says_unsupported(error: BaseException) -> bool:
     """Returns whether the exception says in so many words that something is not supported."""
     return isinstance(error, NotImplementedError) or bool(_DECLINES.search(str(error)))
+
+
+def is_from_triton(error: BaseException) -> bool:
+    """Returns whether Triton turned a kernel down, as opposed to crashing on it."""
+    return type(error).__module__.startswith("triton") and type(error).__name__ != "PTXASError"
 
 
 def asserts_statically(error: BaseException) -> bool:

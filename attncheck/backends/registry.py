@@ -1,13 +1,14 @@
 """Makes a backend from its spec: imports it, probes it if it is a bare function, and sets it up."""
 
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from attncheck.backends import interpreted
 from attncheck.backends.base import Backend, validate_declarations
-from attncheck.backends.function import from_callable
+from attncheck.backends.function import from_callable, without_gpu
+from attncheck.backends.function.prober import Announce
 from attncheck.backends.global_state import GlobalState
 from attncheck.backends.paired import Paired
 from attncheck.backends.refusal import describe
@@ -18,22 +19,22 @@ from attncheck.loading import load_object
 __all__ = ["BackendSpec", "load_backend"]
 
 
-def load_backend(spec: BackendSpec, device: torch.device, imported: Callable[[], None] = lambda: None) -> Backend:
-    """The backend, set up. Raises `Unsupported` if it is not available here, `UsageError` if the user's is broken.
+def load_backend(spec: BackendSpec, device: torch.device, announce: Announce = lambda call, topic: None) -> Backend:
+    """Returns the backend, set up. Raises `Unsupported` if it is not available, `UsageError` if a user's is broken.
 
-    `imported` is called between importing a user's code and the first call of it.
+    `announce` is told when a user's code has been imported, and then before each call that probes it.
     """
     state = GlobalState()
     with state.applied():
-        backend = _load(spec, device, imported)
+        backend = _load(spec, device, announce)
     vars(backend)["_global_state"] = state
     return backend
 
 
-def _load(spec: BackendSpec, device: torch.device, imported: Callable[[], None]) -> Backend:
+def _load(spec: BackendSpec, device: torch.device, announce: Announce) -> Backend:
     if not spec.built_in:
-        backend = _instance(pickle.loads(spec.pickled) if spec.pickled else load_object(spec.text), spec)
-        imported()
+        backend = _instance(_import(spec), spec, announce)
+        announce(0, "setup")
         try:
             return _prepared(backend, device)
         except (Unsupported, UsageError):
@@ -41,9 +42,9 @@ def _load(spec: BackendSpec, device: torch.device, imported: Callable[[], None])
         except (Exception, SystemExit) as error:
             raise UsageError(f"backend {spec.text} failed in setup: {describe(error)}") from error
     if "+" in spec.text:
-        return _prepared(Paired(*(_load(BackendSpec.parse(n), device, imported) for n in spec.text.split("+"))), device)
+        return _prepared(Paired(*(_load(BackendSpec.parse(n), device, announce) for n in spec.text.split("+"))), device)
     try:
-        return _prepared(_instance(load_object(spec.entry.target), spec), device)
+        return _prepared(_instance(load_object(spec.entry.target), spec, announce), device)
     except Unsupported:
         raise
     except (Exception, SystemExit) as error:  # a missing or broken library must never break a run
@@ -51,12 +52,27 @@ def _load(spec: BackendSpec, device: torch.device, imported: Callable[[], None])
         raise Unsupported(describe(cause) + (f"; {spec.entry.install}" if spec.entry.install else "")) from error
 
 
-def _instance(target: Any, spec: BackendSpec) -> Backend:
+def _import(spec: BackendSpec) -> Any:
+    def load() -> Any:
+        return pickle.loads(spec.pickled) if spec.pickled else load_object(spec.text)
+
+    if not interpreted.enabled():
+        return load()
+    with without_gpu.answering():
+        try:
+            return load()
+        except UsageError:
+            if not without_gpu.stand_in_for_tritons_driver():  # it may have imported Triton, and asked at once
+                raise
+        return load()
+
+
+def _instance(target: Any, spec: BackendSpec, announce: Announce) -> Backend:
     if isinstance(target, type) and issubclass(target, Backend):
         return target()
     if isinstance(target, Backend):
         return target
-    return from_callable(target, spec)
+    return from_callable(target, spec, announce)
 
 
 def _prepared(backend: Backend, device: torch.device) -> Backend:

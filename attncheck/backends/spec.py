@@ -52,6 +52,8 @@ class BackendSpec:
     args: Mapping[str, Any] = field(default_factory=dict)  # --arg, for bare functions
     autotune: str = "first"
     conventions: Mapping[str, str] = field(default_factory=dict)  # found earlier: a bare function is held to them
+    precision: str = ""  # --precision, for bare functions
+    fatal_probes: Mapping[int, str] = field(default_factory=dict)  # the calls of probing that lost a worker, and how
 
     @classmethod
     def parse(cls, text: str) -> BackendSpec:

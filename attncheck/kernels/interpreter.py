@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import os
 import sys
@@ -41,6 +42,7 @@ def repair() -> frozenset[torch.dtype]:
 
     _patch_launches(interpreter)
     _patch_scalars(interpreter)
+    _patch_boolean_operators(interpreter)
     narrow_floats.patch()
     before = _launches
     unreliable = narrow_floats.unreliable()
@@ -111,3 +113,34 @@ def _patch_scalars(interpreter: Any) -> None:
 
     interpreter._implicit_cvt = convert_argument
     interpreter._patch_lang_tensor = patch_tensor_index
+
+
+class _BooleanOperators(ast.NodeTransformer):
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        call = ast.parse(f"_boolean_operator({isinstance(node.op, ast.And)})", mode="eval").body
+        assert isinstance(call, ast.Call)
+        no_arguments = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
+        call.args += [ast.Lambda(no_arguments, value) for value in node.values]
+        for part in (call, call.func, *call.args):
+            ast.copy_location(part, node)
+        return call
+
+
+def _patch_boolean_operators(interpreter: Any) -> None:
+    """Makes `and` and `or` work on each element of a block, as the compiler does. Constants still short-circuit."""
+    import triton.language as tl
+
+    def boolean_operator(is_and: bool, *operands: Any) -> Any:
+        blocks = []
+        for operand in operands:
+            value = operand()
+            if isinstance(value, tl.tensor) and value.shape:
+                blocks.append(value != 0)
+            elif bool(value) != is_and:
+                return value
+        return functools.reduce(lambda x, y: x & y if is_and else x | y, blocks) if blocks else value
+
+    transform = interpreter.FunctionRewriter._transform_ast
+    interpreter._boolean_operator = boolean_operator  # a rewritten kernel sees the interpreter's globals
+    interpreter.FunctionRewriter._transform_ast = lambda self, text: _BooleanOperators().visit(transform(self, text))

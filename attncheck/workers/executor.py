@@ -137,7 +137,7 @@ class Executor:
         self._post(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
         try:
             return load_backend(
-                spec, device, lambda: self._post(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
+                spec, device, lambda call, topic: self._post(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
             )
         finally:
             self._post(Phase(inside=False))

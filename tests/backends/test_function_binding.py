@@ -125,7 +125,7 @@ def test_recorded_conventions_are_held_without_a_call():
         return kernels.bhsd(q, k, v, is_causal)
 
     recorded = load(counted).conventions()
-    assert len(calls) <= 3
+    assert len(calls) <= 5
     calls.clear()
     held = load(counted, conventions=recorded | {"causal": "bottom_right"})
     guessed = load(counted, conventions={"probe": "crashed"})
@@ -212,12 +212,9 @@ def on_arrays(q, k, v):
     return np.matmul(weights / np.sum(weights, -1, keepdims=True), v)
 
 
-def test_numpy_function_is_given_a_wrapper_that_works():
-    with pytest.raises(UsageError, match="numpy's arrays") as caught:
-        load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(on_arrays))
-    names = {"torch": torch, "on_arrays": on_arrays}
-    exec(textwrap.dedent(re.search(r"  def .*\n.*", str(caught.value))[0]), names)
-    assert_statuses(load(names["on_tensors"]), passes=";dtype=bf16", unsupported="backward ;heads=4,kv_heads=2")
+def test_numpy_function_binds_as_it_is():
+    assert_statuses(load(on_arrays), passes=";dtype=fp16", unsupported="backward ;dtype=bf16;heads=4,kv_heads=2")
+    assert_statuses(load(lambda q, k, v: on_arrays(np.array(q) * 2, k, v)), fails="")
 
 
 class Dropping(torch.nn.Module):
@@ -261,7 +258,7 @@ def test_decoder_without_a_causal_flag_takes_causal_decoding():
     assert_statuses(
         backend, passes="q_len=1,causal=bottom_right", unsupported="q_len=1,causal=top_left;causal=bottom_right"
     )
-    assert "--config decode" in " ".join(backend.notes())
+    assert "one query for each sequence" in " ".join(backend.notes())
 
 
 def test_guide_examples_pass(tmp_path, monkeypatch):

@@ -275,10 +275,10 @@ def test_function_that_fits_nothing_gets_the_layout_whose_shapes_it_accepts():
 def test_base_2_lse_is_accepted_and_announced_first():
     backend = load(with_lse(lambda lse: lse / math.log(2)))
     assert_statuses(backend, passes="lse ")
-    assert "BASE 2" in backend.notes()[0]
+    assert "base 2" in backend.notes()[0]
 
 
-@pytest.mark.parametrize(("extra", "seen", "other"), [(-1, "W KEYS", "left"), (0, "W + 1 KEYS", "keys")])
+@pytest.mark.parametrize(("extra", "seen", "other"), [(-1, "W keys", "left"), (0, "W + 1 keys", "keys")])
 def test_ambiguous_window_count_is_announced_with_the_declaration_that_fails_it(extra, seen, other):
     function = one_number(extra, "window")
     backend = load(function)

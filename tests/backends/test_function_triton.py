@@ -2,12 +2,10 @@
 
 import functools
 import os
-import re
 
 import pytest
 from backends.function_support import assert_statuses, load, outcome
 
-import attncheck
 from attncheck.errors import UsageError
 
 pytest.importorskip("triton")
@@ -27,14 +25,8 @@ def test_tutorial_kernel_is_judged_in_bf16_and_its_config_is_recorded():
     assert load(kernels.Attention.apply, conventions=backend.conventions()).max_scores == backend.max_scores
 
 
-def test_several_unchecked_limits_are_told_in_one_selector_and_still_fail():
-    backend = load(functools.partial(kernels.launch, causal=False))
-    (selector,) = re.findall(r"--assume '(.*)'", " ".join(backend.notes()))
-    assert selector == "q_len%128=0,kv_len%128=0,dim=16|32|64|128|256"
-    assert_statuses(backend, error=f"{TILES},dim=24")
-    declared = load(attncheck.backend(assume=selector)(kernels.Attention.apply))
-    assert "--assume" not in " ".join(declared.notes())
-    assert_statuses(declared, passes=TILES, unsupported=f";{TILES},dim=24")
+def test_a_head_size_that_does_not_compile_is_refused():
+    assert_statuses(load(kernels.Attention.apply), passes=TILES, unsupported=f"{TILES},dim=24")
 
 
 def test_whole_tile_kernel_survives_a_wrong_first_guess():

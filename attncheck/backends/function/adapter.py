@@ -1,8 +1,10 @@
 """The `Backend` that calls a bare function."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
+import inspect
 import itertools
 import math
 import traceback
@@ -15,16 +17,16 @@ from torch import Tensor
 from attncheck.attention import layouts
 from attncheck.backends import interpreted
 from attncheck.backends.base import Backend
-from attncheck.backends.function import notes, probing, script, support
-from attncheck.backends.function.binding import bind
+from attncheck.backends.function import addressing, advice, notes, probing, script, support, without_gpu
+from attncheck.backends.function.binding import Binding, bind
 from attncheck.backends.function.conventions import CRASHED, Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.launching import Launcher
-from attncheck.backends.function.prober import Failed, Prober, distance
+from attncheck.backends.function.prober import Announce, Prober, distance
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer, define
 from attncheck.backends.function.target import resolve
-from attncheck.backends.refusal import Origin, describe, origin_of, says_unsupported
+from attncheck.backends.refusal import Origin, describe, is_from_triton, origin_of, says_unsupported
 from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
 from attncheck.errors import Unsupported, UsageError, suggest
@@ -39,32 +41,52 @@ _UNFORESEEN = {
     "layout!=contiguous": ["layout"],
     "": ["dtype"],
 }
+# The axes that a kernel is compiled for, and of which it may take only some values.
+_COMPILED_FOR = (["dim", "v_dim"], ["dtype", "descale"], ["page_size"], ["heads", "kv_heads"])
 
 
-def from_callable(target: Any, spec: BackendSpec) -> Backend:
+def from_callable(target: Any, spec: BackendSpec, announce: Announce = lambda call, topic: None) -> Backend:
     """Binds the parameters. The function is not called until `setup`."""
-    return Function(target, spec)
+    return Function(target, spec, announce)
 
 
 class Function(Backend):
-    def __init__(self, named: Any, spec: BackendSpec) -> None:
+    def __init__(self, named: Any, spec: BackendSpec, announce: Announce) -> None:
         if spec.autotune not in AUTOTUNE_MODES:
             raise UsageError(f"unknown autotune mode {spec.autotune!r}; {suggest(spec.autotune, AUTOTUNE_MODES)}")
-        self._named, self._spec = named, spec
+        self._named, self._spec, self._announce = named, spec, announce
         target = resolve(named, spec.name)
-        self._declaration = declaration = target.declaration or Declaration()
+        declaration = target.declaration or Declaration()
+        self._declaration = declaration = dataclasses.replace(
+            declaration, precision=spec.precision or declaration.precision
+        )
         args = {**declaration.args, **spec.args}
         self._backward = None
         if declaration.backward:
             label = f"the backward of {spec.name}"
             self._backward = bind(resolve(declaration.backward, label), label, declaration.names, args, backward=True)
         self._binding = bind(target, spec.name, declaration.names, args, shared_with=self._backward)
+        if spec.conventions:
+            self._binding = self._recorded_binding(Conventions.read(spec.conventions), args)
+        if any(slot.name in self._binding.unknown and slot.role is None for slot in self._binding.slots):
+            raise UsageError(advice.needs_values(spec.name, self._binding))
+        if self._backward and self._backward.unknown:
+            raise UsageError(advice.needs_values(f"the backward of {spec.name}", self._backward))
         self._declared = probing.declared_conventions(self._binding, declaration)
         self._assumed = Selector(declaration.assume)
         self._launcher = Launcher(spec.autotune)
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self._refuses: dict[Case, bool] = {}
+        self._refuses: dict[tuple[Case, bool], bool] = {}
         self._remarks: list[str] = []
+
+    def _recorded_binding(self, recorded: Conventions, args: dict[str, Any]) -> Binding:
+        """Returns the binding with the recorded roles for near names. An optional one that has none is left alone."""
+        binding, names = self._binding, recorded.names
+        known = {slot.name: slot.role for slot in binding.slots}
+        changed = {name: role for name, role in names.items() if known.get(name, role) != role and name not in args}
+        changed |= {slot.name: None for slot in binding.optional_guesses if slot.name not in names}
+        names = changed | dict(self._declaration.names)
+        return bind(binding.target, self._spec.name, names, args, shared_with=self._backward)
 
     def setup(self) -> None:
         binding, recorded = self._binding, self._spec.conventions
@@ -78,17 +100,17 @@ class Function(Backend):
             found = start | Conventions.read(recorded).known | self._declared.known
         else:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                found, self._remarks = probing.probe(self._prober(), self._declaration, self._spec.name)
+                prober = Prober(binding, self.device, self._launcher, self._spec.fatal_probes, self._announce)
+                found, self._remarks = probing.probe(prober, self._declaration, self._spec.name)
+            self._binding = prober.binding
             found |= {"interpreted": "yes"} if self._launcher.interpreted else {}
         self._hold(found)
 
-    def _prober(self) -> Prober:
-        return Prober(self._binding, self.device, self._launcher)
-
     def _hold(self, found: Conventions) -> None:
         binding, declaration, self._found = self._binding, self._declaration, found
-        storages = support.storages(binding)
-        self.dtypes = declaration.dtypes or (*Backend.dtypes, *("e4m3", "e5m2") * support.has_descales(binding))
+        storages = addressing.storages(binding)
+        fp8 = ("e4m3", "e5m2") if support.has_descales(binding, found) else ()
+        self.dtypes = declaration.dtypes or (*Backend.dtypes, *fp8)
         self.features = support.features(binding, found)
         self.limits = support.limits(binding, found, declaration)
         without = [storage for storage in storages if found.layout("lse", storage) == "none"]
@@ -98,7 +120,7 @@ class Function(Backend):
         if found["backward"] == "separate":
             self.backward_limits = {"sinks=true": "its backward gives only dq, dk and dv"}
         self.layout = layouts.memory_order(found.layout("q", storages[0]))
-        self.precision = declaration.precision
+        self.precision = declaration.precision or found.known.get("precision", "").removesuffix("eager")
         self.dead_output, self.dead_lse = found["dead_output"], found.dead_lse
         self.deterministic_backward = "flag" if "deterministic" in binding else "never"
         if found["interpreted"] == "yes" and interpreted.enabled():
@@ -107,9 +129,6 @@ class Function(Backend):
     def unsupported(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self._assumed.matches(case):
             return f"outside the declared limits: {self._assumed}"
-        decodes = support.only_decodes(self._binding, self._found, case.storage)
-        if decodes and case.causal == "bottom_right" and "causal" not in self.features:
-            case = case.replace(causal="none")  # the last query sees every key
         reason = super().unsupported(case, lse=lse, gradients=gradients)
         return reason or support.misfit(self._binding, self._found, case)
 
@@ -128,7 +147,7 @@ class Function(Backend):
 
     def backward(self, call: Call, outputs: Outputs) -> Outputs:
         if self._backward is None:
-            return self._launch(lambda: Backend.backward(self, call, outputs), call, repeatable=False)
+            return self._launch(lambda: _through_autograd(call, outputs), call, repeatable=False)
         if outputs.state is None:
             raise Unsupported("its backward does not go through autograd")
         program = self._program(call, backward=True)
@@ -147,21 +166,23 @@ class Function(Backend):
         return self._programs[key]
 
     def _turn(self, call: Call) -> int:
-        """Which config `every` starts from. Moving pages must not change it, as that must not change a bit."""
+        """Returns the config that `every` starts from. It is the same wherever the pages lie."""
         if self._launcher.mode != "every":
             return 0
         return zlib.crc32(call.case.replace(seed=0, pages="shuffled").id.encode())
 
     def _launch(self, action: Any, call: Call, *, repeatable: bool = True) -> Any:
         try:
-            return self._launcher.run(action, self._turn(call), repeatable=repeatable and not call.dropout)
+            as_cuda = self._found["as_cuda"] == "yes"
+            return self._launcher.run(
+                action, self._turn(call), repeatable=repeatable and not call.dropout, as_cuda=as_cuda
+            )
         finally:
             if self._launcher.interpreted and not self.interpreted:
                 interpreted.mark_interpreted(self)
 
     def _odd_one_out(self, program: Program, call: Call, usual: tuple[Tensor, Tensor | None, Any]) -> Any:
-        """Runs every other config too. If one disagrees with the case's own, either may be the wrong one, so half of
-        the cases judge each."""
+        """Runs every other config too. If one disagrees with the case's own, half of the cases judge each."""
         launcher, turn = self._launcher, self._turn(call)
         count = launcher.configs
         capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -170,7 +191,7 @@ class Function(Backend):
         judged, chosen, furthest = usual, launcher.chosen, _CONFIGS_DISAGREE
         for step in range(1, count):
             launcher.chosen = {}
-            other = launcher.run(lambda: program.run(call), turn + step)
+            other = launcher.run(lambda: program.run(call), turn + step, as_cuda=self._found["as_cuda"] == "yes")
             finite = torch.equal(other[0].isfinite(), usual[0].isfinite())
             if (apart := distance(other[0], usual[0].double()) if finite else math.inf) > furthest:
                 judged, chosen, furthest = other, launcher.chosen, apart
@@ -185,7 +206,7 @@ class Function(Backend):
             hand_written = self._found["backward"] == "custom" and self._found["probe"] != CRASHED
             return "" if hand_written else "has no backward here: it works in place"
         if origin is Origin.COMPILER:
-            return ""
+            return describe(error) if is_from_triton(error) and self._compiles_none_like(case, error) else ""
         if origin is Origin.CHECK:
             declared = ["dtype"] * bool(self._declaration.dtypes) + ["dim"] * bool(self._declaration.dims)
             if declared and self._raises_on_probe(case, declared):
@@ -202,25 +223,36 @@ class Function(Backend):
                 return describe(error)
         return ""
 
+    def _compiles_none_like(self, case: Case, error: Exception) -> bool:
+        """Returns whether its plainest call does not compile either, with this dtype or these sizes."""
+        if self._found["probe"] in ("", CRASHED):
+            return False
+        probe = Case.parse(self._found["probe"])
+        if case.empty or (type(error).__name__ == "OutOfResources" and max(case.dim, case.v_dim) > probe.dim):
+            return True
+        classes = [axes for axes in _COMPILED_FOR if any(getattr(case, a) != getattr(probe, a) for a in axes)]
+        gradients = _from_backward(error)
+        if gradients and self._backward_never_runs:
+            return False
+        together = [axis for axes in classes for axis in axes]
+        return any(self._raises_on_probe(case, axes, gradients=gradients) for axes in (*classes, together) if axes)
+
     def _claims(self, axes: list[str]) -> bool:
         return "heads" in axes and "enable_gqa" in self._binding
 
     @functools.cached_property
     def _backward_never_runs(self) -> bool:
-        """Whether the backward raises on the plainest calls of every dtype. Then it checks nothing: it is broken."""
+        """Whether the backward raises on the plainest calls of every dtype, which makes it broken."""
         if self._found["probe"] in ("", CRASHED):
             return False
         probe = Case.parse(self._found["probe"])
         for dtype, dim, causal in itertools.product(Backend.dtypes, (probe.dim, 128), ("none", "top_left")):
             case = probe.replace(dtype=dtype, dim=dim, v_dim=dim, causal=causal)
-            if not self.unsupported(case, gradients=True):
-                call = store(build_problem(case, self.device), case, self.layout, gradients=True)
-                with contextlib.suppress(Exception), torch.enable_grad():
-                    self.backward(call, self.forward(call))
-                    return False
+            if not self.unsupported(case, gradients=True) and not self._raises(case, gradients=True):
+                return False
         return True
 
-    def _raises_on_probe(self, case: Case, axes: list[str]) -> bool:
+    def _raises_on_probe(self, case: Case, axes: list[str], *, gradients: bool = False) -> bool:
         """Returns whether it also raises on its probe, changed to the case in these axes alone."""
         if self._found["probe"] in ("", CRASHED):
             return False
@@ -233,15 +265,21 @@ class Function(Backend):
             plain = probe.replace(**changes)
         except UsageError:
             return False
-        if plain not in self._refuses:
-            self._refuses[plain] = False
-            try:
-                if not Backend.unsupported(self, plain):
-                    prober = self._prober()
-                    prober.output(self._found, plain, prober.problem(plain))
-            except Failed:
-                self._refuses[plain] = True
-        return self._refuses[plain]
+        if (plain, gradients) not in self._refuses:
+            declined = Backend.unsupported(self, plain) or support.misfit(self._binding, self._found, plain)
+            self._refuses[plain, gradients] = not declined and self._raises(plain, gradients)
+        return self._refuses[plain, gradients]
+
+    def _raises(self, case: Case, gradients: bool) -> bool:
+        call = store(build_problem(case, self.device), case, self.layout, gradients=gradients)
+        try:
+            with torch.set_grad_enabled(gradients):
+                outputs = self.forward(call)
+                if gradients:
+                    self.backward(call, outputs)
+        except Exception:
+            return True
+        return False
 
     def dispatched(self) -> str:
         return "; ".join(f"{kernel}({config})" for kernel, (_, config) in self._launcher.chosen.items())
@@ -270,12 +308,31 @@ class Function(Backend):
             more, taken = define("attend_backward", writer.backward(separate), "state")
             text += f"\n{more}"
             call = f"with torch.no_grad():\n    {call}\n    dq, dk, dv = attend_backward({', '.join(taken)}, state)"
+        elif gradients:  # `backward`, since reentrant checkpointing inside the function forbids `autograd.grad`
+            leaves = ["q", "k", "v", *(["bias"] if case.bias_grad else []), *(["sinks"] if case.sinks else [])]
+            call += "\nout.backward(do)" + "".join(
+                f"\nd{x} = torch.zeros_like({x}) if {x}.grad is None else {x}.grad" for x in leaves
+            )
         if not all(":" in reference for reference in references.values()) or "constants[" in text:
             return None
         parts = [script.IMPORTS, *[script.NO_DECORATOR] * (self._binding.target.declaration is not None)]
         if self._launcher.autotunes:
             parts.append(script.pin_autotuners({name: index for name, (index, _) in self._launcher.chosen.items()}))
+        if interpreted.enabled() and without_gpu.ASKED:
+            as_cuda = self._found["as_cuda"] == "yes"
+            parts.append(script.without_gpu(inspect.getsource(without_gpu), as_cuda=as_cuda))
         return "\n".join([*parts, script.loader(references), text, call])
+
+
+def _through_autograd(call: Call, outputs: Outputs) -> Outputs:
+    """Adds the gradients. It calls `backward`, since reentrant checkpointing forbids `autograd.grad`."""
+    if not outputs.out.requires_grad:
+        raise Unsupported("has no backward: the output does not require grad")
+    inputs = call.differentiable()
+    for x in inputs.values():
+        x.grad = None
+    outputs.out.backward(call.do)
+    return outputs.replace(**{name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in inputs.items()})
 
 
 def _from_backward(error: Exception) -> bool:

@@ -1,11 +1,20 @@
 """Gives each parameter of a function a role, a value from the user, or neither."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
-from attncheck.backends.function.roles import BACKWARD_ROLES, ROLE_OF_NAME, ROLES
+from attncheck.backends.function.near_names import names_a_cache, near_role
+from attncheck.backends.function.roles import (
+    BACKWARD_ROLES,
+    REPEATABLE_ROLES,
+    ROLE_OF_NAME,
+    ROLES,
+    UNKNOWN_ROLES,
+    WINDOW_ROLES,
+)
 from attncheck.backends.function.target import Target
 from attncheck.errors import UsageError, suggest
 
@@ -18,7 +27,13 @@ _DEFAULT_TYPES = {
     "flag": (bool, int),
     "number": (int, float, tuple, list),
     "size": (int,),
+    "setting": (str,),
 }
+# Names that are one number for the batch, or one for each sequence.
+_EITHER = {"q_len": "q_lens", "kv_len": "kv_lens"}
+_AS_A_NUMBER = {"q_lens": "q_len", "kv_lens": "kv_len", "prefix_lens": "q_offset"}
+_AS_A_NUMBER |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens", "starts"), "q_offset")
+_RAGGED_ROLES = ("page_table", "kv_indices", "starts")
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Slot:
     parameter: Parameter
     role: str | None = None
     constructor: bool = False
+    guessed: bool = False  # the role comes from a near name, so an answer must bear it out
 
     @property
     def name(self) -> str:
@@ -40,8 +56,20 @@ class Slot:
         return self.default is Parameter.empty
 
     @property
-    def annotation(self) -> str:
-        return "" if self.parameter.annotation is Parameter.empty else str(self.parameter.annotation).lower()
+    def types(self) -> set[str]:
+        """The words of its annotation and the type of its default, in lower case, such as "tensor" and "none"."""
+        text = "" if self.parameter.annotation is Parameter.empty else str(self.parameter.annotation)
+        text += "" if self.required else f" {type(self.default).__name__}"
+        text = re.sub(r"optional|nonetype", " none ", text.lower().replace("tensor", " tensor "))
+        return set(re.findall(r"[a-z]+", text)) - {"class", "typing", "torch", "union"}
+
+    @property
+    def is_flag(self) -> bool:
+        return self.types - {"none"} == {"bool"}
+
+    @property
+    def is_number(self) -> bool:
+        return bool(self.types - {"none"}) and self.types <= {"int", "float", "none"}
 
 
 @dataclass(frozen=True)
@@ -60,12 +88,29 @@ class Binding:
         return any(slot.role in roles and slot.required for slot in self.slots)
 
     def first(self, *roles: str) -> str:
-        """The first of these roles that is bound, or ""."""
+        """Returns the first of these roles that is bound, or ""."""
         return next((role for role in roles if role in self), "")
+
+    def without(self, names: Collection[str]) -> "Binding":
+        """Returns the binding in which these parameters have no role."""
+        return replace(
+            self, slots=[Slot(s.parameter, None, s.constructor) if s.name in names else s for s in self.slots]
+        )
 
     @property
     def untested(self) -> list[str]:
         return [slot.name for slot in self.slots if slot.role is None and slot.name not in self.args]
+
+    @property
+    def unknown(self) -> list[str]:
+        """The required parameters that attncheck knows nothing about."""
+        return [
+            s.name for s in self.slots if s.required and s.role in (None, *UNKNOWN_ROLES) and s.name not in self.args
+        ]
+
+    @property
+    def optional_guesses(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.guessed and not slot.required]
 
 
 def bind(
@@ -77,34 +122,41 @@ def bind(
     backward: bool = False,
     shared_with: Binding | None = None,
 ) -> Binding:
-    """`names` and `args` serve a forward and its separate backward alike, and each name must belong to one of them."""
+    """Returns the roles: those that the user gave, then those of usual names, then those of near names.
+
+    `names` and `args` serve a forward and its separate backward alike, and each name must belong to one of them.
+    """
     elsewhere = [slot.name for slot in shared_with.slots] if shared_with else []
     slots = _slots(target, [] if backward else [name for name in (*names, *args) if name not in elsewhere], label)
+    free = {i: slot for i, slot in enumerate(slots) if slot.name not in args and slot.name not in names}
+    usual = {i: _usual_role(slot) for i, slot in free.items()}
+    near = {i: _near_role(slot) for i, slot in free.items() if not usual[i] and (slot.required or not backward)}
+    _tell_new_keys_from_cached(free, usual, near)
+    _read_in_context(free, usual, near)
+
     roles: dict[int, str] = {}
-    for declared in (True, False):  # a role that the user gave away is not found again by name
-        for index, slot in enumerate(slots):
-            if slot.name not in args and (slot.name in names) == declared:
-                role = names[slot.name] if declared else _usual_role(slot, backward)
-                if role and role not in roles.values():
-                    roles[index] = role
+    declared = {i: names[slot.name] for i, slot in enumerate(slots) if slot.name in names and slot.name not in args}
+    for found in (declared, usual, near):
+        for index, role in found.items():
+            fits = role and (found is declared or _suits(slots[index], role, backward))
+            if role and fits and not _is_taken(role, roles.values(), alone=found is near):
+                roles[index] = role
     if not backward:
         _place_inputs(slots, roles, [*names, *args], label)
-    if "page_table" in roles.values() and "page_size" not in roles.values():
-        # Elsewhere this name is the size of a tile.
-        roles |= {i: "page_size" for i, s in enumerate(slots) if s.name == "block_size" and s.name not in args}
-    binding = Binding(target, [Slot(s.parameter, roles.get(i), s.constructor) for i, s in enumerate(slots)], args)
-    if missing := [slot.name for slot in binding.slots if slot.required and slot.name in binding.untested]:
-        table = ", ".join(f'"{name}": "ROLE"' for name in missing)
-        raise UsageError(
-            f"{label} needs {', '.join(missing)}, which attncheck does not know. Give a value with "
-            f"{' '.join(f'--arg {name}=VALUE' for name in missing)}, or a role with "
-            f"@attncheck.backend(names={{{table}}}); {suggest(missing[0], ROLES)}"
-        )
-    return binding
+    if "return_lse" in roles.values():  # it is then asked for by the flag
+        roles = {i: role for i, role in roles.items() if role != "lse" or slots[i].required or backward}
+    for index, slot in free.items():
+        if slot.required and index not in roles and (slot.is_flag or not slot.types or "none" in slot.types):
+            roles[index] = "unknown_flag" if slot.is_flag else "unknown"
+    guessed = {
+        i for i, role in roles.items() if i in near or (role == "lse" and not slots[i].required and not backward)
+    }
+    bound = [Slot(slot.parameter, roles.get(i), slot.constructor, i in guessed) for i, slot in enumerate(slots)]
+    return Binding(target, bound, args)
 
 
 def _slots(target: Target, mentioned: list[str], label: str) -> list[Slot]:
-    """The named parameters, and a keyword for each other name that the user gave, if `**kwargs` takes it."""
+    """Returns the named parameters, and a keyword for each other name that the user gave, if `**kwargs` takes it."""
     kinds = [p.kind for p in target.parameters]
     slots = [Slot(p) for p in target.parameters if p.kind not in _VARIADIC]
     if Parameter.VAR_POSITIONAL in kinds and not any(s.parameter.kind != Parameter.KEYWORD_ONLY for s in slots):
@@ -118,23 +170,70 @@ def _slots(target: Target, mentioned: list[str], label: str) -> list[Slot]:
     return slots
 
 
-def _usual_role(slot: Slot, backward: bool) -> str | None:
+def _usual_role(slot: Slot) -> str | None:
     name = slot.name.lower().strip("_")
-    is_flag = isinstance(slot.default, bool) or slot.annotation in ("bool", "<class 'bool'>")
-    if name == "causal_mask" and not is_flag:
+    if name == "causal_mask" and not slot.is_flag:
         return "mask"
     role = ROLE_OF_NAME.get(name)
-    if role is None or (role in BACKWARD_ROLES and not backward):
-        return None
-    kind = ROLES[role].kind
-    if is_flag and kind != "flag":
-        return None
-    if slot.required:
-        return role
+    return _EITHER.get(role or "", role) if "tensor" in slot.types else role
+
+
+def _near_role(slot: Slot) -> str | None:
+    role = near_role(slot.name)
+    is_one_number = slot.is_number or ("offset" in slot.name and not slot.name.endswith("s"))
+    return _AS_A_NUMBER.get(role or "", role) if is_one_number else role
+
+
+def _tell_new_keys_from_cached(slots: Mapping[int, Slot], *tables: dict[int, str | None]) -> None:
+    """Of two parameters for the keys, or for the values, the one that is not named as a cache takes the new ones."""
+    for role in "kv":
+        both = [(table, i) for table in tables for i, found in table.items() if found == role]
+        caches = [i for _, i in both if names_a_cache(slots[i].name) and slots[i].required]
+        for table, index in both:
+            if (caches or _holds_a_joined_cache(slots, tables)) and not names_a_cache(slots[index].name):
+                table[index] = f"{role}_new"
+
+
+def _holds_a_joined_cache(slots: Mapping[int, Slot], tables: tuple[dict[int, str | None], ...]) -> bool:
+    return any(role == "kv" and slots[i].required for table in tables for i, role in table.items())
+
+
+def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) -> None:
+    """Settles the names whose meaning depends on the other parameters."""
+    present = {role for table in tables for role in table.values()}
+    is_paged, is_ragged = bool(present & {"page_table", "kv_indices"}), bool(present.intersection(_RAGGED_ROLES))
+    named_lens = any(role == "kv_lens" and "context" not in slots[i].name for t in tables for i, role in t.items())
+    for table in tables:
+        for index, role in table.items():
+            slot = slots[index]
+            if slot.name.lower() == "block_size" and is_paged:  # elsewhere it is the size of a tile
+                table[index] = "page_size"
+            elif role == "kv_lens" and "context" in slot.name and named_lens:
+                table[index] = "prefix_lens"
+            elif role in _EITHER and is_ragged and "kv_lens" not in present and not slot.is_number:
+                table[index] = "q_lens" if "q" in re.split(r"[_\W]|(?<=^q)", slot.name.lower()) else "kv_lens"
+            elif role == "prefix_lens" and not present & {"kv_lens", "cu_seqlens_k", "k_new"}:
+                table[index] = "kv_lens"
+
+
+def _suits(slot: Slot, role: str, backward: bool) -> bool:
+    """Returns whether the parameter's annotation and default agree with the role that its name suggests."""
+    entry = ROLES[role]
+    if (role in BACKWARD_ROLES and not backward) or (slot.is_flag and entry.kind != "flag"):
+        return False
+    if slot.required or entry.if_required:
+        return slot.required
     if slot.default is None:  # a buffer that may be left out is; so is a size that the function can work out
-        optional = role in ("out", "lse", "dq", "dk", "dv") or (kind == "size" and not ROLES[role].option)
-        return None if optional and not backward else role
-    return role if isinstance(slot.default, _DEFAULT_TYPES[kind]) else None
+        return backward or not (role in ("out", "kv") or (entry.kind == "size" and not entry.option))
+    return isinstance(slot.default, _DEFAULT_TYPES[entry.kind])
+
+
+def _is_taken(role: str, taken: Collection[str], *, alone: bool) -> bool:
+    """`alone` leaves a function one way to take a window, and one way to take its keys."""
+    if role in REPEATABLE_ROLES:
+        return False
+    rivals = WINDOW_ROLES if role in WINDOW_ROLES else ("k", "kv") if role in ("k", "kv") else ()
+    return role in taken or (alone and any(rival in taken for rival in rivals))
 
 
 def _place_inputs(slots: list[Slot], roles: dict[int, str], mentioned: list[str], label: str) -> None:

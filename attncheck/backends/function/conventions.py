@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from attncheck.attention import layouts
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES
-from attncheck.cases import Case
+from attncheck.cases import Case, Selector
 from attncheck.errors import UsageError
 
 CRASHED = "crashed"  # as the value of "probe": probing killed or hung a worker
@@ -22,13 +22,30 @@ MATRIX_SHAPES = ("broadcast", "bhqk", "bqk", "qk", "hqk", "bk")
 WORDS: dict[str, tuple[str, ...]] = {
     "causal": ("top_left", "bottom_right", "square"),  # "square": it refuses lengths that differ
     "always_causal": ("no", "yes"),
-    "window": ("pair", "pair_of_none", "left", "keys", "none"),  # "pair_of_none": an open side is None, not -1
+    # "pair_of_none": an open side is None, not -1. "width": both sides and the diagonal.
+    "window": ("pair", "pair_of_none", "left", "keys", "width", "none"),
+    "window_zero": ("window", "off"),  # what a side of 0 means
     "window_reach": ("causal", "diagonal", "symmetric", "open"),  # to the right, of a window that is one number
     **dict.fromkeys(MATRIX_ROLES, _MATRIX_KINDS),
     **{f"{role}_shape": MATRIX_SHAPES for role in MATRIX_ROLES},
     **{f"idle_{name}": role.idle for name, role in ROLES.items() if role.idle},
     "dropout": ("rate", "none"),
+    "alibi_shape": ("any", "head", "batch"),
+    # Which inputs it takes in fp8: all with their descales; only the cache; or all, with q's descale in the scale.
+    "fp8": ("all", "cache", "folded", "none"),
     "descale_shape": ("any", "head", "tensor"),
+    "listed_keys": ("all", "prefix"),  # those that its lengths and lists of pages count
+    "starts": ("batch", "with_end"),  # whether the end of the last sequence follows them
+    "offsets_of": ("both", "keys"),  # "keys": its one set of offsets is for the keys, and each sequence has one query
+    "index_dtype": ("int32", "int64"),
+    "q_offset": ("number", "tensor"),
+    # How K and V share a tensor: on an axis after the tokens, the first or the second; side by side in each row; as
+    # alternating heads; or not at all, as a tuple.
+    "kv_join": ("tokens", "first", "second", "channels", "heads", "pair"),
+    "k_words": ("no", "yes"),  # K's channels lie in words of 16 bytes: (pages, Hk, D / x, page, x)
+    "arrays": ("torch", "numpy", "jax"),
+    "as_cuda": ("no", "yes"),  # it runs on a CPU only if its tensors say that they are on a GPU
+    "precision": ("eager", "eager+tf32"),
     "lse_base": ("e", "2"),
     "dead_output": ("zero", "any"),
     "backward": ("custom", "autograd", "separate", "none"),  # "custom": it has an `autograd.Function` of its own
@@ -36,7 +53,11 @@ WORDS: dict[str, tuple[str, ...]] = {
     "fit": ("exact", "closest"),
 }
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
-_DETAIL = re.compile(r"idle_\w+|\w+_(shape|item)|always_causal|window_reach")
+_DETAIL = re.compile(
+    r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
+    r"|q_offset|kv_join|k_words|arrays|as_cuda|precision"
+)
+BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns
 _DEFAULTS = {
     "layout": "bhsd",
@@ -45,6 +66,8 @@ _DEFAULTS = {
     "lse_item": "[1]",
     "dead_lse": "any",
     "probe": "",
+    "unconfirmed": "",  # roles of parameters with near names, whose effect was not the role's
+    "sizes": "",  # a selector for the sizes that it asserts
     "refused": "",  # the storages in which it could not be called
     "bias": "additive",
     "padding_mask_shape": "bk",
@@ -101,6 +124,12 @@ class Conventions:
         return dict(sorted(kept.items(), key=lambda item: ("layout" not in item[0], item[0] == "probe", item[0])))
 
     @property
+    def names(self) -> dict[str, str | None]:
+        """The roles of the parameters that have near names."""
+        bound = {key.removeprefix(BIND): role for key, role in self.known.items() if key.startswith(BIND)}
+        return {name: None if role == "none" else role for name, role in bound.items()}
+
+    @property
     def dead_lse(self) -> tuple[float, ...]:
         return () if self["dead_lse"] == "any" else tuple(map(float, self["dead_lse"].split(" or ")))
 
@@ -114,6 +143,12 @@ def _is_valid(key: str, value: str) -> bool:
             return layouts.with_all_axes(value) == value
         if key == "dead_lse":
             return value == "any" or bool(Conventions({key: value}).dead_lse)
+        if key.startswith(BIND):
+            return value == "none" or value in ROLES
+        if key == "unconfirmed":
+            return set(value.split()) <= ROLES.keys()
+        if key == "sizes":
+            return bool(Selector(value))
         if key == "probe":
             return value == CRASHED or bool(Case.parse(value))
     except ValueError:

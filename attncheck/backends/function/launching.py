@@ -1,11 +1,13 @@
 """Runs a function that may launch Triton kernels: readies the interpreter, and chooses for autotuners."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from attncheck.backends import interpreted
+from attncheck.backends.function import without_gpu
 from attncheck.backends.refusal import asserts_statically
 
 _Result = TypeVar("_Result")
@@ -13,7 +15,7 @@ _running: list["Launcher"] = []  # an autotuner that runs outside a launcher is 
 
 
 class Launcher:
-    """`mode` is one of `registry.AUTOTUNE_MODES`."""
+    """`mode` is one of `spec.AUTOTUNE_MODES`."""
 
     def __init__(self, mode: str) -> None:
         self.mode = mode
@@ -24,8 +26,14 @@ class Launcher:
         self._turn = 0
         self._ready = False
 
-    def run(self, call: Callable[[], _Result], turn: int = 0, *, repeatable: bool = True) -> _Result:
-        """Autotuners take their config number `turn`, counting round and round."""
+    def run(
+        self, call: Callable[[], _Result], turn: int = 0, *, repeatable: bool = True, as_cuda: bool = False
+    ) -> _Result:
+        """Returns the call's result. Autotuners take their config number `turn`, modulo the number of configs."""
+        with without_gpu.answering(as_cuda=as_cuda) if interpreted.enabled() else contextlib.nullcontext():
+            return self._run(call, turn, repeatable)
+
+    def _run(self, call: Callable[[], _Result], turn: int, repeatable: bool) -> _Result:
         self._prepare()
         self._turn, self.configs = turn, 0
         before = interpreted.launches()
@@ -33,20 +41,22 @@ class Launcher:
         try:
             result = call()
             # If the call itself imported Triton, it ran on an unmended interpreter and with its own tuning.
-            return self.run(call, turn) if self._prepare() and repeatable else result
+            return self._run(call, turn, True) if self._prepare() and repeatable else result
         except Exception:
             if self._prepare() and repeatable:
-                return self.run(call, turn)
+                return self._run(call, turn, True)
             raise
         finally:
             _running.pop()
             self.interpreted |= interpreted.launches() > before
 
     def _prepare(self) -> bool:
-        """True the first time that Triton is found imported."""
+        """Returns True the first time that Triton is found imported."""
         if self._ready or "triton.runtime.autotuner" not in sys.modules:
             return False
         self._ready = True
+        if interpreted.enabled():
+            without_gpu.stand_in_for_tritons_driver()
         interpreted.launches()
         _intercept_autotuners()
         return True

@@ -1,10 +1,10 @@
 """What a user is told about how a function was bound and what probing found."""
 
-from attncheck.backends.function import support
+from attncheck.backends.function import addressing, support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions
 from attncheck.backends.function.options import usual_window
-from attncheck.backends.function.roles import MATRIX_ROLES, ROLES
+from attncheck.backends.function.roles import MATRIX_ROLES, ROLES, WINDOW_ROLES
 
 _MATRIX = {
     "bool": "boolean, True is visible",
@@ -17,15 +17,16 @@ _BACKWARD = {"custom": "its own backward", "autograd": "backward by autograd", "
 
 
 def describe(binding: Binding, conventions: Conventions, declared: Conventions) -> list[str]:
-    """Warnings first, then the conventions in one line."""
+    """Returns warnings first, then the conventions in one line."""
     notes = _warnings(binding, conventions, declared)
     notes.append(f"Called with {'; '.join(_facts(binding, conventions))}.")
-    if all(support.only_decodes(binding, conventions, storage) for storage in support.storages(binding)):
-        notes.append("It takes one query for each sequence. Most such cases are in --config decode.")
+    if support.decodes(binding, conventions):
+        notes.append("It takes one query for each sequence.")
     idle = [role for role in (*MATRIX_ROLES, "dropout") if role in binding and conventions[role] == "none"]
     if conventions["window"] == "none":
-        idle.append(binding.first(*support.WINDOW_ROLES))
-    if untested := binding.untested + [binding[role].name for role in idle if role]:
+        idle.append(binding.first(*WINDOW_ROLES))
+    idle += conventions["unconfirmed"].split()
+    if untested := binding.untested + binding.unknown + [binding[role].name for role in idle if role]:
         notes.append(f"Untested parameters: {', '.join(untested)}. --arg NAME=VALUE sets one.")
     return notes
 
@@ -39,25 +40,25 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
         )
     if conventions["fit"] == "closest":
         notes.append(
-            "Its output fits no known convention; the closest is used. If the layout below is wrong, declare it with "
+            "Its output fits no known convention. If the layout below is wrong, declare it with "
             '@attncheck.backend(layout="...").'
         )
     if binding.target.compiled:
         notes.append(
-            "torch.compile RUNS IT EAGERLY once it has compiled torch._dynamo.config.recompile_limit variants, so most "
+            "torch.compile runs it eagerly once it has compiled torch._dynamo.config.recompile_limit variants, so most "
             "cases do not test compiled code. Raise that limit in your file, and narrow the run with --select."
         )
     if conventions["lse_base"] == "2" and "lse_base" not in declared.known:
         notes.append(
-            "ITS LSE IS IN BASE 2, and is judged as such. Code that merges partial results usually expects the natural "
+            "Its LSE is in base 2, and is judged as such. Code that merges partial results usually expects the natural "
             'log; if that was meant, declare @attncheck.backend(lse_base="e") and it fails.'
         )
     count = conventions["window"]
     if count in ("left", "keys") and {"left", "keys"} <= set(usual_window(binding)) and "window" not in declared.known:
-        name = binding[binding.first(*support.WINDOW_ROLES)].name
+        name = binding[binding.first(*WINDOW_ROLES)].name
         seen, other = ("W", "left") if count == "keys" else ("W + 1", "keys")
         notes.append(
-            f"WITH {name}=W A QUERY SEES {seen} KEYS up to its own, and is judged so: libraries count both ways. If "
+            f"With {name}=W a query sees {seen} keys up to its own, and is judged so: libraries count both ways. If "
             f'that is off by one, declare @attncheck.backend(window="{other}") and it fails.'
         )
     return notes
@@ -65,19 +66,21 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
 
 def _facts(binding: Binding, conventions: Conventions) -> list[str]:
     facts = []
-    for storage in support.storages(binding):
+    for storage in addressing.storages(binding):
         if storage != "padded" and storage not in conventions["refused"].split():
             q, kv, out, lse = (conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse"))
             inputs = f"{storage} inputs {q}" if q == kv else f"{storage} q {q}, k and v {kv}"
             facts.append(f"{inputs}, output {out}, " + ("no LSE" if lse == "none" else f"LSE {lse}"))
-    if "causal" in support.features(binding, conventions):
+    if "causal" in binding or conventions["always_causal"] == "yes":
         alignment = conventions["causal"].replace("square", "for equal lengths only")
         facts.append(f"{'always ' * (conventions['always_causal'] == 'yes')}causal {alignment}")
     for role in MATRIX_ROLES:
         if role in binding and conventions[role] != "none":
             facts.append(f"{binding[role].name} {_MATRIX[conventions[role]]}")
     facts.append(_BACKWARD.get(conventions["backward"], "no backward"))
-    options = [slot for slot in binding.slots if slot.role and ROLES[slot.role].kind != "data"]
+    options = [slot for slot in binding.slots if slot.role and ROLES[slot.role].kind not in ("data", "setting")]
     if bound := [slot.name if slot.name == slot.role else f"{slot.name} ({slot.role})" for slot in options]:
         facts.append(f"options {', '.join(bound)}")
+    if conventions["precision"] != "eager":
+        facts.append("TF32 on float32 inputs")
     return facts

@@ -1,6 +1,9 @@
 """Probes how a function reads its options: the causal alignment, windows, masks, dropout and descales."""
 
 import math
+import re
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -8,8 +11,8 @@ from attncheck.attention.options import OPTIONS
 from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
-from attncheck.backends.function.prober import FITS, Failed, Prober, attempt, closest, distance, truth
-from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS
+from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, truth
+from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS, WINDOW_ROLES
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
@@ -20,22 +23,22 @@ _REACHES = {"diagonal": 0, "symmetric": _WINDOW, "open": -1}
 
 
 def usual_window(binding: Binding) -> list[str]:
-    """The ways in which the window parameter may count, most likely first.
+    """Returns the ways in which the window parameter may count, most likely first.
 
-    Its name and default settle that, but for one number called `window` or `window_size`, which libraries use for both
-    counts.
+    `sliding_window` always counts the diagonal. Libraries use the other names of one number for both counts.
     """
-    role = binding.first(*support.WINDOW_ROLES)
+    role = binding.first(*WINDOW_ROLES)
     if role in ("", "window_left"):
         return ["left"]
     slot = binding[role]
-    counts = ["keys"] if role == "sliding_window" else ["keys", "left"]
+    counts = ["keys", "left", "width"] if role == "window" else ["keys", "left"]
+    counts = ["keys"] if role == "sliding_window" and slot.name != "sliding_window_size" else counts
     pairs = ["pair", "pair_of_none"]
     if isinstance(slot.default, tuple | list):
         return pairs[1:] if None in slot.default else pairs[:1]
-    if isinstance(slot.default, int):
+    if slot.is_number:
         return counts
-    return counts + pairs if role == "sliding_window" else pairs + counts
+    return counts + pairs if role == "sliding_window" or slot.guessed else pairs + counts
 
 
 class OptionProbe:
@@ -47,29 +50,37 @@ class OptionProbe:
         self.can_be_causal = "causal" in self.binding or conventions["always_causal"] == "yes"
 
     def probe(self) -> Conventions:
-        if self.can_be_causal:
-            self._alignment(self.case.replace(causal="bottom_right"))
-        if self.binding.first(*support.WINDOW_ROLES):
-            self._window()
-        if not self.can_be_causal:
-            self._alignment_without_causal()
-        for role in MATRIX_ROLES:
-            if role in self.binding and self.case.storage == "dense":
-                self._matrix(role)
-        if "dropout" in self.binding and self.binding["dropout"].default is None and not self.case.paged:
-            self._dropout()
-        if support.has_descales(self.binding):
-            self._descales()
+        binding, has_window = self.binding, bool(self.binding.first(*WINDOW_ROLES))
+        steps: list[tuple[str, bool, Callable[[], None]]] = [
+            ("the causal mask", self.can_be_causal, self._alignment),
+            ("the window", has_window, self._window),
+            ("the window", has_window, self._window_of_zero),
+            ("the diagonal", not self.can_be_causal, self._alignment_without_causal),
+            ("ALiBi", "alibi" in binding, self._alibi),
+            *(
+                (f"the {role}", role in binding and self.case.storage == "dense", partial(self._matrix, role))
+                for role in MATRIX_ROLES
+            ),
+            ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
+            ("fp8", "k_descale" in binding and "v_descale" in binding, self._descales),
+        ]
+        for self.prober.topic, applies, step in steps:
+            if applies:
+                step()
         return self.conventions
 
-    def _alignment(self, causal: Case) -> None:
+    def _alignment(self) -> None:
         if "causal" in self.conventions.known:
             return
+        if "q_offset" in self.binding:
+            self.conventions |= {"causal": "bottom_right"}
+            return
+        causal = self.case.replace(causal="bottom_right")
         longer = 2 * causal.kv_len
         shapes = [{"kv_len": longer}, {"q_len": longer}, {"q_len": 1}]
         refused = True
         for case in (causal.replace(**shape) for shape in shapes):
-            if "cu_seqlens" in self.binding or support.misfit(self.binding, self.conventions, case):
+            if support.misfit(self.binding, self.conventions, case):
                 continue
             problem = self.prober.problem(case)
             try:
@@ -89,7 +100,9 @@ class OptionProbe:
         if "causal" in self.conventions.known:
             return
         case = self.case.replace(kv_len=2 * self.case.kv_len)
-        if self.binding.first(*support.WINDOW_ROLES) and self.conventions["window"] != "none":
+        if support.misfit(self.binding, self.conventions, case):
+            return
+        if self.binding.first(*WINDOW_ROLES) and self.conventions["window"] != "none":
             case = case.replace(window=(_WINDOW, _REACHES.get(self.conventions["window_reach"], 0)))
         elif name := self.binding.first(*(name for name in PLAIN_OPTIONS if AXES[name].has_diagonal)):
             case = case.replace(**{name: OPTIONS[name].example})
@@ -97,11 +110,21 @@ class OptionProbe:
             return
         problem = self.prober.problem(case)
         top_left = truth(problem, diagonals=(0,) * case.batch)
-        found = attempt(lambda: distance(self.prober.output(self.conventions, case, problem), top_left))
+        found = self._distance_from(top_left, case)
         self.conventions |= {"causal": "top_left" if found < FITS else "bottom_right"}
 
+    def _distance_from(self, answer: torch.Tensor, case: Case) -> float:
+        try:
+            return distance(self.prober.output(self.conventions, case, self.prober.problem(case)), answer)
+        except Failed:
+            return math.inf
+
+    @property
+    def _side(self) -> str:
+        return self.conventions["causal"].replace("square", "top_left") if self.can_be_causal else "none"
+
     def _window(self) -> None:
-        role = self.binding.first(*support.WINDOW_ROLES)
+        role = self.binding.first(*WINDOW_ROLES)
         declared = self.conventions.known.get("window")
         counts = [declared] if declared else usual_window(self.binding)
         if role == "window_left":
@@ -110,8 +133,7 @@ class OptionProbe:
         self.conventions |= {"window": counts[0]}
         if len(counts) == 1 and (self.can_be_causal or not one_number):
             return
-        side = self.conventions["causal"].replace("square", "top_left") if self.can_be_causal else "none"
-        case = self.case.replace(window=(_WINDOW, 0), causal=side)
+        case = self.case.replace(window=(_WINDOW, 0), causal=self._side)
         distances: dict[str, float] = {}
         errors = []
         for count in counts:
@@ -137,6 +159,18 @@ class OptionProbe:
             self.conventions |= {"window": count, "window_reach": reach}
         elif len(counts) > 1:
             self._give_up("window", role, errors[0])
+
+    def _window_of_zero(self) -> None:
+        if self.conventions["window"] == "left":
+            case = self.case.replace(window=(0, 0), causal=self._side)
+            if self._distance_from(truth(self.prober.problem(case), window=(-1, -1)), case) < FITS:
+                self.conventions |= {"window_zero": "off"}
+
+    def _alibi(self) -> None:
+        cases = {shape: self.case.replace(alibi=shape, causal=self._side) for shape in ("head", "batch")}
+        taken = [shape for shape, case in cases.items() if self.prober.distance(self.conventions, case) < math.inf]
+        if len(taken) == 1:
+            self.conventions |= {"alibi_shape": taken[0]}
 
     def _matrix(self, role: str) -> None:
         """Finds the shape by what the function accepts, and the kind by what it computes."""
@@ -177,7 +211,7 @@ class OptionProbe:
         return None
 
     def _masked(self, case: Case, shape: str) -> Problem:
-        """With a random mask that varies along the axes of `shape`."""
+        """Returns a problem with a random mask that varies along the axes of `shape`."""
         problem = self.prober.problem(case)
         assert problem.mask is not None
         # Few visible keys, so that the wrong ones give a very different answer; the first stays visible.
@@ -186,7 +220,9 @@ class OptionProbe:
         return problem.replace(mask=mask[tuple(slice(None if axis in shape else 1) for axis in "bhqk")])
 
     def _dropout(self) -> None:
-        """A parameter that is None by default may want an `nn.Dropout`."""
+        """Gives up on a parameter that is None by default and that wants an `nn.Dropout`."""
+        if self.case.paged:
+            return
         case = self.case.replace(dropout=0.5)
         try:
             self.prober.output(self.conventions, case, self.prober.problem(case))
@@ -195,12 +231,26 @@ class OptionProbe:
                 self._give_up("dropout", "dropout", failure.error)
 
     def _descales(self) -> None:
-        def takes(descale: str) -> bool:
-            case = self.case.replace(dtype="e4m3", descale=descale)
-            return attempt(lambda: self.prober.distance(self.conventions, case, self.prober.problem(case))) < math.inf
-
-        shapes = [shape for shape in ("tensor", "head") if takes(shape)]
-        self.conventions |= {"descale_shape": shapes[0] if len(shapes) == 1 else "any"}
+        """Finds which inputs it takes in fp8, and the shape of their descales."""
+        accepted: dict[tuple[str, str], float] = {}
+        cases = {shape: self.case.replace(dtype="e4m3", descale=shape) for shape in ("tensor", "head")}
+        for inputs in ["all"] * ("q_descale" in self.binding) + ["cache"] + ["folded"] * ("scale" in self.binding):
+            for shape in ("tensor", "head") if inputs == "all" else ("tensor",):
+                found = self.prober.distance(self.conventions | {"fp8": inputs}, cases[shape])
+                accepted |= {(inputs, shape): found} if found < math.inf else {}
+            if min(accepted.values(), default=math.inf) < FITS:
+                break
+        if not accepted:
+            self.conventions |= {} if "q_descale" in self.binding else {"fp8": "none"}
+            return
+        (inputs, _), least = min(accepted.items(), key=lambda item: item[1] >= FITS)
+        shapes = [shape for each, shape in accepted if each == inputs]
+        self.conventions |= {"fp8": inputs, "descale_shape": shapes[0] if len(shapes) == 1 else "any"}
+        switches = [name for name in self.binding.untested if re.search("quant|fp8|dtype|mode", name)]
+        if least >= FITS and (switches or self.binding["k_descale"].guessed):
+            self.conventions |= {"fp8": "none"}
+            hint = f" They may need --arg {switches[0]}=VALUE." if switches else ""
+            self.remarks.append(f"Not tested in fp8: its scales did not have the effect of descales.{hint}")
 
     def _give_up(self, key: str, role: str, error: BaseException) -> None:
         self.conventions |= {key: "none"}
@@ -208,7 +258,7 @@ class OptionProbe:
 
 
 def _kind(answers: dict[str, torch.Tensor], problem: Problem) -> tuple[str, bool]:
-    """How the mask is read, given the answer to each kind that the function accepted; and whether that fits."""
+    """Returns how the mask is read, given the answer to each kind that the function accepted; and whether that fits."""
     assert problem.mask is not None
     true = truth(problem)
     distances = {kind: distance(got, true) for kind, got in answers.items()}

@@ -1,8 +1,9 @@
-"""The calls that probing makes, and how far an answer is from the truth."""
+"""Makes the calls of probing, and measures how far an answer is from the truth."""
 
 import dataclasses
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -29,9 +30,13 @@ FITS = 0.15
 # whatever scale the kernel applies. They are not zero, since kernels that quantise divide by the largest.
 _QUIET = 2.0**-8
 _SLACK = 2**24  # bytes: a tile of 128 rows at the widest stride of a probe, in float32
-_PADDED_ALLOCATIONS = 16  # outputs come first; later ones are a plain PyTorch function's temporaries
+_INDEX_SLACK = 2**16  # bytes of zeros, so that reading past a table gives the first page
+_PADDED_ALLOCATIONS = 24  # inputs and outputs come first; later ones are a plain PyTorch function's temporaries
 _FACTORIES = {"empty", "zeros", "full", "ones", "empty_like", "zeros_like", "full_like", "new_empty", "new_zeros"}
-_FACTORIES |= {"new_full", "empty_strided"}
+_FACTORIES |= {"new_full", "empty_strided", "cat", "stack", "contiguous"}
+
+# Is told before each call: a number that identifies the call in any process, and what is being found out.
+Announce = Callable[[int, str], None]
 
 
 class Failed(Exception):
@@ -42,10 +47,17 @@ class Failed(Exception):
         self.error = error
 
 
+class Fatal(Exception):
+    """Stands for a call that crashed or hung an earlier worker, and that is not made again."""
+
+
 def _pad(x: Tensor) -> None:
     storage = x.untyped_storage()
     if storage.resizable():
-        storage.resize_(storage.nbytes() + _SLACK)
+        size = storage.nbytes()
+        storage.resize_(size + (_SLACK if x.is_floating_point() else _INDEX_SLACK))
+        if not x.is_floating_point():
+            x.new_empty(0, dtype=torch.uint8).set_(storage)[size:].zero_()
 
 
 class _Roomy(TorchFunctionMode):
@@ -58,7 +70,8 @@ class _Roomy(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if torch.compiler.is_compiling():
             return result
-        if getattr(func, "__name__", "") in _FACTORIES and type(result) is Tensor and self.count < _PADDED_ALLOCATIONS:
+        is_new = getattr(func, "__name__", "") in _FACTORIES and type(result) is Tensor and result is not (*args, 0)[0]
+        if is_new and self.count < _PADDED_ALLOCATIONS and not result.is_inference():
             self.count += 1
             _pad(result)
         return result
@@ -69,6 +82,9 @@ class Prober:
     binding: Binding
     device: torch.device
     launcher: Launcher
+    fatal: Mapping[int, str] = dataclasses.field(default_factory=dict)  # calls that lost a worker, and how
+    announce: Announce = lambda call, topic: None
+    topic: str = ""  # what the present calls are to find out
     _problems: dict[Case, Problem] = dataclasses.field(default_factory=dict)
 
     def problem(self, case: Case, *, quiet: bool = True) -> Problem:
@@ -77,48 +93,61 @@ class Prober:
         problem = self._problems[case]
         if not quiet or case.fp8:  # fp8 values are tied to their descales
             return problem
-        # A softcap of 0 that is applied and not taken for "off" shows only as 0 / 0.
+        # A cap of 0 that is applied, and not taken for "off", shows only as 0 / 0.
         return problem.replace(q=problem.q * (0.0 if self.binding.requires("softcap") else _QUIET))
 
     def call(self, conventions: Conventions, case: Case, problem: Problem, **options: bool) -> Call:
-        """Fresh tensors every time, as the function may overwrite them."""
+        """Returns fresh tensors every time, as the function may overwrite them."""
         call = store(problem, case, layouts.memory_order(conventions.layout("q", case.storage)), **options)
-        for buffer in call.buffers:
-            _pad(buffer)
+        for x in (*call.buffers, *(x for x in call.tensors().values() if x.dtype == torch.int32)):
+            _pad(x)
         return call
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self, identity: str) -> Iterator[None]:
+        """Runs the function's code. `identity` tells this call from all others, and is the same in every process."""
+        number = zlib.crc32(identity.encode()) or 1
+        if number in self.fatal:
+            raise Failed(Fatal(self.fatal[number]))
+        self.announce(number, self.topic)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()
         except (Exception, SystemExit) as error:
             raise Failed(error) from None
+        finally:
+            if self.device.type == "cuda":  # an error here is a lost device, and ends the probing in this process
+                torch.cuda.synchronize()
 
     def run(
         self, conventions: Conventions, case: Case, problem: Problem, *, raw: bool = False, **options: bool
     ) -> tuple[Call, Any]:
-        """The call, and what `Writer.forward` returns for it. Raises `Failed`."""
+        """Returns the call, and what `Writer.forward` returns for it. Raises `Failed`."""
+        calls = [self.call(conventions, case, problem, **options)]
+        writer = Writer(self.binding, conventions, case.storage, support.options_of(calls[0]))
+        lines = writer.forward(raw=raw)
+        program = Program(lines, "function", self.binding)
 
         def once() -> tuple[Call, Any]:
-            call = self.call(conventions, case, problem, **options)
-            writer = Writer(self.binding, conventions, case.storage, support.options_of(call))
-            program = Program(writer.forward(raw=raw), "function", self.binding)
+            call = calls.pop() if calls else self.call(conventions, case, problem, **options)
             with torch.set_grad_enabled(call.do is not None), _Roomy():
                 return call, program.run(call)
 
-        with self.guarded():
-            return self.launcher.run(once)
+        with self.guarded(f"{case.id} {options} {lines}"):
+            return self.launcher.run(once, as_cuda=conventions["as_cuda"] == "yes")
 
     def output(self, conventions: Conventions, case: Case, problem: Problem) -> Tensor:
-        """(B, Sq, H, Dv). Every sequence of a probe has its full length."""
+        """Returns (B, Sq, H, Dv). Every sequence of a probe has its full length."""
         return self.run(conventions, case, problem)[1][0].reshape(*problem.q.shape[:3], -1)
 
-    def distance(self, conventions: Conventions, case: Case, problem: Problem) -> float:
-        return distance(self.output(conventions, case, problem), ref.truth(problem.replace(do=None)).out)
+    def distance(self, conventions: Conventions, case: Case, problem: Problem | None = None) -> float:
+        """Returns the distance of the function's answer from the truth, or infinity if it raised."""
+        problem = problem or self.problem(case)
+        try:
+            return distance(self.output(conventions, case, problem), truth(problem))
+        except Failed:
+            return math.inf
 
 
 def truth(problem: Problem, **changes: Any) -> Tensor:
@@ -126,12 +155,12 @@ def truth(problem: Problem, **changes: Any) -> Tensor:
 
 
 def distance(got: Tensor, true: Tensor) -> float:
-    """The relative error. What is not finite counts as zero, so that a few NaN do not hide the convention."""
+    """Returns the relative error. What is not finite counts as zero, so that a few NaN do not hide the convention."""
     return float((got.detach().to(true).nan_to_num(0, 0, 0) - true).norm() / true.norm())
 
 
 def closest(distances: Mapping[str, float]) -> str:
-    """The first is the most likely, and gives way only to one that is clearly closer."""
+    """Returns the closest. The first is the most likely, and gives way only to one that is clearly closer."""
     best, least = "", math.inf
     for name, found in distances.items():
         if found < 0.8 * least:
@@ -140,7 +169,7 @@ def closest(distances: Mapping[str, float]) -> str:
 
 
 def tensors_in(result: Any) -> dict[str, Tensor]:
-    """The float tensors that a function returned, each under the source that picks it out."""
+    """Returns the float tensors that a function returned, each under the source that picks it out."""
     items: dict[str, Any] = {"": result}
     if isinstance(result, Mapping):
         items = {f"[{key!r}]": x for key, x in result.items() if isinstance(key, str) and key.isidentifier()}
@@ -149,11 +178,3 @@ def tensors_in(result: Any) -> dict[str, Tensor]:
     elif not isinstance(result, Tensor) and hasattr(result, "__dict__"):
         items = {f".{name}": x for name, x in vars(result).items() if not name.startswith("_")}
     return {item: x for item, x in items.items() if isinstance(x, Tensor) and x.is_floating_point()}
-
-
-def attempt(action: Callable[[], float]) -> float:
-    """The distance, or infinity if the function raised."""
-    try:
-        return action()
-    except Failed:
-        return math.inf

@@ -11,21 +11,24 @@ import torch
 from torch import Tensor
 
 from attncheck import ref
-from attncheck.attention import layouts
-from attncheck.backends.function import support, unchecked
-from attncheck.backends.function.advice import cannot_call
+from attncheck.attention.option import NEVER_OFF
+from attncheck.backends.function import addressing, advice, guesses, misfits, support
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import CRASHED, Conventions, storage_key
+from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
-from attncheck.backends.function.first_call import CallSearch, Found, likely_layout, sizes_of
+from attncheck.backends.function.first_call import CallSearch, Found
+from attncheck.backends.function.forms import likely_layout
+from attncheck.backends.function.lse import find_lse
 from attncheck.backends.function.options import OptionProbe, usual_window
-from attncheck.backends.function.prober import FITS, Failed, Prober, distance, tensors_in
+from attncheck.backends.function.prober import Failed, Fatal, Prober
+from attncheck.backends.function.roles import WINDOW_ROLES
+from attncheck.backends.function.source import needs_idle_value
+from attncheck.backends.function.tf32 import uses_tf32
 from attncheck.backends.refusal import Origin, describe, origin_of
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
 _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
-_LSE_FITS = 0.02  # relative; a bf16 LSE is within 0.004, and the other base is 0.3 away
 _NAN_SPREADS = (
     " A backward spreads their NaN to dK and dV, which fails all the same; --assume 'mask!=rows' leaves out the masks"
     " that make such rows."
@@ -34,7 +37,7 @@ _NAN_SPREADS = (
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
     """Declared layouts are those of the first storage that the function takes, and "no LSE" holds for all."""
-    storages = support.storages(binding)
+    storages = addressing.storages(binding)
     if not storages:
         raise UsageError(
             "a function with a page table needs the lengths of the keys too; say which parameter takes them with "
@@ -46,7 +49,7 @@ def declared_conventions(binding: Binding, declaration: Declaration) -> Conventi
         known |= {storage_key(key, storage): value for storage in shared} if key in _LAYOUT_KEYS else {key: value}
     if "mask" in known:
         known[binding.first("mask", "padding_mask", "bias") or "mask"] = known.pop("mask")
-    if "causal" in known and not binding.first("causal", *support.WINDOW_ROLES, "alibi"):
+    if "causal" in known and not binding.first("causal", *WINDOW_ROLES, "alibi"):
         known["always_causal"] = "yes"
     if declaration.backward:
         known["backward"] = "separate"
@@ -54,10 +57,10 @@ def declared_conventions(binding: Binding, declaration: Declaration) -> Conventi
 
 
 def guess(binding: Binding) -> Conventions:
-    """The most likely conventions, without a call."""
+    """Returns the most likely conventions, without a call."""
     layout = likely_layout(binding)
     known = {"probe": CRASHED, "window": usual_window(binding)[0]}
-    known["layout"] = "(bs)hd" if "packed_k" in support.stored_options(binding, "dense") else layout
+    known["layout"] = "(bs)hd" if "packed_k" in addressing.stored_options(binding, "dense") else layout
     known["causal"] = "bottom_right" if layout == "bshd" else "top_left"
     if "module" in binding:
         known |= {"out_layout": "bshd", "mask": "additive"}
@@ -65,94 +68,96 @@ def guess(binding: Binding) -> Conventions:
 
 
 def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Conventions, list[str]]:
-    """The conventions, and remarks that only this probing can make. Raises `UsageError` if no call succeeds."""
-    conventions = declared_conventions(prober.binding, declaration)
-    cases: list[Case] = []
-    failed: list[CallSearch] = []
-    for storage in support.storages(prober.binding):
-        if storage == "padded":
-            continue
-        search = CallSearch(prober, conventions, storage, declaration)
-        if found := search.run(cases[0] if cases else None):
-            conventions = found.conventions
-            cases.append(found.case)
-            _require_attention(prober.binding, found, label)
-        else:
-            failed.append(search)
-    if not cases:
-        raise UsageError(cannot_call(label, failed[0])) from failed[0].errors[0][2]
-    conventions |= {"probe": cases[0].id}
-    if failed:
-        conventions |= {"refused": " ".join(search.storage for search in failed)}
+    """Returns the conventions, and remarks that only this probing can make.
 
+    Raises `UsageError` if no call succeeds, or if the layout would be only a guess.
+    """
+    rejected = [slot.name for slot in prober.binding.optional_guesses if needs_idle_value(slot)]
+    try:
+        conventions, cases, remarks = _first_calls(prober, declaration, label)
+        rejected = []
+    except UsageError:
+        if not rejected:
+            raise
+        prober.binding = prober.binding.without(rejected)  # their defaults may be what it needs
+        conventions, cases, remarks = _first_calls(prober, declaration, label)
+    conventions |= {BIND + slot.name: slot.role or "" for slot in prober.binding.slots if slot.guessed}
+    conventions |= dict.fromkeys((BIND + name for name in rejected), "none")
+    if not cases:
+        return guess(prober.binding) | conventions.known, remarks
+
+    if guesses.always_has_a_sink(prober, conventions, cases[0]):
+        conventions, cases = conventions | {"idle_sinks": NEVER_OFF}, [case.replace(sinks=True) for case in cases]
+    conventions |= {"probe": cases[0].id}
     options = OptionProbe(prober, conventions, cases[0])
-    conventions = options.probe()
+    conventions = guesses.confirm(prober, options.probe(), cases[0], options.remarks)
+    prober.topic = "the LSE"
     for case in cases:
-        conventions |= _lse(prober, conventions, case)
+        conventions |= find_lse(prober, conventions, case)
+    prober.topic = "rows without keys"
     conventions |= _dead_rows(prober, conventions, cases[0], options.remarks)
+    prober.topic = "the backward"
     if "backward" not in conventions.known:
         conventions |= {"backward": _backward(prober, conventions, cases[0])}
-    if prober.launcher.interpreted:  # on a GPU, one stray access would cost the context, and all that was found
-        options.remarks += unchecked.remarks(prober, conventions, declaration, cases[0])
-    refusals = [f"Not tested with {each.storage} tensors: {describe(each.errors[0][2])}" for each in failed]
-    return conventions, refusals + options.remarks
+    prober.topic = "its precision"
+    if not declaration.precision and uses_tf32(prober, conventions, cases[0], declaration):
+        conventions |= {"precision": "eager+tf32"}
+    return conventions, remarks + options.remarks
 
 
-def _require_attention(binding: Binding, found: Found, label: str) -> None:
+def _first_calls(prober: Prober, declaration: Declaration, label: str) -> tuple[Conventions, list[Case], list[str]]:
+    """Returns the layouts, a case that the function takes in each storage, and remarks on the other storages."""
+    conventions = declared_conventions(prober.binding, declaration)
+    calls: list[Found] = []
+    failed: list[CallSearch] = []
+    for storage in addressing.storages(prober.binding):
+        if storage != "padded":
+            search = CallSearch(prober, conventions, storage, declaration)
+            if found := search.run(calls[0] if calls else None):
+                conventions, calls = found.conventions, [*calls, found]
+            else:
+                failed.append(search)
+    if not calls and not any(search.answers for search in failed) and (found := failed[0].run_combinations()):
+        conventions, calls = found.conventions, [found]
+        for search in [CallSearch(prober, conventions, each.storage, declaration) for each in failed[1:]]:
+            if found := search.run(calls[0]):
+                conventions, calls = found.conventions, [*calls, found]
+        failed = [search for search in failed if all(search.storage != each.case.storage for each in calls)]
+
+    fitted = calls[0] if calls else None
+    for search in [search for search in failed if search.answers]:
+        _require_attention(prober.binding, label)
+        if found := misfits.confirmed_answer(search, fitted):
+            conventions, calls = found.conventions | conventions.known | {"fit": "closest"}, [*calls, found]
+            failed.remove(search)
+    if not calls:
+        if answered := next((search for search in failed if search.answers), None):
+            raise UsageError(advice.not_understood(label, answered))
+        crashes = any(isinstance(error, Fatal) for *_, error in failed[0].errors)
+        if crashes and (misfits.is_plain(failed[0]) or "layout" in declaration.conventions):
+            return conventions, [], []  # no layout is to blame, and the cases will show where it crashes
+        raise UsageError(advice.cannot_call(label, failed[0])) from failed[0].errors[0][2]
+    if failed:
+        conventions |= {"refused": " ".join(search.storage for search in failed)}
+    remarks = [
+        f"Not tested with {search.storage} tensors: "
+        + ("its output fits no layout" if search.answers else describe(search.errors[0][2]))
+        for search in failed
+    ]
+    return conventions, [found.case for found in calls], remarks
+
+
+def _require_attention(binding: Binding, label: str) -> None:
     module = binding.target.module
-    if found.distance >= FITS and module is not None and any(weight.ndim > 1 for weight in module.parameters()):
+    if module is not None and any(weight.ndim > 1 for weight in module.parameters()):
         raise UsageError(
             f"{label} has weights, so its output is not the attention of its inputs; name the function that it calls "
             "on the projected q, k and v"
         )
 
 
-def _lse(prober: Prober, conventions: Conventions, case: Case) -> dict[str, str]:
-    key, binding = storage_key("lse_layout", case.storage), prober.binding
-    declared = conventions.known.get(key)
-    may_have_one = "lse" in binding or "return_lse" in binding or "out" in binding or conventions["out_item"]
-    if declared == "none" or not may_have_one:
-        return {}
-    problem = prober.problem(case, quiet=False)
-    true, sizes = ref.truth(problem.replace(do=None)).lse, sizes_of(problem, case.storage)
-    assert true is not None
-    true = true.transpose(0, 1).reshape(1, sizes["h"], -1) if case.packed_queries else true
-    candidates = [declared] if declared else [layout + tail for tail in ("", "1") for layout in layouts.LSES]
-    if case.packed_queries:  # a batch of one, in which several layouts have the same shape
-        candidates.sort(key=lambda layout: "(bs)" not in layout)
-
-    readings: list[tuple[dict[str, str], Tensor]] = []
-    returned: dict[str, Tensor] | None = None
-    # A buffer has the layout that it is given, so there the function has to be asked once for each.
-    for buffer_layout in ["none", *candidates[:5]] if "lse" in binding and not declared else [declared or "none"]:
-        try:
-            trial = conventions | {key: buffer_layout}
-            _, (result, _, buffer) = prober.run(trial, case, problem, raw=True, return_lse=True)
-        except Failed:
-            continue
-        returned = tensors_in(result) if buffer is None else {"[1]": buffer}
-        if buffer is None and "out" not in binding:
-            returned.pop(conventions["out_item"] or "[0]", None)
-        for item, x in returned.items():
-            for layout in candidates:
-                lse = layouts.read(x[..., : sizes["s"]] if layout[-1] == "s" and x.ndim else x, layout, sizes, "bhs")
-                if lse is not None and item:
-                    readings.append(({key: layout, "lse_item": item}, lse))
-        for base, factor in {"e": 1.0, "2": math.log(2)}.items():
-            fitting = [found for found, lse in readings if distance(lse.double() * factor, true) < _LSE_FITS]
-            if fitting:
-                return fitting[0] | {"lse_base": conventions.known.get("lse_base", base)}
-
-    # None is right. One tensor of the right shape is a wrong LSE; several are other statistics, such as max and sum.
-    promised = "return_lse" in binding and "lse" in binding["return_lse"].name.lower()
-    if readings and (promised or declared or len({found["lse_item"] for found, _ in readings}) == 1):
-        return min(readings, key=lambda reading: distance(reading[1], true))[0]
-    ignored = promised and returned is not None and set(returned) <= {""}
-    return {key: "h(bs)" if case.packed_queries else "bhs"} if ignored and not declared else {}
-
-
 def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> dict[str, str]:
-    """The LSE of a row without keys is whatever the function says, short of NaN. Its output must be zero."""
+    """Finds the LSE of a row without keys, which may be anything but NaN. Such a row's output must be zero."""
     has_lse = conventions.layout("lse", case.storage) != "none"
     features = support.features(prober.binding, conventions)
     variants = []
@@ -194,9 +199,9 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
 
 
 def _backward(prober: Prober, conventions: Conventions, case: Case) -> str:
-    """A hand-written backward is not run here: a fault in it should cost a case, not the probing."""
+    """Returns the kind of its backward. A hand-written one is not run here."""
     problem = prober.problem(case)
-    if case.fp8 or problem.do is None:
+    if case.fp8 or problem.do is None or conventions["arrays"] != "torch":
         return "none"
     try:
         call, (out, _, _) = prober.run(conventions, case, problem, gradients=True)
@@ -205,20 +210,21 @@ def _backward(prober: Prober, conventions: Conventions, case: Case) -> str:
         if (function := _autograd_function(out)) is not None:
             base = torch.autograd.Function
             return "none" if (function.backward, function.vjp) == (base.backward, base.vjp) else "custom"
-        with prober.guarded():
-            torch.autograd.grad(out, [call.q, call.k, call.v], call.do, allow_unused=True)
+        with prober.guarded("backward"):
+            out.backward(call.do)
     except Failed as failure:
         return "none" if origin_of(failure.error) is Origin.IN_PLACE else "custom"
     return "autograd"
 
 
 def _autograd_function(out: Tensor) -> Any:
-    """An `autograd.Function` that the output came through, or None."""
+    """Returns an `autograd.Function` that the output came through, or None."""
     seen, waiting = set(), [out.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                return node._forward_cls  # type: ignore[attr-defined]
+            function = getattr(node, "_forward_cls", None)
+            if function is not None and function.__module__ != "torch.utils.checkpoint":
+                return function
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return None

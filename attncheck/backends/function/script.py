@@ -74,3 +74,8 @@ def loader(references: Mapping[str, str]) -> str:
 
 def pin_autotuners(chosen: Mapping[str, int]) -> str:
     return _PIN.format(chosen=dict(chosen))
+
+
+def without_gpu(source: str, *, as_cuda: bool) -> str:
+    """Returns the source of the module `without_gpu`, and lines that switch it on for the rest of the script."""
+    return f"{source}\n\nimport triton\n\nanswers = answering(as_cuda={as_cuda})\nanswers.__enter__()\n"

@@ -9,10 +9,11 @@ from inspect import Parameter
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS
+from attncheck.backends.function import addressing
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, ROLES
-from attncheck.backends.function.support import carrier, stored_options
+from attncheck.backends.function.support import carrier
 from attncheck.inputs import Call
 
 _Q_SIZES = {"b": "batch", "s": "q_len", "h": "heads", "k": "kv_heads", "g": "group", "d": "dim"}
@@ -21,7 +22,28 @@ _K_SIZES = _Q_SIZES | {"b": "kv_batch", "s": "kv_len", "h": "kv_heads"}
 _V_SIZES = _K_SIZES | {"d": "v_dim"}
 _MATRIX_INDEX = {"bhqk": "", "bqk": "[:, 0]", "qk": "[0, 0]", "hqk": "[0]", "bk": "[:, 0, 0]"}
 _FIELDS = list(dict.fromkeys([*(field.name for field in fields(Call) if field.name != "case"), *OPTIONS]))
-_OFFSETS = "torch.arange(batch + 1, dtype=torch.int32, device=q.device) * {}"
+_INDEX_ROLES = (*addressing.ROLES, "req_index", "last_page_len")
+_SCRATCH_SPLITS = 4  # where a case leaves the choice to a function that must be given room for the parts
+_JOINED = {
+    "first": "torch.stack(({k}, {v}))",
+    "second": "torch.stack(({k}, {v}), 1)",
+    "tokens": "torch.stack(({k}, {v}), {after_tokens})",
+    "channels": "torch.cat(({k}, {v}), -1)",
+    "heads": "torch.stack(({k}, {v}), {head} + 1).flatten({head}, {head} + 1)",
+    "pair": "({k}, {v})",
+}
+# For each library of arrays: its import, and a tensor `x` as one of its arrays.
+_ARRAYS = {
+    "numpy": ("numpy", "x.detach().cpu().numpy()"),
+    "jax": (
+        "jax.numpy, numpy",
+        "jax.numpy.asarray((x.float() if x.is_floating_point() else x).detach().cpu().numpy(), str(x.dtype)[6:])",
+    ),
+}
+_FROM_ARRAYS = (
+    "result = torch.utils._pytree.tree_map(lambda x: torch.tensor(numpy.asarray(x, numpy.float32), device=q.device) "
+    'if hasattr(x, "__array__") else x, result)'
+)
 # What transformers' attention functions read from the layer that calls them.
 _MODULE = (
     "types.SimpleNamespace(num_key_value_groups=group, head_dim=dim, scaling=dim**-0.5, is_causal={causal}, "
@@ -29,17 +51,18 @@ _MODULE = (
 )
 # Defaults that say "off", so that the parameter can be left out.
 _OFF = (None, 0, -1, (-1, -1), [-1, -1], (None, None))
+_NEUTRAL_DEFAULT = ("splits", "seed", "deterministic", "enable_gqa", "cache_dtype")  # whatever it is
 
 
 def needs_idle_value(slot: Slot) -> bool:
-    """Whether a call that does not use the option must say so."""
+    """Returns whether a call that does not use the option must say so."""
     if slot.role is None or not ROLES[slot.role].idle:
         return False
     if slot.required:
         return True
     if slot.role in ("causal", "scale"):  # None may mean "ask the module"; a scale of None means the usual one
         return slot.default is not (False if slot.role == "causal" else None)
-    return slot.role not in ("splits", "seed", "deterministic", "enable_gqa") and slot.default not in _OFF
+    return slot.role not in _NEUTRAL_DEFAULT and slot.default not in _OFF
 
 
 class Writer:
@@ -59,28 +82,40 @@ class Writer:
         checked: bool = True,
     ) -> None:
         self.binding, self.conventions, self.storage, self.splits = binding, conventions, storage, splits
-        self.options = {*options, *stored_options(binding, storage)}
+        self.options = {*options, *addressing.stored_options(binding, storage)}
+        self.fp8 = conventions["fp8"] if "fp8" in self.options else "none"
+        self.folds_descale = self.fp8 in ("cache", "folded") and "descale" in self.options and "scale" in binding
+        self.options |= {"scale"} if self.folds_descale else set()
+        self.buffers = [name for name in ("out", "lse") if self._is_given(name)]
         self.checked = checked
         self.packed_q, self.packed_k = "packed" in storage, storage == "packed"
         self.layout = {tensor: conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse")}
 
+    def _is_given(self, buffer: str) -> bool:
+        return buffer in self.binding and (self.binding[buffer].required or buffer in self.options)
+
     def forward(self, *, raw: bool = False) -> list[str]:
-        """Lines that end by returning `out`, `lse` and both as the function gave them; or if `raw`, all it gave."""
-        binding, lines = self.binding, self._preamble()
-        if "out" in binding:
+        """Returns lines that end by returning `out`, `lse` and both as they were given; if `raw`, all that came."""
+        return self._with_variables(self._forward(raw))
+
+    def _forward(self, raw: bool) -> list[str]:
+        lines = []
+        if "out" in self.buffers:
             dtype = ", dtype=torch.bfloat16" if "fp8" in self.options else ""
             lines.append(f"out = q.new_full(({layouts.shape(self.layout['out'], _OUT_SIZES)},), math.nan{dtype})")
-        if "lse" in binding:
+        if "lse" in self.buffers:
             shape = layouts.shape(self._lse_buffer_layout, _Q_SIZES)
             lines.append(f"lse = q.new_full(({shape},), math.nan, dtype=torch.float32)")
-        lines += self._call("result", "function", binding)
+        lines += self._call("result", "function", self.binding)
         if raw:
-            return [*lines, f"return result, {', '.join(n if n in binding else 'None' for n in ('out', 'lse'))}"]
+            return [*lines, f"return result, {', '.join(n if n in self.buffers else 'None' for n in ('out', 'lse'))}"]
 
         wants_lse = "lse" in self.options and self.layout["lse"] != "none"
         for name in ("out", "lse") if wants_lse else ("out",):
-            if name not in binding:
+            if name not in self.buffers:
                 lines.append(f"{name} = {self._item(name)}")
+        if self.conventions["arrays"] != "torch":  # numpy widens whatever meets a float64 scalar
+            lines.append("out = out.to(q.dtype)")
         lines += self._check("out", self.layout["out"], _OUT_SIZES)
         out = layouts.out_of(self.layout["out"], "out", _OUT_SIZES) + "[0]" * self.packed_q
         if not wants_lse:
@@ -94,8 +129,8 @@ class Writer:
         return [*lines, f"return {out}, {lse}, (out, lse)"]
 
     def backward(self, binding: Binding) -> list[str]:
-        """Lines that call a separate backward function on `state`, and return dq, dk and dv."""
-        lines = ["out, lse = state", *self._preamble(), *["do = do[None]"] * self.packed_q]
+        """Returns lines that call a separate backward function on `state`, and return dq, dk and dv."""
+        lines = ["out, lse = state", *(["do = do[None]"] if self.packed_q else [])]
         gradients = {"dq": ("q", _Q_SIZES), "dk": ("kv", _K_SIZES), "dv": ("kv", _V_SIZES)}
         for name, (tensor, sizes) in gradients.items():
             if name in binding:  # zeros, since backward kernels often accumulate
@@ -111,34 +146,49 @@ class Writer:
             if "g" in layout and tensor == "kv":
                 gradient += ".unflatten(2, (kv_heads, group)).sum(3)"
             returned.append(gradient + "[0]" * (self.packed_q if tensor == "q" else self.packed_k))
-        return [*lines, f"return {', '.join(returned)}"]
+        return self._with_variables([*lines, f"return {', '.join(returned)}"])
 
     @property
     def _lse_buffer_layout(self) -> str:
         usual = {"(bs)hd": "h(bs)", "(bh)sd": "(bh)s"}.get(self.layout["q"], "bhs")
+        if "packed_q" not in self.options or "paged" in self.options:
+            usual = usual.replace("h(bs)", "(bs)h")
         return usual if self.layout["lse"] == "none" else self.layout["lse"]
 
-    def _preamble(self) -> list[str]:
-        """Names the sizes, and describes dense tensors to a function that takes only ragged ones."""
-        lines = ["q = q[None]"] * self.packed_q + ["k, v = k[None], v[None]"] * self.packed_k
+    def _with_variables(self, body: list[str]) -> list[str]:
+        """Returns the body, after lines that name the sizes and that define what else it reads."""
+        lines = ["q = q[None]"] if self.packed_q else []
+        lines += ["k, v = k[None], v[None]"] if self.packed_k else []
         lines += [
             "batch, q_len, heads, dim = q.shape",
             "kv_batch, kv_len, kv_heads, v_dim = *k.shape[:3], v.shape[3]",
             "group = heads // kv_heads",
+            *self._fp8_inputs(),
         ]
-        if "packed_q" in self.options and not self.packed_q:
-            lines.append("cu_seqlens_q = " + _OFFSETS.format("q_len"))
-        if "packed_k" in self.options and self.storage == "dense":
-            lines.append("cu_seqlens_k = " + _OFFSETS.format("kv_len"))
-        elif "packed_k" in self.options and not self.packed_k:
-            lines.append("cu_seqlens_k = torch.nn.functional.pad(kv_lens.cumsum(0), (1, 0)).int()")
-        if "kv_lens" in self.options and self.storage == "dense":
-            lines.append("kv_lens = torch.full((batch,), kv_len, dtype=torch.int32, device=q.device)")
-        elif "kv_lens" in self.options and self.packed_k:
-            lines.append("kv_lens = cu_seqlens_k.diff()")
-        if "module" in self.binding:
-            flags = {"causal": "causal" in self.options, "training": "dropout" in self.options}
-            lines.append("module = " + _MODULE.format(**flags))
+        read, defined = _names_in("\n".join(body)), list[str]()
+        for name, value in reversed(self._definitions().items()):
+            if name in read:
+                defined.insert(0, f"{name} = {value}")
+                read |= _names_in(value)
+        return [*(["import triton.language"] if "triton_dtype" in read else []), *lines, *defined, *body]
+
+    def _definitions(self) -> dict[str, str]:
+        flags = {"causal": "causal" in self.options, "training": "dropout" in self.options}
+        return addressing.definitions(self.binding, self.conventions, self.storage) | {
+            "module": _MODULE.format(**flags),
+            "splits": str(self.splits or (_SCRATCH_SPLITS if "split_out" in self.binding else 1)),
+            "split_width": "v_dim" if "split_lse" in self.binding else "v_dim + 1",
+            "out_dtype": "torch.bfloat16" if "fp8" in self.options else "q.dtype",
+            "triton_dtype": "getattr(triton.language, str(out_dtype).removeprefix('torch.'))",
+        }
+
+    def _fp8_inputs(self) -> list[str]:
+        """Returns lines that give q to a function that has no use for its descale. Each step is exact."""
+        lines = ["q = q.bfloat16()"] if self.fp8 == "cache" else []
+        if self.folds_descale:
+            lines.append("scale = (dim**-0.5 if scale is None else scale) * float(q_descale)")
+        elif self.fp8 == "cache" and "descale" in self.options:
+            lines.append("q *= q_descale")
         return lines
 
     def _call(self, result: str, function: str, binding: Binding) -> list[str]:
@@ -149,12 +199,18 @@ class Writer:
                 function += f".to(q.device).train({training})"
         elif target.module is not None:
             lines.append(f"{target.to_module.replace('function', function)}.train({training})")
-        lines.append(f"{result} = {function}(")
-        return [*lines, *(f"    {argument}," for argument in self._arguments(binding)), ")"]
+        call = [f"{result} = {function}(", *(f"    {argument}," for argument in self._arguments(binding)), ")"]
+        if self.conventions["arrays"] == "torch":
+            return [*lines, *call]
+        modules, array = _ARRAYS[self.conventions["arrays"]]
+        converter = f"as_array = lambda x: {array} if isinstance(x, torch.Tensor) else x"
+        return [f"import {modules}", converter, *lines, *call, _FROM_ARRAYS]
 
     def _arguments(self, binding: Binding, *, constructor: bool = False) -> list[str]:
         slots = [slot for slot in binding.slots if slot.constructor == constructor]
         values = [_constant(binding, s) if s.name in binding.args else self._value(s) for s in slots]
+        if self.conventions["arrays"] != "torch":
+            values = [value and f"as_array({value})" for value in values]
         by_position = 0
         for index, (slot, value) in enumerate(zip(slots, values, strict=True)):
             kind = slot.parameter.kind
@@ -167,37 +223,84 @@ class Writer:
         return arguments + [f"{slot.name}={value}" for slot, value in pairs[by_position:] if value is not None]
 
     def _value(self, slot: Slot) -> str | None:
-        """Source for the argument; None leaves it out."""
+        """Returns source for the argument; None leaves it out."""
         name = slot.role
         if name is None:
             return None
         role = ROLES[name]
         if role.kind == "data":
-            return self._data(name)
+            return self._data(name) if slot.required or name != "lse" or "lse" in self.options else None
+        value = None
         if name in MATRIX_ROLES:
             value = self._matrix(name)
-        elif role.option in self.options:
+        elif (
+            role.option in self.options
+            or (name == "splits" and "split_out" in self.binding)
+            or (role.value and (not role.option or (slot.required and role.kind == "size")))
+        ):
             value = self._option(slot, name)
-        else:
-            value = role.value if role.kind == "size" and (slot.required or not role.option) else None
         if value is not None or not (slot.required or needs_idle_value(slot)):
             return value
         idle = self.conventions[f"idle_{name}"] if role.idle else "None"
         return "None" if idle == NEVER_OFF else idle
 
     def _data(self, name: str) -> str:
-        if name in ("qkv", "kv"):  # the new axis follows the tokens
-            axis = len(layouts.groups(self.layout["kv"])) - 2
-            return f"torch.stack(({', '.join(map(self._data, name))}), {axis})"
-        layout = {"q": "q", "k": "kv", "v": "kv", "do": "out"}.get(name)
-        return layouts.into(self.layout[layout], name, keys=layout == "kv") if layout else name
+        if name in ("qkv", "kv"):
+            axes, parts = layouts.groups(self.layout["kv"]), {x: self._data(x) for x in name}
+            if name == "qkv":
+                return f"torch.stack(({', '.join(parts.values())}), {len(axes) - 2})"
+            head = next((index for index, axis in enumerate(axes) if "h" in axis), 0)
+            return _JOINED[self.conventions["kv_join"]].format(**parts, after_tokens=len(axes) - 2, head=head)
+        if name in ("k_new", "v_new"):
+            return layouts.into(self.layout["q"], self._new_rows(name), keys=True)
+        if name in ("k", "v"):
+            return self._keys(name)
+        layout = {"q": "q", "do": "out"}.get(name)
+        return layouts.into(self.layout[layout], name) if layout else name
 
-    def _option(self, slot: Slot, name: str) -> str:
+    def _new_rows(self, name: str) -> str:
+        if self.fp8 != "cache":
+            return name
+        return f"({name}.float() * {name[0]}_descale).bfloat16()" if "descale" in self.options else f"{name}.bfloat16()"
+
+    def _keys(self, name: str) -> str:
+        layout = self.layout["kv"]
+        if "k_new" in self.binding and not {"paged", "kv_lens"} & self.options:  # nothing else says where they end
+            name += "[:, : kv_len - q_len]"
+        source = layouts.into(layout, name, keys=True)
+        if "paged" not in self.options or (layouts.memory_order(layout) == "bshd" and layout != "bhds"):
+            return source
+        if name == "k" and self.conventions["k_words"] == "yes":
+            return f"{source}.unflatten(2, (-1, 16 // k.element_size())).transpose(3, 4).contiguous()"
+        # Pools are generated token-major. One without strides of its own is made contiguous in the function's order.
+        return f"({source}.contiguous() if {name}.is_contiguous() else {source})"
+
+    def _index(self, slot: Slot, value: str) -> str:
+        if slot.role == "starts" and self.conventions["starts"] == "batch":
+            value += "[:-1]"
+        if slot.types & {"list", "sequence"} and "tensor" not in slot.types:
+            return f"({value}).tolist()"
+        return f"({value}).long()" if self.conventions["index_dtype"] == "int64" else value
+
+    def _descale(self, name: str) -> str | None:
+        if name == "q_descale" and self.fp8 != "all":
+            return None
+        if self.conventions[f"idle_{name}"] == "1.0":
+            return f"float({name})"
+        return f"{name}.expand(len(lengths), kv_heads)" if self.conventions["descale_shape"] == "head" else name
+
+    def _option(self, slot: Slot, name: str) -> str | None:
         value = ROLES[name].value
-        if name == "splits":
-            return str(self.splits)
-        if name in DESCALE_ROLES and self.conventions["descale_shape"] == "head":
-            return f"{value}.expand(len(lengths), kv_heads)"
+        if name in _INDEX_ROLES:
+            return self._index(slot, value)
+        if name in DESCALE_ROLES:
+            return self._descale(name)
+        if name == "splits" and ("max_splits" in self.binding or "tensor" in slot.types):
+            return "torch.full((len(lengths),), splits, dtype=torch.int32, device=q.device)"
+        if name == "q_offset" and self.conventions["q_offset"] == "tensor":
+            return f"torch.full((1,), {value}, dtype=torch.int32, device=q.device)"
+        if name == "alibi" and self.conventions["alibi_shape"] == "batch":
+            return "alibi.expand(len(lengths), heads).contiguous()"
         if name in ("window_left", "window_right"):
             is_open = self.conventions[f"idle_{name}"] if needs_idle_value(slot) else repr(slot.default)
             return value if is_open == "-1" else f"{is_open} if {value} < 0 else {value}"
@@ -206,6 +309,7 @@ class Writer:
                 "pair_of_none": "tuple(None if side < 0 else side for side in window)",
                 "left": "window[0]",
                 "keys": "window[0] + 1",
+                "width": "2 * window[0] + 1",
             }.get(self.conventions["window"], "tuple(window)")
         return value
 
@@ -245,7 +349,7 @@ class Writer:
 
 
 def _constant(binding: Binding, slot: Slot) -> str:
-    """A value from the user, or a default. One that cannot be written out is looked up when the source runs."""
+    """Returns a value from the user, or a default. One that cannot be written out is looked up when the source runs."""
     value = binding.args.get(slot.name, slot.default)
     try:
         written = ast.literal_eval(repr(value))
@@ -256,9 +360,13 @@ def _constant(binding: Binding, slot: Slot) -> str:
     return f"constants[{slot.name!r}]"
 
 
+def _names_in(source: str) -> set[str]:
+    return set(re.findall(r"(?<![\w.'])\w+\b(?!=)", source))  # neither attributes, strings nor keywords
+
+
 def define(name: str, lines: list[str], *extra: str) -> tuple[str, list[str]]:
-    """A function with these lines, and the fields of `Call` that it takes before `extra`."""
+    """Returns a function with these lines, and the fields of `Call` that it takes before `extra`."""
     body = "\n".join(f"    {line}" for line in lines)
-    read = set(re.findall(r"(?<![\w.'])\w+\b(?!=)", body))  # neither attributes, strings nor keywords
+    read = _names_in(body)
     taken = [field for field in _FIELDS if field in read]
     return f"def {name}({', '.join([*taken, *extra])}):\n{body}\n", taken

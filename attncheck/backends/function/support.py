@@ -1,23 +1,22 @@
-"""Which cases a function's parameters and conventions can express."""
+"""Says which cases a function's parameters and conventions can express."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS, options_in
+from attncheck.backends.function import addressing
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
-from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, PLAIN_OPTIONS
+from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS, ROLES, WINDOW_ROLES
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import DEFAULTS
 from attncheck.cases.features import features_of
+from attncheck.cases.lengths import sequence_lengths
 from attncheck.cases.readers import write_value
 from attncheck.inputs import Call
 
-_Q_OFFSETS = ("cu_seqlens_q", "cu_seqlens")
-_K_OFFSETS = ("cu_seqlens_k", "cu_seqlens")
-WINDOW_ROLES = ("window", "sliding_window", "window_left")
 # The masks and biases that are constant along the axes which a shape lacks.
 _FITS_SHAPE = {
     "bqk": {"mask": "padding|leading|rows|prefix|documents", "bias": "b1qk|11qk|b11k"},
@@ -28,7 +27,7 @@ _FITS_SHAPE = {
 
 
 def options_of(call: Call) -> tuple[str, ...]:
-    """The options that a call uses, read from its values: checks derive calls that their case does not describe."""
+    """Returns the options that a call uses, from its values: a check may derive a call that differs from its case."""
     used = {
         **{option.name: True for option in options_in({name: getattr(call, name) for name in OPTIONS})},
         "scale": call.scale is not None,
@@ -46,81 +45,72 @@ def options_of(call: Call) -> tuple[str, ...]:
 
 
 def options_of_case(case: Case, *, lse: bool, gradients: bool) -> list[str]:
-    """What `options_of` gives for the case's own call."""
+    """Returns what `options_of` gives for the case's own call."""
     modes = {"fp8": case.fp8, "deterministic": case.deterministic, "training": case.dropout or gradients, "lse": lse}
     return [*features_of(case), *(name for name, is_used in modes.items() if is_used)]
 
 
-def storages(binding: Binding) -> list[str]:
-    """Dense tensors can be described to a function that takes only packed or padded ones, but not as pages."""
-    q_offsets, k_offsets = binding.first(*_Q_OFFSETS), binding.first(*_K_OFFSETS)
-    unpaged = not binding.requires("page_table")
-    possible = {
-        "dense": unpaged,
-        "padded": unpaged and "kv_lens" in binding and not binding.requires(*_K_OFFSETS),
-        "packed": unpaged and q_offsets and k_offsets,
-        "paged": "page_table" in binding and binding.first("kv_lens", "cu_seqlens_k"),
-        "packed_paged": "page_table" in binding and q_offsets and binding.first("kv_lens", "cu_seqlens_k"),
-    }
-    return [storage for storage, can in possible.items() if can]
-
-
-def stored_options(binding: Binding, storage: str) -> list[str]:
-    """The metadata that goes with a storage: what it has of its own, and what the function insists on."""
-    paged = "paged" in storage
-    packed_k = storage == "packed" or binding.requires(*_K_OFFSETS) or (paged and "kv_lens" not in binding)
-    used = {
-        "packed_q": "packed" in storage or packed_k or binding.requires(*_Q_OFFSETS),
-        "packed_k": packed_k,
-        "kv_lens": storage not in ("dense", "packed") or binding.requires("kv_lens"),
-        "paged": paged,
-        "ragged": storage != "dense" or packed_k,
-    }
-    return [name for name, is_used in used.items() if is_used]
-
-
 def carrier(binding: Binding, conventions: Conventions, option: str) -> str:
-    """The role through which a case's "mask" or "bias" is passed, or ""."""
+    """Returns the role through which a case's "mask" or "bias" is passed, or ""."""
     roles = [role for role in MATRIX_ROLES if role in binding and conventions[role] != "none"]
     if option == "bias":
         return next((r for r in ("bias", "mask") if r in roles and conventions[r] in ("additive", "both")), "")
     return next((role for role in ("mask", "padding_mask", "bias") if role in roles), "")
 
 
-def has_descales(binding: Binding) -> bool:
-    return all(role in binding for role in DESCALE_ROLES)
+def has_descales(binding: Binding, conventions: Conventions) -> bool:
+    takes_q = "q_descale" in binding or conventions["fp8"] != "all"
+    return takes_q and "k_descale" in binding and "v_descale" in binding and conventions["fp8"] != "none"
+
+
+def decodes(binding: Binding, conventions: Conventions) -> bool:
+    """Returns whether it takes one query for each sequence, in every storage that it can be called with."""
+    refused = conventions["refused"].split()
+    storages = [s for s in addressing.storages(binding) if s.replace("padded", "dense") not in refused]
+    return all(addressing.only_decodes(binding, conventions, storage) for storage in storages)
 
 
 def features(binding: Binding, conventions: Conventions) -> list[str]:
     mask, bias = (carrier(binding, conventions, option) for option in ("mask", "bias"))
-    alignment = conventions["causal"]
+    is_last = decodes(binding, conventions) and "causal" not in binding  # its query sees every key, causal or not
+    alignment = "bottom_right" if is_last else conventions["causal"]
     has = {
-        "causal": "causal" in binding or conventions["always_causal"] == "yes",
-        alignment: alignment != "square",
+        "causal": "causal" in binding or conventions["always_causal"] == "yes" or is_last,
+        **{side: alignment == side or "q_offset" in binding for side in ("top_left", "bottom_right")},
         "window": binding.first(*WINDOW_ROLES, "window_right") and conventions["window"] != "none",
         "dropout": "dropout" in binding and conventions["dropout"] != "none",
         "mask": mask,
         "bias": bias,
         # A hand-written backward owes no gradient to what it calls a mask.
         "bias_grad": conventions["backward"] == "autograd" or (bias, conventions["backward"]) == ("bias", "custom"),
-        "descale": has_descales(binding),
+        "descale": has_descales(binding, conventions),
         **{role: role in binding for role in ("scale", *PLAIN_OPTIONS, "splits")},
     }
-    return ["gqa", "v_dim", "empty", *storages(binding), *(name for name, present in has.items() if present)]
+    for role in conventions["unconfirmed"].split():
+        has[ROLES[role].option or role] = False
+    if "q_offset" in conventions["unconfirmed"]:
+        has |= {"top_left": True, "bottom_right": False}
+    return ["gqa", "v_dim", "empty", *addressing.storages(binding), *(name for name, present in has.items() if present)]
 
 
 def limits(binding: Binding, conventions: Conventions, declaration: Declaration) -> dict[str, str]:
-    """Selector to reason. The declared `assume` is the opposite of a limit, and is not among them."""
+    """Returns a map from selector to reason. The declared `assume` is not among them."""
     found = {"layout=3d|5d": "takes tensors in its own layout"}
     if declaration.dims:
         dims = "|".join(map(str, declaration.dims))
         found[f"dim!={dims}; v_dim!={dims}"] = f"declared for dim {dims.replace('|', ', ')}"
     if conventions["always_causal"] == "yes":
         found["causal=none"] = "is always causal"
-    if "cu_seqlens" in binding:
-        packed = "" if binding.requires("cu_seqlens") else "storage=packed,"
-        found[f"{packed}square=false"] = "has one cu_seqlens for queries and keys"
-    if "qkv" in binding or "kv" in binding:
+    if conventions["sizes"]:
+        found[conventions["sizes"].replace("=", "!=").replace(",", ";")] = f"asserts {conventions['sizes']}"
+    if conventions["arrays"] == "numpy":
+        found["dtype=bf16"] = "numpy has no bfloat16"
+    if conventions["k_words"] == "yes":
+        uneven = "dim%4!=0; dim%8!=0,dtype!=fp32; dim%16!=0,dtype!=fp32|fp16|bf16"
+        found[uneven] = "K's channels must fill words of 16 bytes"
+    if conventions["alibi_shape"] == "head":
+        found["alibi=batch"] = "takes one slope for each head"
+    if "qkv" in binding or ("kv" in binding and conventions["kv_join"] != "pair"):
         found["dim!=v_dim" + "; square=false; group>1" * ("qkv" in binding)] = "takes its inputs in one tensor"
     if "q_len" in binding and binding["q_len"].name.lower() in ("seq_len", "seqlen") and "kv_len" not in binding:
         found["q_len!=kv_len"] = "has one length for queries and keys"
@@ -129,7 +119,7 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
     if "module" in binding:
         found["causal!=none,mask!=none; causal!=none,bias!=none"] = "transformers puts causality into the mask"
         found["causal!=none,q_len=1,kv_len>1"] = "transformers takes a single query for a decode step"
-    if conventions["descale_shape"] == "tensor":
+    if conventions["descale_shape"] == "tensor" or conventions["fp8"] in ("cache", "folded"):
         found["descale=head"] = "takes one descale for each tensor"
     for role in PLAIN_OPTIONS:
         if role in binding and conventions[f"idle_{role}"] == NEVER_OFF:
@@ -143,12 +133,13 @@ def _window_limits(binding: Binding, conventions: Conventions) -> dict[str, str]
         return {"window_left>=0": "has no left window"}
     sides = role == "window_left" and "window_right" in binding
     found = {}
-    if (sides or conventions["window"] == "left") and (
-        binding[role].default == 0 or conventions[f"idle_{role}"] == "0"
-    ):
-        found["window_left=0"] = "takes a window of 0 for none"
+    is_idle = binding[role].default == 0 or conventions[f"idle_{role}"] == "0"
+    if conventions["window_zero"] == "off" or (is_idle and (sides or conventions["window"] == "left")):
+        found["window_left=0" + ("; window_right=0,causal=none" if sides else "")] = "takes a window of 0 for none"
     if sides or conventions["window"].startswith("pair"):
         return found
+    if decodes(binding, conventions):
+        return found | {"window!=none,window_left<0": "its window is one number"}
     other = {
         "causal": "causal=none",
         "diagonal": "causal=none,window_right!=0",
@@ -172,32 +163,40 @@ def _matrix_limits(binding: Binding, conventions: Conventions) -> dict[str, str]
     return found
 
 
-def only_decodes(binding: Binding, conventions: Conventions, storage: str) -> bool:
-    """Whether q has one row for each sequence."""
-    q, kv = (layouts.groups(conventions.layout(tensor, storage)) for tensor in ("q", "kv"))
-    return "bs" in q and "bs" not in kv and "packed_q" not in stored_options(binding, storage)
-
-
 def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
-    """Why the layouts have no room for the case, or "". Joined axes need offsets to be told apart again."""
+    """Returns why the function's layouts and metadata have no room for the case, or ""."""
     q, kv = (layouts.groups(conventions.layout(tensor, case.storage)) for tensor in ("q", "kv"))
-    options = stored_options(binding, case.storage)
+    options = addressing.stored_options(binding, case.storage)
     if case.storage.replace("padded", "dense") in conventions["refused"].split():
         return f"could not be called with {case.storage} tensors when it was probed"
     if "bhs" in q and case.batch * case.heads != 1:
         return "takes one head of one sequence"
     if "bh" in q and case.group > 1:
         return "the 3-D form has no grouped heads"
-    if "bs" in kv and "packed_k" not in options and case.batch != 1:
+    if "bs" in kv and not {"packed_k", "paged"} & set(options) and case.batch != 1:
         return "takes one sequence"
-    if case.q_len != 1 and only_decodes(binding, conventions, case.storage):
-        return "takes one query for each sequence"
+    if case.page_size != 1 and addressing.takes_slots(binding, conventions, case.storage):
+        return "takes token slots, which are pages of one"
     if case.empty and "packed_q" in options:
         return "packed tensors are not empty"
+    if addressing.only_decodes(binding, conventions, case.storage):
+        if any(queries != 1 for queries, _ in sequence_lengths(case)) or case.q_len != 1:
+            return "takes one query for each sequence"
+    elif not case.square and addressing.has_one_set_of_offsets(binding, case.storage):
+        return "has one set of offsets for queries and keys"
+    ends_with_queries = addressing.needs_prefix(binding) or ("q_offset" in binding and case.causal != "top_left")
+    if ends_with_queries and any(queries > keys for queries, keys in sequence_lengths(case)):
+        return "its queries are the last tokens of their sequence"
     return ""
 
 
 def declined(binding: Binding, conventions: Conventions, limited: Mapping[str, str], case: Case) -> str:
-    """The reason from `limits` or `misfit`, or ""."""
+    """Returns the reason from `limits` or `misfit`, or ""."""
     reasons = (reason for selector, reason in limited.items() if Selector(selector).matches(case))
     return next(reasons, "") or misfit(binding, conventions, case)
+
+
+def takes(
+    binding: Binding, conventions: Conventions, features: Collection[str], limited: Mapping[str, str], case: Case
+) -> bool:
+    return set(features_of(case)) <= set(features) and not declined(binding, conventions, limited, case)

@@ -1,0 +1,118 @@
+"""How a function is told where each sequence lies: the storages that it can take, and source for their metadata."""
+
+from attncheck.attention import layouts
+from attncheck.backends.function.binding import Binding
+from attncheck.backends.function.conventions import Conventions
+
+_Q_OFFSETS = ("cu_seqlens_q", "cu_seqlens", "starts")
+_TABLES = ("page_table", "kv_indices")
+ROLES = (*_Q_OFFSETS, *_TABLES, "cu_seqlens_k", "q_lens", "kv_lens", "prefix_lens", "k_new")
+_INT32 = "dtype=torch.int32, device=q.device"
+
+
+def _has_key_lengths(binding: Binding) -> bool:
+    return bool(binding.first("kv_lens", "cu_seqlens_k", "prefix_lens"))
+
+
+def _key_offsets(binding: Binding) -> tuple[str, ...]:
+    """Returns the roles that can say where packed keys start. Beside a table, one set of offsets is the queries'."""
+    return ("cu_seqlens_k",) if binding.requires(*_TABLES) else ("cu_seqlens_k", "cu_seqlens", "starts")
+
+
+def storages(binding: Binding) -> list[str]:
+    """Dense tensors can be described to a function that takes only packed or padded ones, but not as pages."""
+    packs_queries = binding.first(*_Q_OFFSETS, "q_lens") or ("prefix_lens" in binding and "kv_lens" in binding)
+    packs_keys = binding.first(*_key_offsets(binding)) or binding.requires("kv_lens")
+    unpaged, paged = not binding.requires(*_TABLES), binding.first(*_TABLES) and _has_key_lengths(binding)
+    possible = {
+        "dense": unpaged,
+        "padded": unpaged and "kv_lens" in binding and not binding.requires(*_key_offsets(binding)),
+        "packed": unpaged and packs_keys and (packs_queries or "cu_seqlens_k" in binding) and "k_new" not in binding,
+        "paged": paged,
+        "packed_paged": paged and packs_queries,
+    }
+    return [storage for storage, can in possible.items() if can]
+
+
+def stored_options(binding: Binding, storage: str) -> list[str]:
+    """Returns the metadata that goes with a storage: what it has of its own, and what the function insists on."""
+    paged = "paged" in storage
+    packed_k = storage == "packed" or binding.requires(*_key_offsets(binding))
+    packed_k |= paged and ("kv_indices" in binding or not binding.first("kv_lens", "prefix_lens"))
+    packs_queries = binding.first(*_Q_OFFSETS) and (packed_k or binding.requires(*_Q_OFFSETS))
+    used = {
+        "packed_q": packs_queries or ("packed" in storage and binding.first(*_Q_OFFSETS, "q_lens", "prefix_lens")),
+        "packed_k": packed_k,
+        "kv_lens": storage not in ("dense", "packed") or binding.requires("kv_lens") or "starts" in binding,
+        "paged": paged,
+        "ragged": storage != "dense" or packed_k,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def has_one_set_of_offsets(binding: Binding, storage: str) -> bool:
+    """Returns whether packed queries and keys share their offsets."""
+    options = stored_options(binding, storage)
+    return "packed_k" in options and "paged" not in options and binding.first(*_key_offsets(binding)) in _Q_OFFSETS
+
+
+def only_decodes(binding: Binding, conventions: Conventions, storage: str) -> bool:
+    """Returns whether q has one row for each sequence."""
+    if conventions["offsets_of"] == "keys":
+        return True
+    q, kv = (layouts.groups(conventions.layout(tensor, storage)) for tensor in ("q", "kv"))
+    options = stored_options(binding, storage)
+    if "packed_q" in options or binding.first("q_lens", "prefix_lens") == "q_lens":
+        return False
+    if "paged" in options or "packed_k" in options:
+        return "bs" in q or storage == "packed"
+    return "bs" in q and "bs" not in kv
+
+
+def takes_slots(binding: Binding, conventions: Conventions, storage: str) -> bool:
+    """Returns whether its table lists single tokens, since nothing tells it the size of a page or of the last one."""
+    if "paged" not in storage:
+        return False
+    if "kv_indices" in binding and not binding.first("last_page_len", "kv_lens", "page_table"):
+        return True
+    return "bs" in layouts.groups(conventions.layout("kv", storage)) and "page_size" not in binding
+
+
+def needs_prefix(binding: Binding) -> bool:
+    """Returns whether the queries must be the last tokens of their sequence, after a prefix that may be empty."""
+    return bool(binding.first("k_new", "prefix_lens"))
+
+
+def definitions(binding: Binding, conventions: Conventions, storage: str) -> dict[str, str]:
+    """Returns source for each variable that describes the sequences, in an order in which they can be computed.
+
+    None of it waits for the device, so that a call can be captured in a CUDA graph.
+    """
+    found, prefix_only = {}, conventions["listed_keys"] == "prefix"
+    if "packed" not in storage:
+        found["cu_seqlens_q"] = f"torch.arange(batch + 1, {_INT32}) * q_len"
+    if storage in ("dense", "packed"):
+        found["kv_lens"] = "cu_seqlens_k.diff()" if storage == "packed" else f"torch.full((batch,), kv_len, {_INT32})"
+    found["q_lens"] = "cu_seqlens_q.diff()"
+    found["listed_keys"] = "kv_lens - q_lens" if prefix_only else "kv_lens"
+
+    counts = "listed_keys"
+    if "paged" in storage and "kv_indices" in binding:  # offsets into the list of pages
+        counts = "((listed_keys + kv_len - 1) // kv_len)"
+        pages = f"page_table[b, : -(-{'(m - n)' if prefix_only else 'm'} // kv_len)]"
+        # One spare entry stays behind the list, so that an empty one has memory too.
+        found["kv_indices"] = f"torch.cat([*({pages} for b, (n, m) in enumerate(lengths)), page_table[0, :1]])[:-1]"
+    offsets = f"torch.nn.functional.pad({counts}.cumsum(0), (1, 0)).int()"
+    found["key_offsets"] = "cu_seqlens_k" if storage == "packed" else offsets
+    found["cu_seqlens"] = "key_offsets" if has_one_set_of_offsets(binding, storage) else "cu_seqlens_q"
+
+    found["table"], found["requests"] = "page_table", f"torch.arange(len(lengths), {_INT32})"
+    if "req_index" in binding and "paged" in storage:  # in another order than the batch's, with unused rows between
+        found["requests"] = f"torch.arange(2 * len(lengths) - 1, 0, -2, {_INT32})"
+        found["table"] = "torch.stack((page_table.roll(1, 0), page_table), 1).flip(0).flatten(0, 1)"
+
+    for x in "kv":
+        keys = f"{x}[page_table[b].long()].flatten(0, 1)" if "paged" in storage else f"{x}[b]"
+        rows = f"[{keys}[m - n : m] for b, (n, m) in enumerate(lengths)]"
+        found[f"{x}_new"] = f"torch.cat({rows})[None]" if "packed" in storage else f"torch.stack({rows})"
+    return found

@@ -1,0 +1,116 @@
+"""The layouts and other conventions that probing tries for a first call, the most likely first."""
+
+import re
+
+from attncheck.attention.option import NEVER_OFF
+from attncheck.backends import interpreted
+from attncheck.backends.function import addressing
+from attncheck.backends.function.binding import Binding, Slot
+from attncheck.backends.function.conventions import WORDS
+from attncheck.backends.function.roles import ONE_TENSOR, ROLES
+from attncheck.backends.function.source import needs_idle_value
+
+Form = tuple[str, str]  # the layouts of q, and of k and v
+
+_FLASH_NAMES = {"softmax_scale", "alibi_slopes", "return_attn_probs", "cu_seqlens_q", "cache_seqlens", "qkv"}
+_UNPACKING = re.compile(r"^\s*\(?\s*\w+, *(\w+), *(\w+), *\w+\s*\)? *= *\w+\.(?:shape|size\(\))\s*$", re.MULTILINE)
+_HEADS = re.compile(r"h|h_?[qk]\w*|[nq]_?h|\w*heads?(_\w+)?", re.IGNORECASE)
+_ARRAY_WORDS = {"jax": r"\b(jax|jnp)\.", "numpy": r"\b(ndarray|numpy\.|np\.)"}
+
+
+def layout_in_source(binding: Binding) -> str:
+    """Returns the layout that the names in a line such as `B, H, S, D = q.shape` spell out, or ""."""
+    for second, third in _UNPACKING.findall(binding.target.source):
+        if bool(_HEADS.fullmatch(second)) != bool(_HEADS.fullmatch(third)):
+            return "bhsd" if _HEADS.fullmatch(second) else "bshd"
+    return ""
+
+
+def likely_layout(binding: Binding) -> str:
+    return layout_in_source(binding) or ("bshd" if any(s.name in _FLASH_NAMES for s in binding.slots) else "bhsd")
+
+
+def _pools(binding: Binding) -> list[str]:
+    """Returns the layouts of a pool of pages. A wrong one can send a kernel out of bounds, so the order matters."""
+    name = binding[binding.first("k", "kv")].name
+    indexed = re.findall(rf"\b{name}\.(?:stride\(|size\(|shape\[)(\d)", binding.target.source)
+    rank = 1 + max(map(int, indexed), default=-1)
+    table = binding[binding.first("page_table", "kv_indices")].name.lower()
+    if rank > 4 or (rank < 4 and "cache_dtype" in binding and "k_new" in binding):
+        return ["bhds", "bshd", "bhsd", "(bs)hd"]
+    lists_tokens = re.search("token|slot", table) and "page_size" not in binding
+    if rank < 4 and (lists_tokens or ("kv_indices" in binding and "buffer" in name.lower())):
+        return ["(bs)hd", "bshd", "bhsd"]
+    return ["bshd", "bhsd", "(bs)hd", "bhds"]
+
+
+def forms(binding: Binding, storage: str) -> list[list[Form]]:
+    """Returns the forms by the rank of q.
+
+    A function that answers in one rank is never tried in the next: a mistake in an axis number could vanish there.
+    """
+    likely = likely_layout(binding)
+    four = [likely, "bshd" if likely == "bhsd" else "bhsd"]
+    options = addressing.stored_options(binding, storage)
+    if "paged" in options:
+        queries = [["(bs)hd"], four] if "packed_q" in options or "q_lens" in binding else [four, ["(bs)hd"]]
+        if re.search("decod", getattr(binding.target.function, "__name__", "")) and "packed_q" not in options:
+            queries.sort(key=len)
+        return [[(q, kv) for kv in _pools(binding) for q in rank] for rank in queries]
+    if "packed_k" in options:
+        ranks = [["(bs)hd", "h(bs)d"], four] if storage == "packed" else [["(bs)hd", "h(bs)d"]]
+        return [[(layout, layout) for layout in rank] for rank in ranks]
+    ranks = [[*four, "sbhd"], ["(bh)sd", "(bs)hd"], ["bskgd", "bkgsd"], ["(bhs)d"]]
+    if "heads" in binding:
+        ranks.insert(1, ["bs(hd)", "sb(hd)"])
+    *same, unbatched = [[(layout, layout) for layout in rank] for rank in ranks]
+    decode = [("(bs)hd", kv) for kv in four]
+    grouped_q = [("bskgd", "bshd"), ("bkgsd", "bhsd")]
+    return [decode] if "packed_q" in options else [*same, grouped_q, decode, unbatched]
+
+
+def _idle_values(slot: Slot) -> list[str]:
+    """Returns the ways to switch the parameter off, those first that its annotation and default allow."""
+    values, types = list(ROLES[slot.role or ""].idle), slot.types
+    if slot.role and slot.role.endswith("descale") and "descale" not in slot.name and not types:
+        return [ONE_TENSOR, "1.0", "None"]
+
+    def is_unlikely(value: str) -> bool:
+        if value == "None" or value == NEVER_OFF:
+            return value == NEVER_OFF or (bool(types) and "none" not in types)
+        kind = "tensor" if "q." in value else "tuple" if value.startswith("(") else "number"
+        return (slot.is_number and kind != "number") or (types - {"none"} == {"tensor"} and kind != "tensor")
+
+    return sorted(values, key=is_unlikely)
+
+
+def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
+    """Returns the values to try for each convention on which a first call depends, beside the layouts."""
+    found = {f"idle_{s.role}": _idle_values(s) for s in binding.slots if needs_idle_value(s)}
+    if "idle_k_descale" in found:  # V's goes with K's
+        found.pop("idle_v_descale", None)
+    indices = [slot for slot in binding.slots if slot.role in addressing.ROLES and slot.role != "k_new"]
+    paged = "paged" in storage
+    if "k_new" in binding and binding.first("kv_lens", "kv_indices"):
+        is_prefix = "kv_lens" not in binding or re.search("cache|context", binding["kv_lens"].name)
+        found["listed_keys"] = ["prefix", "all"] if is_prefix else ["all", "prefix"]
+    if "starts" in binding:
+        found["starts"] = ["with_end", "batch"] if "k_new" in binding else ["batch", "with_end"]
+    if (indices and storage != "dense") or any(slot.required for slot in indices):
+        found["index_dtype"] = list(WORDS["index_dtype"])
+    if "q_offset" in binding:
+        found["q_offset"] = ["tensor", "number"] if "tensor" in binding["q_offset"].types else ["number", "tensor"]
+    if "kv" in binding:
+        found["kv_join"] = (
+            ["second", "first", "channels", "tokens", "pair", "heads"] if paged else list(WORDS["kv_join"])
+        )
+    if paged:
+        found["k_words"] = ["yes", "no"]
+    text = f"{binding.target.source} {' '.join(str(slot.parameter.annotation) for slot in binding.slots)}"
+    arrays = [name for name, words in _ARRAY_WORDS.items() if re.search(words, text)]
+    is_jitted = type(binding.target.function).__module__.startswith("jax")
+    first = ["jax"] if is_jitted else [] if re.search(r"torch|Tensor", text) else arrays
+    found["arrays"] = list(dict.fromkeys([*first, "torch", *arrays, "numpy"]))
+    if interpreted.enabled():
+        found["as_cuda"] = list(WORDS["as_cuda"])
+    return found

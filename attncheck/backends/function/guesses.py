@@ -1,0 +1,101 @@
+"""Tests what attncheck only guessed about a function's parameters, so that a wrong guess is never called a fault."""
+
+import math
+from typing import Any
+
+import torch
+
+from attncheck.attention.options import OPTIONS
+from attncheck.backends.function import support
+from attncheck.backends.function.binding import Slot
+from attncheck.backends.function.conventions import Conventions
+from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
+from attncheck.backends.function.roles import ROLES
+from attncheck.cases import Case
+from attncheck.errors import UsageError
+
+_LOW_SCORE = -16.0  # beside which a sink of 0 takes all the weight
+_HIGH_SINK = 7.0  # which takes most of the weight from a probe's keys
+# For each option, changes to a case that give it a large effect. The first that the function can express is used.
+_LOUD: dict[str, list[dict[str, Any]]] = {
+    **{name: [{name: option.example}] for name, option in OPTIONS.items()},
+    "causal": [{"causal": "bottom_right"}, {"causal": "top_left"}],
+    "window": [
+        {"window": window, "causal": side}
+        for window in ((3, 3), (3, 0), (3, -1), (-1, 3))
+        for side in ("none", "bottom_right", "top_left")
+    ],
+    "scale": [{"scale": 0.02}],
+    "softcap": [{"softcap": 0.5}],
+    "alibi": [{"alibi": "head", "causal": side} for side in ("bottom_right", "top_left", "none")],
+    "bias": [{"bias": shape} for shape in ("bhqk", "11qk", "b11k")],
+    "q_offset": [{"causal": "bottom_right", "q_len": 64, "kv_len": 192}],
+}
+
+
+def always_has_a_sink(prober: Prober, conventions: Conventions, case: Case) -> bool:
+    """Returns whether a required parameter for sinks reads None, which was attncheck's idea, as a sink of 0."""
+    binding = prober.binding
+    if not binding.requires("sinks") or case.sinks or case.fp8 or "none" in binding["sinks"].types:
+        return False
+    prober.topic = "sinks"
+    problem = prober.problem(case)
+    low = problem.replace(q=torch.full_like(problem.q, _LOW_SCORE / math.sqrt(case.dim)), k=torch.ones_like(problem.k))
+    return prober.distance(conventions, case, low) > FITS
+
+
+def confirm(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> Conventions:
+    """Returns the conventions, with the roles from near names that their effect does not bear out set aside."""
+    unconfirmed = []
+    for slot in prober.binding.slots:
+        prober.topic = f"what {slot.name} means"
+        if slot.guessed and slot.role and not _has_its_effect(prober, conventions, case, slot):
+            unconfirmed.append(slot.role)
+            remarks.append(
+                f"{slot.name} is named like {slot.role}, but does not act like it. If it should, declare "
+                f'@attncheck.backend(names={{"{slot.name}": "{slot.role}"}}) and it is judged so.'
+            )
+    return conventions | ({"unconfirmed": " ".join(unconfirmed)} if unconfirmed else {})
+
+
+def _has_its_effect(prober: Prober, conventions: Conventions, usual: Case, slot: Slot) -> bool:
+    role = slot.role or ""
+    option = ROLES[role].option or role
+    if option == "dropout":
+        return _drops(prober, conventions, usual)
+    if option not in _LOUD or (option == "causal" and usual.q_len == 1):
+        return True
+    if option == "q_offset" and slot.name.lower() in ("start_q", "q_offset"):
+        return True
+    case = _expressible(prober, conventions, usual, _LOUD[option])
+    if case is None:
+        return False
+    problem = prober.problem(case, quiet=option not in ("scale", "softcap"))
+    if option == "sinks":
+        problem = problem.replace(sinks=problem.sinks / 4 + _HIGH_SINK)
+    return prober.distance(conventions, case, problem) < FITS
+
+
+def _expressible(prober: Prober, conventions: Conventions, usual: Case, changes: list[dict[str, Any]]) -> Case | None:
+    features = support.features(prober.binding, conventions)
+    limits = support.limits(prober.binding, conventions, Declaration())
+    for change in sorted(changes, key=lambda change: change.get("causal") == "none" and "causal" in features):
+        try:
+            case = usual.replace(**change)
+        except UsageError:
+            continue
+        if support.takes(prober.binding, conventions, features, limits, case):
+            return case
+    return None
+
+
+def _drops(prober: Prober, conventions: Conventions, usual: Case) -> bool:
+    if usual.paged:
+        return False
+    case = usual.replace(dropout=0.5)
+    try:
+        got = prober.output(conventions, case, prober.problem(case))
+    except Failed:
+        return False
+    return distance(got, truth(prober.problem(usual))) > FITS

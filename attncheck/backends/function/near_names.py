@@ -1,0 +1,115 @@
+"""Finds a role for a parameter whose name is not in the table of names, from the words that it is made of."""
+
+import re
+
+_WORDS = {
+    "q": "query queries qo",
+    "k": "key keys",
+    "v": "value values val",
+    "out": "o output outputs",
+    "len": "lens length lengths",
+    "seq_len": "seqlen seqlens",
+    "seq": "seqs sequence sequences",
+    "idx": "index indexs indexes indices indexing ids id",
+    "table": "tables",
+    "page": "pages",
+    "block": "blocks",
+    "token": "tokens",
+    "start": "starts",
+    "offset": "offsets",
+    "loc": "locs",
+    "head": "heads",
+    "split": "splits",
+    "sink": "sinks",
+    "slope": "slopes",
+    "logit": "logits",
+    "req": "reqs request requests",
+    "attn": "attention att",
+    "context": "ctx",
+    "num": "n",
+    "cu": "cum cumulative",
+    "cache": "cached caches",
+    "buffer": "buf",
+}
+_USUAL_WORD = {other: word for word, others in _WORDS.items() for other in others.split()}
+_NOISE = re.compile(r"^b_(?=\w\w)|_(ptr|tensor|gpu|device)$")
+
+_POOL = r"(cache|buffer|pool|page|block|data|past|prefix|paged)"
+_NEW = r"(new|extend|cur|current|append|fresh)"
+_PLAIN = r"(in|input|states?|layer|flat|packed|unpad|ragged|varlen|mat|matrix|seq|all)"
+_OFFSETS = r"(cu_(seq_)?len|indptr|offset|start(_loc)?|seq_start(_loc)?|cu_seq)"
+_KV = r"(kv?)"
+_LEN = r"(seq_)?len"
+
+
+def _either_order(first: str, second: str) -> str:
+    return f"{first}_{second}|{second}_{first}"
+
+
+# The first pattern that matches all of a name gives its role.
+_PATTERNS = {
+    "q": _either_order("q", f"({_NEW}|{_PLAIN})"),
+    **{x: _either_order(x, f"({_POOL}|{_NEW}|{_PLAIN})") + f"|paged_{x}_{_POOL}" for x in "kv"},
+    "kv": rf"(paged_)?kv_({_POOL}|packed|states?)|{_POOL}_kv|cache|k_v",
+    "out": _either_order("out", f"({_NEW}|{_PLAIN}|attn|buffer|final)"),
+    "lse": _either_order("lse", f"({_NEW}|out|buffer|final)"),
+    "split_lse": r"(attn|mid|partial|split|tmp)_(out_)?(lse|logexpsum|logsumexp)|lse_(partial|split|accum)",
+    "split_out": r"attn_logit|(mid|partial|split|tmp)_out|out_(partial|split|accum)",
+    "workspace": r"(float_)?workspace(_buffer)?",
+    "max_splits": rf"max_(num_)?({_KV}_)?split",
+    "splits": rf"(num_)?({_KV}_)?split(_{_KV})?",
+    "req_index": r"req_(pool_)?idx|(cache_)?batch_idx",
+    "page_table": r"req_to_(token|page|block)(_idx)?|loc|(kv_|paged_kv_)?(block|page|slot|token)_(table|idx|map)",
+    "kv_indices": rf"(paged_)?{_KV}_(page_|block_|token_|slot_)?idx",
+    "last_page_len": r"(paged_)?(kv_)?last_(page|block)_len",
+    "page_size": r"(kv_|cache_)(block|page)_size|token_per_(block|page)",
+    "q_offset": r"start_(q|pos)|q_(start_)?pos|(causal|position|pos)_offset",
+    "cu_seqlens_q": _either_order(f"(q|{_NEW})", _OFFSETS) + r"|cu_q_(seq_)?len|start_loc_q",
+    "cu_seqlens_k": _either_order(f"(paged_)?{_KV}(_page)?", _OFFSETS) + rf"|cu_{_KV}_{_LEN}",
+    "cu_seqlens": r"cu_(seq_)?len|(seq_)?(indptr|offset)",
+    "starts": r"(seq_)?start(_loc)?",
+    "prefix_lens": rf"(prefix|context|prompt_cache|past|history|ready_cache)_({_KV}_)?{_LEN}|{_LEN}_prefix",
+    "q_lens": _either_order(f"(q|{_NEW})", _LEN),
+    "kv_lens": _either_order(f"({_KV}|cache|total|valid|actual|actual_kv)", _LEN) + f"|{_LEN}",
+    "max_q_len": rf"max_({_either_order(f'(q|input|{_NEW})', _LEN)})",
+    "max_kv_len": rf"max_({_either_order(f'({_KV}|context|cache)', _LEN)})",
+    "max_len": rf"max_{_LEN}(_in_batch)?",
+    "kv_heads": rf"(num_)?({_KV}|k_v)_head(_num)?|(num_)?head_{_KV}",
+    "heads": r"(num_)?(q|attn)_head(_num)?|(num_)?head(_q|_num)?",
+    "group": r"(num_)?(kv_|gqa_)?groups?(_size|_num)?|gqa_ratio",
+    "dim": r"(qk?_)?head_(dim|size)(_qk?)?",
+    "causal": r"((is|use|apply|do)_)?(causal|autoregressive)(_mask|_attn|_masking)?|mask_future",
+    "window_left": r"(\w+_)?window(_size)?_(left|q)|left_(\w+_)?window(_size)?|left_context",
+    "window_right": r"(\w+_)?window(_size)?_(right|k)|right_(\w+_)?window(_size)?|right_context",
+    "window": r"((local|sliding|attn|swa|local_attn)_)?window(_size|_len|_width)?|band_?width|kernel_size|swa_size",
+    "softcap": r"((attn|logit|attn_logit|tanh|score)_)?(soft_?cap(ping)?|cap)(_val|_v)?",
+    "scale": r"(softmax|sm|attn|qk|logit|score)_(scale|scaling)(_factor)?|scale_(qk|softmax)|scaling_factor",
+    "sinks": r"(attn_|learned_)?sink(_logit|_bias|_score)?",
+    "alibi": r"alibi_(slope|bias_slope)",
+    "dropout": r"(attn_)?drop(out)?_(p|prob|rate|ratio)|pdrop|attn_pdrop",
+    "bias": r"(pos|rel|rel_pos|score|logit|qk)_bias",
+    "return_lse": r"(return|output|out|need|with|store|save)_(softmax_)?(lse|logsumexp)",
+    **{f"{x}_descale": rf"{x}_(cache_)?(de)?scale|(de)?scale_{x}" for x in "qkv"},
+    "cache_dtype": r"(kv_)?cache_d?type(_str)?|kv_dtype",
+    "quant_mode": r"(kv_)?(cache_)?quant_mode|(use|is)_fp8(_kv)?(_cache)?",
+    "compute_type": r"compute_d?type",
+    "out_dtype": r"(out_)?dtype",
+    "layout_name": r"(tensor_|input_|kv_|qkv_)?layout",
+    "tile": r"block_([mnqk]|kv|size_[mnqk]|size|seq)|(q|k|kv)_(bucket|chunk|block|tile)_size|(bucket|tile)_size|b[rc]",
+}
+_COMPILED = {role: re.compile(pattern) for role, pattern in _PATTERNS.items()}
+
+
+def normal_form(name: str) -> str:
+    """Returns a name in lower case with underscores, each word in its usual spelling."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_").split("_")
+    return _NOISE.sub("", "_".join(_USUAL_WORD.get(word, word) for word in words))
+
+
+def near_role(name: str) -> str | None:
+    normal = normal_form(name)
+    return next((role for role, pattern in _COMPILED.items() if pattern.fullmatch(normal)), None)
+
+
+def names_a_cache(name: str) -> bool:
+    return bool(re.search(rf"(^|_){_POOL}(_|$)", normal_form(name)))
