@@ -12,7 +12,7 @@ from attncheck.cases.axes import AXES
 from attncheck.cases.config import load_suite, shipped_names
 from attncheck.cases.features import FEATURES, features_of
 
-NAMES = "aiter decode dropout flash-attn-3 fp8 full long-context models quick standard xformers"
+NAMES = "aiter decode dropout flash-attn-3 fp8 full long-context models quick serving standard xformers"
 suite = functools.cache(load_suite)
 
 
@@ -30,13 +30,14 @@ def test_each_loads_by_name_from_any_folder(name, tmp_path, monkeypatch):
 
 def test_quick_touches_every_axis_feature_and_value_family():
     cases = suite("quick").cases
-    assert [axis for axis in AXES if len({getattr(case, axis) for case in cases}) < 2] == ["seed", "tree", "score_mod"]
-    assert {feature for case in cases for feature in features_of(case)} == FEATURES.keys() - {"tree", "score_mod"}
+    assert [axis for axis in AXES if len({getattr(case, axis) for case in cases}) < 2] == ["seed"]
+    assert {feature for case in cases for feature in features_of(case)} == FEATURES.keys()
     for axis in ("dtype", "storage", "cache", "layout", "do_layout", "values"):
-        assert {getattr(case, axis) for case in cases} == set(AXES[axis].read.words) - {"e4m3fnuz"}
+        assert {getattr(case, axis) for case in cases} == set(AXES[axis].read.words)
 
 
 def test_larger_suites_hold_the_smaller():
+    assert suite("serving").cases.keys() <= suite("standard").cases.keys()
     assert suite("quick").cases.keys() <= suite("standard").cases.keys() <= suite("full").cases.keys()
 
 

@@ -55,9 +55,13 @@ class Appender(Loader):
         places = self.new_places().clamp(0, self.keys - 1)
         return tuple(part.expand(self.batch, self.keys).gather(1, places) for part in index)
 
+    def written(self, name: str) -> Tensor:
+        """Returns the cache of "k" or "v", as the kernel addresses it for a store."""
+        return getattr(self.call, name).detach()
+
     def write(self, name: str, slots: Index, rows: Tensor) -> None:
         is_new = self.used("q")[:, 0, :, 0]
-        self.stored(name)[tuple(part[is_new] for part in slots)] = rows.transpose(1, 2)[is_new].to(self.dtype)
+        self.written(name)[tuple(part[is_new] for part in slots)] = rows.transpose(1, 2)[is_new].to(self.dtype)
 
     def append(self) -> None:
         for name in "k" if self.call.shared_kv else "kv":

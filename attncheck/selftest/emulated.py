@@ -28,7 +28,7 @@ class _Differentiable(torch.autograd.Function):
 
 class Emulated(Backend):
     # Listed in full, so that a new format or option is declined until the emulation has it.
-    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2")
+    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2", "e4m3fnuz")
     features = (
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
         *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),

@@ -126,7 +126,8 @@ class Kernel(Scorer):
         operand = torch.float8_e4m3fn if self.call.case.quantize != "none" else self.call.q.dtype
         if operand.itemsize > 1:
             return rounded(p, operand)
-        return rounded(p * self.fp8_gain, operand) / self.fp8_gain
+        gain = self.fp8_gain / (2 if torch.finfo(operand).max < 256 else 1)  # e4m3fnuz ends at 240
+        return rounded(p * gain, operand) / gain
 
     def add_weights(self, total: Tensor, decay: Tensor, p: Tensor, keys: slice) -> Tensor:
         return total * decay + p.sum(-1, keepdim=True)

@@ -11,10 +11,10 @@ from attncheck.cases.readers import Choice
 from attncheck.errors import UsageError
 
 NUMBERS = {
-    **dict.fromkeys(("batch", "q_len", "kv_len", "chunk", "splits"), (0, 1, 2, 63, 128)),
-    **dict.fromkeys(("heads", "kv_heads", "page_size"), (1, 2, 16)),
+    **dict.fromkeys(("batch", "q_len", "kv_len", "chunk", "splits", "rope_dim"), (0, 1, 2, 63, 128)),
+    **dict.fromkeys(("heads", "kv_heads", "page_size", "topk", "list_block"), (1, 2, 16)),
     **dict.fromkeys(("dim", "v_dim"), (1, 32, 64)),
-    **dict.fromkeys(("bias_inf", "bias_grad", "sinks", "deterministic"), (False, True)),
+    **dict.fromkeys(("bias_inf", "bias_grad", "sinks", "deterministic", "shared_kv", "append"), (False, True)),
     "window": ((-1, -1), (0, 0), (64, -1), (-1, 7)),
     "scale": (None, 0.0, 1.0, -0.1, 1 / 3, 1e-20, 1e22),
     "softcap": (0.0, 30.0, 0.5),
@@ -43,7 +43,8 @@ def test_defaults_never_change():
         " mask=none scale=None bias=none bias_dtype=input bias_layout=contiguous bias_inf=False bias_grad=False"
         " alibi=none softcap=0.0 sinks=False storage=dense lengths=ragged page_size=16 pages=shuffled cache=none"
         " descale=tensor quantize=none layout=contiguous do_layout=contiguous values=normal dropout=0.0"
-        " deterministic=False splits=0 seed=0 tree=none score_mod=none"
+        " deterministic=False splits=0 seed=0 tree=none score_mod=none shared_kv=False index_lists=none topk=16"
+        " list_block=1 list_order=shuffled list_holes=end list_invalid=negative append=False rope=none rope_dim=0"
     )
     assert Case().id == "dtype=fp32,q_len=128,kv_len=128,dim=32"
 

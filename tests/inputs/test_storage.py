@@ -45,6 +45,10 @@ def key_rows(call, x, b):
         return x[b]
     if call.page_table is not None:
         x = torch.cat([x[page] for page in call.page_table[b].tolist()])
+    elif call.kv_rows is not None:
+        x = x[call.kv_rows[b]]
+    elif call.kv_leftpad is not None:
+        x = x[b, call.kv_leftpad[b] :]
     else:
         x = x[b] if call.kv_starts is None else x[call.kv_starts[b] :]
     return x[: call.kv_lens[b]]
@@ -98,12 +102,12 @@ def test_stored_tensors_hold_the_problem(storage, cache):
 def test_gather_inverts_store(storage):
     for case in random_cases(25, storage=storage, dtype="bf16", v_dim=0):
         problem = build_problem(case)
-        call = store(problem, case, gradients=not case.paged, return_lse=True)
+        call = store(problem, case, gradients=problem.do is not None, return_lse=True)
         lse = call.q[..., 0].movedim(-1, -2)
         got = gather(Outputs(call.q, lse, dq=call.do, dk=call.k, dv=call.v), call, problem).tensors()
         queries, keys = problem.used_queries()[..., None, None], problem.used_keys()[..., None, None]
         expected = {"out": problem.q * queries, "lse": (problem.q * queries)[..., 0].mT}
-        if not case.paged:
+        if problem.do is not None:
             expected |= {"dq": problem.do * queries, "dk": problem.k * keys, "dv": problem.v * keys}
         torch.testing.assert_close(got, expected, rtol=0, atol=0)
 

@@ -60,6 +60,12 @@ PINS = [
     Pin(f"dtype=fp16,{SMALL},dropout=0.5,values=normal3"),
     Pin(f"dtype=fp16,{SMALL},scale=0"),
     Pin("dtype=fp32,q_len=3,kv_len=0,heads=4,dim=16,sinks=true"),
+    # Shared K and V, index lists, RoPE inside the kernel, and a score function.
+    Pin(f"dtype=bf16,{GROUPED},v_dim=8,shared_kv=true"),
+    Pin(f"dtype=bf16,{GROUPED},index_lists=kv_head,topk=6,list_order=repeats,list_holes=rows", "eager"),
+    Pin(f"dtype=bf16,{GROUPED},storage=padded,lengths=extend,append=true,rope=halves,rope_dim=8,values=uniform"),
+    Pin(f"dtype=fp16,{SMALL},storage=padded,lengths=full,append=true,rope=interleaved", "fused", {"q": -22, "k": 12}),
+    Pin(f"dtype=fp32,{SMALL},score_mod=bent,values=normal3"),
     # Rows that nearly repeat, and errors of one sign.
     Pin(f"dtype=bf16,{GROUPED},values=repeated,bias=b11k,bias_grad=true,sinks=true"),
     Pin(f"dtype=fp32,{SMALL},values=repeated"),

@@ -14,6 +14,7 @@ WANTED = {
     "one-padding-key": ("forward", "out"),
     "lse-in-base2": ("lse", "lse"),
     "backward-other-alignment": ("backward", "dq"),
+    "append-not-kept": ("append", "not written"),
     "heads-share-mask": ("dropout", "heads"),
     "window-one-long": ("mask", "hidden keys"),
     "plan-keeps-scale": ("determinism", "another scale"),

@@ -21,6 +21,10 @@ CLASSES = {
     "Races and state",
     "Dropout",
     "Ignored options",
+    "Shared K and V",
+    "Index lists",
+    "Trees and functions",
+    "Append and RoPE",
 }
 GPU_CHECKS = {"stream", "graph"}
 CATCHES = stored.read("catches")
@@ -34,6 +38,10 @@ VARIED = [
     "dtype=fp16,batch=2,q_len=3,kv_len=40,dim=32,storage=gappy,cache=fp8,chunk=16",
     "dtype=e4m3,batch=2,q_len=16,kv_len=16,heads=2,dim=32,causal=top_left,descale=head",
     "dtype=fp16,q_len=64,kv_len=64,dim=32,causal=top_left",
+    "dtype=bf16,batch=2,q_len=5,kv_len=50,heads=4,kv_heads=2,dim=48,v_dim=32,shared_kv=true,index_lists=kv_head,topk=5"
+    ",list_block=8,list_holes=rows,causal=bottom_right",
+    "dtype=fp16,batch=3,q_len=6,kv_len=40,heads=2,dim=32,storage=packed,tree=random,mask=scattered,score_mod=bent",
+    "dtype=bf16,batch=2,q_len=3,kv_len=40,dim=32,storage=paged,lengths=extend,append=true,rope=halves",
 ]
 
 

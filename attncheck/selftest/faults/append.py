@@ -5,6 +5,7 @@ from torch import Tensor
 from attncheck.inputs import Outputs
 from attncheck.selftest.correct import Flash
 from attncheck.selftest.faults.fault import FaultClass
+from attncheck.selftest.faults.memory import dense_strides
 from attncheck.selftest.loading import Index
 
 fault = FaultClass("Append and RoPE")
@@ -38,7 +39,7 @@ class AppendWritesOneMore(Flash):
     """The last new row is also stored in the slot after it, which the call itself never reads."""
 
     def write(self, name: str, slots: Index, rows: Tensor) -> None:
-        super().write(name, (*slots[:-1], (slots[-1] + 1).clamp(max=self.stored(name).shape[-3] - 1)), rows)
+        super().write(name, (*slots[:-1], (slots[-1] + 1).clamp(max=self.written(name).shape[-3] - 1)), rows)
         super().write(name, slots, rows)
 
 
@@ -60,6 +61,15 @@ class AppendIgnoresCacheRow(Flash):
         return slots if self.call.kv_rows is None else (self.arange(self.batch)[:, None].expand_as(slots[0]), slots[1])
 
 
+@fault(f"{APPEND},layout!=contiguous", report="flashinfer-ai/flashinfer/pull/527")
+class AppendAssumesContiguous(Flash):
+    """The new rows are written as if the cache were contiguous. Reads use its strides."""
+
+    def written(self, name: str) -> Tensor:
+        cache = super().written(name)
+        return cache if self.call.case.layout == "contiguous" else cache.as_strided(cache.shape, dense_strides(cache))
+
+
 @fault("storage=left_padded")
 class LeftPaddingIgnored(Flash):
     """Each sequence is read from the start of its row."""
@@ -76,7 +86,7 @@ class RopeAlwaysInterleaved(Flash):
         return True
 
 
-@fault(ROPE)
+@fault(ROPE, report="pytorch/executorch/pull/2010")
 class RopeKeysFromZero(Flash):
     """The positions of the new keys start at 0, and not after the cached ones."""
 

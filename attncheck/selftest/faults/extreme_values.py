@@ -163,7 +163,7 @@ class SubnormalWeightsFlushed(Flash):
         return super().round_p(p * (p >= 2.0**-14) if self.dtype == torch.float16 else p)
 
 
-@fault("dtype=e4m3|e5m2; quantize!=none", report="ROCm/FlyDSL/pull/1020")
+@fault("dtype=e4m3|e5m2|e4m3fnuz; quantize!=none", report="ROCm/FlyDSL/pull/1020")
 class Fp8WeightsUnderflow(Flash):
     """P is not scaled up before it is rounded to fp8, so that the many small weights of a long row vanish."""
 

@@ -55,7 +55,7 @@ class SoftcapAfterBias(Flash):
     """Softcap is applied after the bias and ALiBi."""
 
     def scores(self, keys: slice) -> Tensor:
-        return self.hide(self.capped(self.biased(self.dot(keys), keys)), self.visible(keys))
+        return self.hide(self.capped(self.biased(self.modified(self.dot(keys), keys), keys)), self.visible(keys))
 
 
 @fault(needs="lse", report="lightseekorg/tokenspeed/pull/571")

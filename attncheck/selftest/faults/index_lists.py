@@ -12,7 +12,7 @@ LISTS = "index_lists!=none"
 LIST_TILE = 16  # entries
 
 
-@fault(LISTS)
+@fault(LISTS, report="vllm-project/vllm/pull/45324")
 class ListHoleIsFirstKey(Flash):
     """Holes are clamped to key 0 for the load, and their scores are not masked."""
 

@@ -44,6 +44,14 @@ class TreeInOneWord(Flash):
         return super().tree()[..., self.arange(self.rows) % 32]
 
 
+@fault(f"{TREE},q_len>16", report="PaddlePaddle/FastDeploy/pull/3514")
+class TreeOnlyNearDiagonal(Flash):
+    """As under a causal mask, tiles of 16 that lie wholly below the diagonal are not masked."""
+
+    def in_tree(self, keys: slice) -> Tensor:
+        return super().in_tree(keys) | (self.draft(keys) // 16 < self.row // 16)
+
+
 @fault(RAGGED_MASK)
 class RaggedMaskRowStride(Flash):
     """The rows of a sequence's mask are taken to be as long as its keys."""
