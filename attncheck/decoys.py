@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats.floats import FloatFormat
 from attncheck.expected import Expected
 
 
@@ -10,7 +11,7 @@ def is_wrong(decoy: Tensor, expected: Expected) -> bool:
     """Returns False for a decoy so near the truth that the output dtype cannot tell them apart."""
     problem = expected.problem
     distance = (decoy - expected.truth.out).masked_fill(~expected.judged("out"), 0).abs().max()
-    return bool(distance > torch.finfo(problem.out_dtype).eps * problem.v.abs().max())
+    return bool(distance > 2 * FloatFormat(problem.out_dtype).unit * problem.v.abs().max())
 
 
 def mean_of_v(expected: Expected) -> Tensor:

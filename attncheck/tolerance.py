@@ -190,7 +190,7 @@ _XFORMERS = {
 def _xformers(c: Comparison, s: Settings) -> str:
     if c.name == "lse":
         return _close(c, 2e-4, 2e-4)
-    return _close(c, *_XFORMERS[c.expected.problem.out_dtype][c.name != "out"])
+    return _close(c, *_XFORMERS.get(c.expected.problem.out_dtype, _XFORMERS[torch.float32])[c.name != "out"])
 
 
 def _aiter(c: Comparison, s: Settings) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from attncheck.cases import Case
     from attncheck.inputs import Call
 
+Sequences = slice | list[int]  # some of a batch; a list may repeat them
 NEVER_OFF = "never"  # in `Option.off_values`: the kernel cannot run without the option
 
 
@@ -63,10 +64,10 @@ class Option:
         """Returns the axes of a case that asks a backend for the same kind of thing."""
         return {self.name: self.value if self.kind == "number" else self.example}
 
-    def part(self, batch: slice, rows: slice, keys: slice) -> Any:
+    def part(self, batch: Sequences, rows: slice, keys: slice) -> Any:
         """Returns the value for some sequences, queries and keys."""
         if self.kind == "function":
-            return _shifted(self.value, batch.start or 0, rows.start or 0, keys.start or 0)
+            return _shifted(self.value, batch, rows.start or 0, keys.start or 0)
         if self.kind != "tensor":
             return self.value
         wanted, x = {"b": batch, "h": slice(None), "q": rows, "k": keys}, self.value
@@ -107,11 +108,17 @@ class Option:
         return f"{variable}[{which}{cropped}]"
 
 
-def _shifted(function: Any, batch: int, row: int, key: int) -> Any:
-    """Returns a function of (..., batch, head, query, key) for a part whose positions start at these."""
-    if not (batch or row or key):
+def _shifted(function: Any, batch: Sequences, row: int, key: int) -> Any:
+    """Returns a function of (..., batch, head, query, key) for these sequences, from this query and key on."""
+    if isinstance(batch, slice) and not (batch.start or row or key):
         return function
-    return lambda *args: function(*args[:-4], args[-4] + batch, args[-3], args[-2] + row, args[-1] + key)
+
+    def sequence(index: Tensor) -> Tensor:
+        return (
+            index + (batch.start or 0) if isinstance(batch, slice) else torch.tensor(batch, device=index.device)[index]
+        )
+
+    return lambda *args: function(*args[:-4], sequence(args[-4]), args[-3], args[-2] + row, args[-1] + key)
 
 
 class Mask(Option):

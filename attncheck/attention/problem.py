@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.formats.floats import FloatFormat
-from attncheck.attention.option import Mask, Modifier, Option
+from attncheck.attention.option import Mask, Modifier, Option, Sequences
 from attncheck.attention.options import OPTIONS, options_in
 from attncheck.attention.rotary import Rotary
 
@@ -124,15 +125,18 @@ class Problem:
         lefts, rights = zip((torch.inf, torch.inf), *(mask.reach for mask in self.masks), strict=True)
         return min(lefts), min(rights)
 
-    def part(self, batch: slice = ALL, rows: slice = ALL, keys: slice = ALL) -> Problem:
+    def part(self, batch: Sequences = ALL, rows: slice = ALL, keys: slice = ALL) -> Problem:
         """Returns some sequences, queries and keys as a problem of their own.
 
         Its diagonals follow from the new lengths, unless they are fixed.
         """
 
+        def picked(numbers: tuple[int, ...]) -> Sequence[int]:
+            return numbers[batch] if isinstance(batch, slice) else [numbers[b] for b in batch]
+
         def lens(full: tuple[int, ...] | None, kept: slice, longest: int) -> tuple[int, ...] | None:
             start, stop, _ = kept.indices(longest)
-            return full and tuple(max(min(n, stop) - start, 0) for n in full[batch])
+            return full and tuple(max(min(n, stop) - start, 0) for n in picked(full))
 
         ignored, shift = self.ignore_rows, (rows.start or 0) - (keys.start or 0)
         return self.replace(
@@ -142,7 +146,7 @@ class Problem:
             do=None if self.do is None else self.do[batch, rows],
             q_lens=lens(self.q_lens, rows, self.shape[2]),
             kv_lens=lens(self.kv_lens, keys, self.shape[3]),
-            diagonals=self.diagonals and tuple(offset + shift for offset in self.diagonals[batch]),
+            diagonals=self.diagonals and tuple(offset + shift for offset in picked(self.diagonals)),
             keep=None if self.keep is None else self.keep.expand(self.shape)[batch, :, rows, keys],
             descales=self.descales and tuple(x[batch] if x.ndim == 2 else x for x in self.descales),
             rotary=self.rotary and self.rotary.part(batch, rows, keys),

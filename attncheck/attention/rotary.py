@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attncheck.attention.option import Sequences
 from attncheck.attention.random import Draw
 
 NOT_ROTATED = -1  # as a position: the key was rotated when it entered the cache
@@ -33,7 +34,7 @@ class Rotary:
             return slice(start, start + 2 * half, 2), slice(start + 1, start + 2 * half, 2)
         return slice(start, start + half), slice(start + half, start + 2 * half)
 
-    def part(self, batch: slice, rows: slice, keys: slice) -> "Rotary":
+    def part(self, batch: Sequences, rows: slice, keys: slice) -> "Rotary":
         q_positions, k_positions = self.q_positions[batch, rows], self.k_positions[batch, keys]
         return dataclasses.replace(self, q_positions=q_positions, k_positions=k_positions)
 

@@ -54,6 +54,7 @@ class Backend:
     sink_in_lse: bool = True  # whether the LSE counts the sink
     dead_output: str = "zero"  # or "any", for kernels that mask with a finite number
     deterministic_backward: str = "never"  # or "always", or "flag": where `Case.deterministic` is set
+    batch_invariant: bool = False  # a promise that a sequence's output has the same bits in every batch
     nan_in_unused_slots: bool = False  # whether cache slots that no sequence uses, or no index list names, may hold NaN
     dropout_step: float = 1 / 256  # how far the keep rate may be from 1 - p
     returns_keep: bool = False  # whether `forward` answers `Call.return_keep`
@@ -74,6 +75,13 @@ class Backend:
 
     def setup(self) -> None:
         """Imports the library, once `device` is set. Any exception makes the backend unavailable, with that reason."""
+
+    def pack(self, call: Call) -> Call:
+        """Returns a call with a quantised cache in the library's own format, as in `call.replace(k=..., k_scale=...)`.
+
+        It runs before the call is watched or captured, so `bounds`, `stream` and `graph` see the packed tensors.
+        """
+        return call
 
     def forward(self, call: Call) -> Outputs:
         """Returns `out`, shaped like `call.q` with V's last size, and if `call.return_lse` the natural-log `lse`."""

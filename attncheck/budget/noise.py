@@ -29,6 +29,8 @@ FAST_TANH = 2.0**-11  # the relative error of PTX's tanh.approx
 INT8 = 1 / 254  # half a step of 127, relative to the largest magnitude
 SPLITS = 4  # parts in which `half_splits` is modelled; more parts are smaller and add up to no more
 GRADIENT_TILE = 32  # `half_grads`: the running sum is rounded after this many rows
+ACCUMULATOR_TILE = 16  # `half_acc`: a tensor core adds this many keys to the running output at a time
+STALLING_UNITS = 8  # `half_acc`: a step that adds no more than this many units of the total may be lost whole
 ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
 
 
@@ -190,6 +192,19 @@ class _Model:
             self.units.stored(per_kv_head(*part)) for part in zip(a.split(size, -1), x.split(size, -2), strict=True)
         )
 
+    def _half_accumulator(self, pz: Tensor, v: Tensor, out: Tensor) -> Tensor | float:
+        """Returns the variance that `half_acc` adds to the output."""
+        if not self.precision.half_acc:
+            return 0.0
+        unit, steps = self.units.out, math.ceil(pz.shape[-1] / ACCUMULATOR_TILE)
+        # The running sum is as large as the result, as a random walk of its terms, or as a part that later cancels.
+        size = -(-pz.shape[-1] // SPLITS)
+        parts = torch.stack([per_kv_head(*part) for part in zip(pz.split(size, -1), v.split(size, -2), strict=True)])
+        running = out.square() + per_kv_head(pz.square(), v.square()) + parts.square().amax(0)
+        small = per_kv_head(pz * (ACCUMULATOR_TILE * pz <= STALLING_UNITS * unit), v)
+        stalled = small.square().minimum((steps * unit) ** 2 * running)
+        return (steps * unit**2 * running + stalled) / ROUNDINGS_PER_BUDGET
+
     def _score_noise(self, block: Block, exact: ref.Exact) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns the variance of a score and, where modifiers bend it, their slope and that slope's variance."""
         problem, units = self.problem, self.units
@@ -241,7 +256,7 @@ class _Model:
         v = self.v[block.at_keys]
         self.out.add(at, pz, var_weights, v, self.keys.second[block.at_keys])
         var_out = self.out.variance(at) + units.stored(exact.out.float())
-        var_out += self._rounded_parts(pz, v)
+        var_out += self._rounded_parts(pz, v) + self._half_accumulator(pz, v, exact.out.float())
         self.var_out[at] = var_out
 
         score_error = _row_sum(p * var_score.sqrt())  # L moves by the mean of its scores' errors

@@ -26,6 +26,7 @@ class Precision:
     half_grads: bool = False  # gradients are accumulated in the output dtype, a tile at a time
     half_sum: bool = False  # the denominator sums terms only as precise as P: rounded ones, or from a cheap exp
     half_lse: bool = False  # the LSE is rounded to the output dtype
+    half_acc: bool = False  # the output is accumulated in the output dtype, 16 keys at a time
 
     @classmethod
     @functools.cache

@@ -1,6 +1,7 @@
 """The axes of a case, one row each: its values, its default, what it depends on, and how a search moves along it."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,10 +58,12 @@ _HALF = ("fp16", "bf16")
 _FP32 = "float32 float f32 single"
 _E4M3 = "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn"
 _STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged", "indexed", "left_padded")
-_CACHES = ("int4", "int4_g8", "fp8")
+_CACHES = ("int4", "int4_g8", "fp8", "e4m3", "int8", "mxfp8", "nvfp4")
+_CACHE_BLOCKS = {"mxfp8": 32, "nvfp4": 16}  # channels that share a scale
 _WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
 _WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
 _WITH_LISTS: tuple[Condition, str] = (lambda c: c.index_lists != "none", "index lists")
+_NOT_PARTITIONED = ("window", "chunk", "mask", "bias", "alibi", "sinks", "tree", "score_mod", "index_lists")
 
 
 def _stored_as(storage: str) -> Condition:
@@ -83,12 +86,14 @@ def _matrix_features(axis: str) -> dict[str, Condition]:
 AXES: dict[str, Axis] = {
     "dtype": Axis(
         choice(
-            "fp32 fp16 bf16 e4m3 e5m2 e4m3fnuz",
+            "fp32 fp16 bf16 e4m3 e5m2 e4m3fnuz e5m2fnuz fp64",
             fp32=_FP32,
             fp16="float16 half f16",
             bf16="bfloat16",
             e4m3=_E4M3,
             e4m3fnuz="fp8_e4m3fnuz float8_e4m3fnuz",
+            e5m2fnuz="fp8_e5m2fnuz float8_e5m2fnuz",
+            fp64="float64 double f64",
             e5m2="fp8_e5m2 float8_e5m2",
         ),
         "fp32",
@@ -181,8 +186,15 @@ AXES: dict[str, Axis] = {
             (lambda c: c.dtype not in _HALF, "a quantised cache needs fp16 or bf16 inputs"),
             (lambda c: c.storage == "packed", "a cache is not packed; use gappy storage"),
             (
-                lambda c: c.cache != "fp8" and (c.dim != c.v_dim or c.dim % (64 if c.cache == "int4_g8" else 8) != 0),
+                lambda c: (
+                    c.cache.startswith("int4")
+                    and (c.dim != c.v_dim or c.dim % (64 if c.cache == "int4_g8" else 8) != 0)
+                ),
                 "an int4 cache needs v_dim equal to dim, and whole words of 8 channels in each group",
+            ),
+            (
+                lambda c: math.gcd(c.dim, c.v_dim) % _CACHE_BLOCKS.get(c.cache, 1) != 0,
+                "dim and v_dim must be whole blocks: 32 channels for mxfp8, and 16 for nvfp4",
             ),
             (lambda c: c.layout not in ("contiguous", "bshd", "bhsd"), "a quantised cache is stored contiguously"),
         ],
@@ -259,7 +271,7 @@ AXES: dict[str, Axis] = {
         conflicts=[
             (lambda c: c.v_dim > c.dim, "shared_kv takes V from K's channels, so v_dim is at most dim"),
             (lambda c: c.layout in ("qkv", "v_transposed"), "a shared V has no layout of its own"),
-            (lambda c: c.cache.startswith("int4"), "a packed row cannot be cut into K and V"),
+            (lambda c: c.cache.startswith(("int4", "nvfp4")), "a packed row cannot be cut into K and V"),
             (lambda c: c.dropout > 0, "shared K and V are not judged under dropout"),
         ],
     ),
@@ -314,6 +326,27 @@ AXES: dict[str, Axis] = {
         ],
     ),
     "rope_dim": Axis(integer_reader(0, 4096), 0, needs=(lambda c: c.rope != "none", "rope")),
+    "partition": Axis(
+        choice("none ring zigzag strided", strided="striped"),
+        "none",
+        None,
+        conflicts=[
+            (
+                lambda c: c.storage != "dense" or c.kv_len < 2 * c.ranks or c.empty or c.dropout > 0,
+                "a partition needs dense storage, two keys for each rank, and no dropout",
+            ),
+            (
+                lambda c: c.causal != "none" and not (c.square or (c.q_len, c.causal) == (1, "bottom_right")),
+                "a causal partition needs as many queries as keys, or one step of decode",
+            ),
+            (
+                lambda c: any(getattr(c, axis) != DEFAULTS[axis] for axis in _NOT_PARTITIONED),
+                "a partition takes no sink, and no option but the causal mask that depends on positions",
+            ),
+        ],
+        is_mode=True,
+    ),
+    "ranks": Axis(integer_reader(2, 64), 4, needs=(lambda c: c.partition != "none", "a partition"), plainer=(2,)),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

@@ -38,6 +38,8 @@ def _accepts_probes(case: Case) -> bool:
 
 def _can_be_cut(case: Case) -> bool:
     """Returns whether a kernel can be given parts of the keys."""
+    if case.partition != "none":
+        return True
     by_position = case.has_diagonal or case.index_lists != "none" or case.append
     return _repeatable(case) and case.kv_len > 1 and not (by_position or case.sinks or case.packed_queries)
 

@@ -6,9 +6,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from attncheck.attention.tensors import bits
 from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
+
+_BATCH_SIZES = (2, 3, 9, 17, 33, 65, 129)  # just past the sizes at which kernels choose other tiles or splits
+_MAX_BATCH_COST = 2**25  # scores, or elements of one input
 
 
 def invariance(trial: Trial) -> Outcome:
@@ -18,6 +22,8 @@ def invariance(trial: Trial) -> Outcome:
 
 def _variants(trial: Trial) -> Iterator[Outcome | None]:
     case = trial.case
+    if trial.backend.batch_invariant:
+        yield from (_in_another_batch(trial, sequences) for sequences in _batches(trial))
     if case.paged:
         got = trial.run_variant(trial.problem, pages="shuffled", seed=case.seed + 1)
         yield _exactly(trial, got, "when pages are moved together with their table entries")
@@ -49,6 +55,34 @@ def _exactly(trial: Trial, got: Outputs | None, context: str) -> Outcome | None:
     )
 
 
+def _batches(trial: Trial) -> Iterator[list[int]]:
+    """Yields batches of the case's sequences: the shortest alone, the longest alone, and ever more in other places."""
+    case, lengths = trial.case, trial.problem.lengths
+    ordered = sorted((b for b, pair in enumerate(lengths) if all(pair)), key=lambda b: lengths[b][::-1])
+    yield from ([b] for b in dict.fromkeys((ordered[0], ordered[-1])))
+    for size in _BATCH_SIZES:
+        if max(case.scores, case.elements) // case.batch * size <= min(_MAX_BATCH_COST, trial.backend.max_scores):
+            yield [ordered[(size + place) % len(ordered)] for place in range(size)]
+
+
+def _in_another_batch(trial: Trial, sequences: list[int]) -> Outcome | None:
+    case, problem = trial.case, trial.problem
+    queries, keys = (max(side) for side in zip(*(problem.lengths[b] for b in sequences), strict=True))
+    lengths = case.lengths if case.square or case.lengths in ("full", "extend") else "uneven"
+    got = trial.run_variant(problem.part(sequences, slice(queries), slice(keys)), lengths=lengths, partition="none")
+    if got is None:
+        return None
+    usual, judged = (x[sequences, :queries] for x in (trial.inference_outputs.out, trial.expected.judged("out")))
+    changed = ((bits(got.out) != bits(usual)) & judged).flatten(1).any(1).nonzero().flatten().tolist()
+    if not changed:
+        return Outcome("pass")
+    return Outcome(
+        "fail",
+        f"promises batch invariance, but the bits of sequence {sequences[changed[0]]} change when it is"
+        f" {'alone' if len(sequences) == 1 else f'at place {changed[0]} in a batch of {len(sequences)}'}",
+    )
+
+
 def _patched(trial: Trial, at: tuple[int | slice, ...], piece: Tensor) -> Outputs:
     out = trial.inference_outputs.out.clone()
     out[at] = piece
@@ -66,7 +100,7 @@ def _sequence_alone(trial: Trial) -> Outcome | None:
     outcome = trial.agrees(whole, trial.inference_outputs, "when a sequence is run alone and dense")
     outcome.figures["batch_invariant"] = float(
         same_bits(whole.out, trial.inference_outputs.out)
-    )  # reported, not required
+    )  # reported here; `_in_another_batch` holds a backend to its promise
     return outcome
 
 

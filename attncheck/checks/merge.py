@@ -1,14 +1,17 @@
 """`merge`: partial results over parts of the keys, joined by their LSEs, equal the whole."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from attncheck import ref
+from attncheck.attention.problem import ALL
 from attncheck.attention.tensors import plain_tensor
+from attncheck.checks.partitions import Piece, pieces, shares
 from attncheck.checks.trial import Outcome, Trial, first_failure
 from attncheck.errors import Unsupported
 from attncheck.expected import Expected
@@ -20,6 +23,8 @@ class _Part:
     problem: Problem
     call: Call
     outputs: Outputs  # as the backend gave them, still attached to autograd
+    rows: slice | list[int] = field(default_factory=lambda: ALL)  # its queries and keys in the whole problem
+    keys: slice | list[int] = field(default_factory=lambda: ALL)
 
     @property
     def lse(self) -> Tensor:
@@ -36,6 +41,9 @@ def merge(trial: Trial) -> Outcome:
 def _variants(trial: Trial) -> Iterator[Outcome | None]:
     case = trial.case
     plain_gradients = trial.has_gradients and not (case.fp8 or case.bias_grad or case.quantize != "none")
+    if case.partition != "none":
+        yield from _across_ranks(trial, gradients=plain_gradients)
+        return
     parts = _run_parts(trial, gradients=plain_gradients)
     if not parts:
         return
@@ -53,6 +61,40 @@ def _variants(trial: Trial) -> Iterator[Outcome | None]:
         yield _shared_prefix(trial)
 
 
+def _across_ranks(trial: Trial, *, gradients: bool) -> Iterator[Outcome]:
+    """Runs each rank's queries against each rank's keys, and joins one partial result for each rank's keys."""
+    case, (batch, heads, q_len, kv_len) = trial.case, trial.problem.shape
+    parts, outs, lses = [], [], []
+    for keys in shares(kv_len, case.partition, case.ranks):
+        out = torch.zeros_like(trial.inference_outputs.out, memory_format=torch.contiguous_format)
+        lse = out.new_full((batch, heads, q_len), -math.inf, dtype=torch.float32)
+        for piece in pieces(case, keys):
+            if (part := _run_piece(trial, piece, gradients=gradients)) is None:
+                return
+            with torch.enable_grad():
+                out[:, piece.rows], lse[..., piece.rows] = part.outputs.out, part.lse
+            parts.append(part)
+        outs.append(out)
+        lses.append(lse)
+    joined, context = _join(trial, outs, lses), f"a {case.partition} partition over {case.ranks} ranks"
+    yield _judged(trial, joined, trial.expected, f"joined from {context}")
+    if gradients and (grads := _gradients(trial, parts, joined)):
+        yield _judged(trial, grads, trial.expected, f"through {context}")
+
+
+def _run_piece(trial: Trial, piece: Piece, *, gradients: bool) -> _Part | None:
+    whole, (rows, keys, is_causal) = trial.problem, piece
+    problem = whole.replace(
+        q=whole.q[:, rows],
+        k=whole.k[:, keys],
+        v=whole.v[:, keys],
+        do=None if whole.do is None else whole.do[:, rows],
+        causal=whole.causal if is_causal else "none",
+    )
+    part = _run_part(trial, problem, gradients=gradients)
+    return part and dataclasses.replace(part, rows=rows, keys=keys)
+
+
 def _judged(trial: Trial, got: Outputs, expected: Expected, context: str) -> Outcome:
     got = Outputs(**{name: plain_tensor(x).detach() for name, x in got.tensors().items()})
     # The parts come back rounded to the output dtype, whatever the backend's class.
@@ -62,7 +104,7 @@ def _judged(trial: Trial, got: Outputs, expected: Expected, context: str) -> Out
 
 def _run_part(trial: Trial, problem: Problem, *, gradients: bool = False) -> _Part | None:
     has_empty = any(not keys for _, keys in problem.lengths) and problem.shape[0] > 1
-    case = trial.variant(problem, **({"lengths": "empty"} if has_empty else {}))
+    case = trial.variant(problem, partition="none", **({"lengths": "empty"} if has_empty else {}))
     if case is None or trial.declined(case, lse=True, gradients=gradients):
         return None
     call = trial.store(problem, case, gradients=gradients, return_lse=True)
@@ -79,7 +121,7 @@ def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
         keys = (slice(cut), slice(cut, None))
         parts = [_run_part(trial, trial.problem.part(keys=part), gradients=gradients) for part in keys]
         if all(parts):
-            return [part for part in parts if part]
+            return [dataclasses.replace(part, keys=own) for part, own in zip(parts, keys, strict=True) if part]
     return []
 
 
@@ -109,17 +151,28 @@ def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | N
         inputs = [part.call.differentiable() for part in parts]
         with trial.blamed():
             grads = iter(torch.autograd.grad(joined.out, [x for own in inputs for x in own.values()], trial.problem.do))
-        each = [Outputs(joined.out, joined.lse, **{name: next(grads) for name in own}) for own in inputs]
+        each = [
+            part.outputs.replace(**{name: next(grads) for name in own}) for part, own in zip(parts, inputs, strict=True)
+        ]
     else:
         lse = joined.lse.detach().masked_fill(joined.lse == -math.inf, next(iter(backend.dead_lse), -math.inf))
         try:
             with trial.blamed():
-                each = [backend.backward_from(part.call, joined.out.detach(), lse) for part in parts]
+                each = [
+                    backend.backward_from(part.call, joined.out.detach()[:, part.rows], lse[..., part.rows])
+                    for part in parts
+                ]
         except Unsupported:
             return None
-    logical = [gather(got, part.call, part.problem).tensors() for got, part in zip(each, parts, strict=True)]
-    by_key = {name: torch.cat([got[name] for got in logical], 1) for name in logical[0].keys() & {"dk", "dv"}}
-    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), **by_key)
+    totals = {
+        name: torch.zeros_like(getattr(trial.problem, name[1]), dtype=torch.float64)
+        for name in parts[0].call.differentiable()
+    }
+    for got, part in zip(each, parts, strict=True):
+        logical = gather(got, part.call, part.problem).tensors()
+        for name, total in totals.items():
+            total[:, part.rows if name == "dq" else part.keys] += logical[name]
+    return Outputs(joined.out, **totals)
 
 
 def _shared_prefix(trial: Trial) -> Outcome | None:

@@ -54,7 +54,7 @@ def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
 
 def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
     """Yields calls that a kernel may refuse, and that have the usual answer if it does not."""
-    if not trial.case.fp8:
+    if not trial.case.fp8 and trial.case.dtype != "fp64":
         call = trial.store()
         yield (
             "K in a wider dtype than Q",

@@ -164,7 +164,16 @@ class Trial:
         problem = problem or self.problem
         if options.get("gradients") and problem.do is None:
             raise CannotJudge("the gradient of undefined rows cannot be cleared from a broadcast dO")
-        return store(problem, case or self.case, self.backend.layout, **options)
+        call = store(problem, case or self.case, self.backend.layout, **options)
+        if not self.is_packed:
+            return call
+        with self.blamed(call.case):
+            return self.backend.pack(call)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the backend gets this case's cache in a format of its own."""
+        return self.case.cache != "none" and getattr(self.backend.pack, "__func__", None) is not Backend.pack
 
     def execute(self, call: Call, *, backward: bool = True) -> Outputs:
         """Returns the backend's own outputs for a call, with gradients if the call has a dO."""

@@ -33,7 +33,7 @@ class Reference:
 
     def budget(self, precision: Precision) -> Budget | None:
         """Returns the error budget, or None for a precision class with terms that only `noise.py` has."""
-        if precision.int8_scores or precision.half_splits or precision.fp8:
+        if precision.int8_scores or precision.half_splits or precision.half_acc or precision.fp8:
             return None
         return budget.budget(self._operands, precision, self.truth)
 

@@ -19,6 +19,7 @@ from attncheck.inputs.values import Values, draw_values, rows_are_independent
 def build_problem(case: Case, device: torch.device | str = "cpu", source: type[Draw] = Draw) -> Problem:
     draw, number_format = source(case.seed, torch.device(device)), FORMATS[case.dtype]
     values = draw_values(case, draw)
+    _vary_scales(values)
     _repeat_what_storage_shares(values)
     (q, k, v), descales = _snap(values)
     lengths = sequence_lengths(case)
@@ -46,6 +47,16 @@ def build_problem(case: Case, device: torch.device | str = "cpu", source: type[D
     return problem.replace(independent_rows=rows_are_independent(case) and not bends)
 
 
+def _vary_scales(x: Values) -> None:
+    """Halves or doubles groups of channels at random, where a kernel could otherwise read a wrong scale unnoticed."""
+    cache = CACHES.get(x.case.cache)
+    if cache is None or not cache.has_coarse_scales or x.case.values != "normal":
+        return
+    for name, tensor in (("k", x.k), ("v", x.v)):
+        groups = tensor.unflatten(-1, (cache.groups_in(tensor.shape[-1]), -1))
+        groups *= tensor.new_tensor((0.5, 1, 2))[x.draw.integers(f"{name}_gain", 3, *groups.shape[:-1], 1)]
+
+
 def _repeat_what_storage_shares(x: Values) -> None:
     case = x.case
     if case.layout == "broadcast":
@@ -60,7 +71,7 @@ def _snap(x: Values) -> tuple[list[Tensor], tuple[Tensor, Tensor, Tensor] | None
     """Returns q, k and v as a backend will see them, and their descales."""
     case, tensors, number_format = x.case, [x.q, x.k, x.v], FORMATS[x.case.dtype]
     if case.cache != "none" and not case.empty:
-        tensors[1:] = map(CACHES[case.cache].snap, tensors[1:])
+        tensors[1:] = CACHES[case.cache].snap(x.k, "k"), CACHES[case.cache].snap(x.v, "v")
     if not case.fp8 or case.descale == "none":
         return [number_format.snap(t) for t in tensors], None
     for_q, for_k, for_v = (

@@ -57,9 +57,18 @@ class Call:
     rotates r channels of `q` and `k_new`: the first r, or the last r where K and V are shared. New key t stands at
     `cached + t`. So does query t under a causal mask, a window or a chunk; otherwise every query stands at `cached`.
 
-    **Quantised caches.** An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16
-    scale (low half) and shift (high half); every other word holds eight codes, lowest nibble first; value = code *
-    scale + shift. An fp8 cache is e4m3, and value = code * `k_scale` or `v_scale`.
+    **Quantised caches.** `k` and `v` hold codes. A value is its code, times its `k_scale`, times `k_descale`, where
+    those are given. Scales are float32, and convert exactly to a format's own type. `Backend.pack` may rearrange them.
+
+    | `case.cache` | Codes                                     | `k_scale`                  | `k_descale` |
+    |--------------|-------------------------------------------|----------------------------|-------------|
+    | e4m3         | e4m3                                      |                            | (1,)        |
+    | fp8, int8    | e4m3, int8                                | `k.shape[:-1]`             |             |
+    | mxfp8        | e4m3                                      | (..., D / 32), powers of 2 |             |
+    | nvfp4        | uint8 (..., D / 2): e2m1, low half first  | (..., D / 16), e4m3 values | (1,)        |
+
+    An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16 scale (low half) and
+    shift (high half); every other word holds eight codes, lowest nibble first; value = code * scale + shift.
 
     Each option of `attncheck.attention` is an attribute, those that are not listed here too.
     """
@@ -91,7 +100,7 @@ class Call:
     q_descale: Tensor | None = None  # float32 (1,) or (B, Hk), q's too
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
-    k_scale: Tensor | None = None  # float32, k.shape[:-1]
+    k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
     rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.formats import CACHES
+from attncheck.attention.formats.cache import CacheFormat, Encoded
 from attncheck.attention.formats.floats import FloatFormat
 from attncheck.attention.modifiers.index_lists import HOLE, listed_keys
 from attncheck.attention.problem import Outputs, Problem
@@ -55,11 +56,15 @@ def store(
         q, k, v = (FloatFormat(problem.dtype).encode(x, d) for x, d in zip((q, k, v), descales, strict=True))
         stored |= {f"{name}_descale": d.clone() for name, d in zip("qkv", descales, strict=True) if d is not None}
     if case.cache != "none":
-        k, k_scale = CACHES[case.cache].encode(k)
-        v, v_scale = (k[..., : v.shape[-1]], k_scale) if problem.shared_kv else CACHES[case.cache].encode(v)
-        if k_scale is not None and v_scale is not None:
-            scales = {"k_scale": k_scale, "v_scale": v_scale}
-            stored |= {name: _handed(filled.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
+        cache = CACHES[case.cache]
+        encoded = _encoded(cache, problem)
+        k, v = encoded["k"].codes, encoded["v"].codes
+        for name, (_, scale, descale) in encoded.items():
+            if scale is not None:
+                scale = _handed(filled.scatter(scale, unused), of_keys)
+                stored[f"{name}_scale"] = scale if cache.block else scale[..., 0]
+            if descale is not None:
+                stored[f"{name}_descale"] = descale
 
     q_order, k_order = ("bshd" if placement.token_major else order for placement in placements)
     placed = queries.scatter(q, unused), filled.scatter(k, unused), filled.scatter(v, unused)
@@ -93,6 +98,14 @@ def _place(placement: Placement, problem: Problem, case: Case) -> tuple[RowMap, 
 
 def _handed(x: Tensor, placement: Placement) -> Tensor:
     return x if placement.has_batch_axis else x[0]
+
+
+def _encoded(cache: CacheFormat, problem: Problem) -> dict[str, Encoded]:
+    k, channels = cache.encode(problem.k, "k"), problem.v.shape[-1]
+    if not problem.shared_kv:
+        return {"k": k, "v": cache.encode(problem.v, "v")}
+    scale = None if k.scale is None else k.scale[..., : cache.groups_in(channels)]
+    return {"k": k, "v": Encoded(k.codes[..., :channels], scale, k.descale)}
 
 
 def _appended(

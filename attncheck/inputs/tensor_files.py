@@ -21,7 +21,7 @@ MAX_BYTES = 16 * 2**30  # of one file, unpacked
 # A pickle can refer to one list many times, so a file of a few bytes can hold endless entries.
 _MAX_ENTRIES, _MAX_DEPTH = 2**20, 16
 # Dtypes that numpy knows only through ml_dtypes, as JAX's arrays have them.
-_BORROWED = {str(dtype).removeprefix("torch."): dtype for name, dtype in DTYPES.items() if name not in ("fp32", "fp16")}
+_BORROWED = {str(dtype).removeprefix("torch."): dtype for name, dtype in DTYPES.items() if not name.startswith("fp")}
 _NOT_LOADED = "which could run code and are not loaded"
 
 Key = tuple[str, ...]  # the way to an entry through nested dicts and lists

@@ -41,12 +41,17 @@ _MISSPELT = 0.8  # the similarity of "casual" to "causal" is 0.83, and of "shape
 _SHARED_NAMES = {"cu_seqlens": ("cu_seqlens_q", "cu_seqlens_k"), "max_seqlen": ("max_seqlen_q", "max_seqlen_k")}
 
 
-def _tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any) -> Tensor:
+    """Returns a tensor or array as a plain tensor, whatever its dtype."""
     if not isinstance(value, Tensor):
         value = _converted(name, value)
     if value.is_nested or value.layout != torch.strided or value.is_meta:
         raise UsageError(f"{name} is a nested, sparse or meta tensor; pass plain values (packed, with cu_seqlens)")
-    value = plain_tensor(value)
+    return plain_tensor(value)
+
+
+def _tensor(name: str, value: Any) -> Tensor:
+    value = as_tensor(name, value)
     if value.dtype not in _DTYPES and not (name in ("q", "k", "v", "out") and value.dtype in DTYPES.values()):
         fp8 = "; only q, k and v may be fp8" * (value.is_floating_point() and value.dtype.itemsize == 1)
         raise UsageError(f"{name} has dtype {value.dtype}, which cannot be judged{fp8}")

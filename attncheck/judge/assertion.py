@@ -11,6 +11,7 @@ from attncheck.errors import UsageError
 from attncheck.judge.arguments import DESCALES, KEYWORDS, read_arguments
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
+from attncheck.judge.scales import dequantised
 
 Array = Any  # a torch tensor, or anything that numpy.asarray reads
 
@@ -58,6 +59,8 @@ def assert_attention_close(
     rotary_cos: Array | None = None,
     rotary_sin: Array | None = None,
     rotary_interleaved: bool | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
     **options: Any,
 ) -> None:
     """Asserts that `out` is the attention of `q`, `k` and `v` up to legitimate rounding. There is no tolerance to pick.
@@ -79,6 +82,8 @@ def assert_attention_close(
         k_new: with `v_new`, the rows that the kernel appends, one for each query. `k` and `v` are then the cache before
             the call, and `kv_lens` counts the new keys too. `k_after` and `v_after` are the written cache, to judge.
         rotary_cos: with `rotary_sin` and `rotary_interleaved`, the RoPE that the kernel applies to `q` and `k_new`.
+        k_scale: with `v_scale`, the scales of a cache of codes: one number, one for each token and head, or one for
+            each block of channels. Codes are fp8, int8, or uint8 that holds two e2m1 with the low half first.
         options: the further options of docs/serving.md. `mask_mod` and `score_mod` are FlexAttention's functions.
             `tree` is True where a draft token sees another, (batch, query, query). `shared_kv=True` says that `v` is
             the leading channels of `k`, and that `dk` is the sum of both gradients. `index_lists` names the keys of
@@ -111,6 +116,9 @@ def _judge(arguments: dict[str, Any]) -> Judgement:
         if not isinstance(descales, tuple | list) or len(descales) != len(DESCALES):
             raise UsageError("descales is (q_descale, k_descale, v_descale); each may be None")
         arguments |= zip(DESCALES, descales, strict=True)
+    for name in "kv":
+        if (scale := arguments.pop(f"{name}_scale")) is not None:
+            arguments[name] = dequantised(name, arguments[name], scale)
     given = read_arguments(arguments)
     gpus = (x.device for x in given.values() if isinstance(x, torch.Tensor) and x.is_cuda)
     given = on_device(given, next(gpus, torch.device("cpu")))  # the reference needs float64, which not all devices have

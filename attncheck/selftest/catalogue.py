@@ -8,6 +8,7 @@ from attncheck.selftest import correct
 from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.faults import (
     append,
+    batches_and_ranks,
     dropout,
     empty_rows,
     extreme_values,
@@ -17,6 +18,7 @@ from attncheck.selftest.faults import (
     layout,
     mask_geometry,
     partial_tile,
+    scaled_caches,
     shared_kv,
     special_paths,
     stale_memory,
@@ -45,5 +47,7 @@ _CLASSES = (
     index_lists,
     trees_and_functions,
     append,
+    scaled_caches,
+    batches_and_ranks,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

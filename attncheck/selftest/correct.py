@@ -10,6 +10,16 @@ from attncheck.selftest.kernel import Kernel, Partial, finite_or_zero
 from attncheck.selftest.loading import rounded
 
 LOG2_E = math.log2(math.e)
+MMA_KEYS = 16  # a tensor core adds this many products to its accumulator at a time
+
+
+def added_in(dtype: torch.dtype, acc: Tensor, p: Tensor, v: Tensor) -> Tensor:
+    """Returns acc + p @ v from an accumulator of this dtype."""
+    if dtype.itemsize > 2:
+        return acc + p @ v
+    for weights, values in zip(p.split(MMA_KEYS, -1), v.split(MMA_KEYS, -2), strict=True):
+        acc = rounded(acc + weights @ values, dtype)
+    return acc
 
 
 class Flash(Kernel):
@@ -74,6 +84,32 @@ class RoundedSum(Kernel):
 
     def add_weights(self, total: Tensor, decay: Tensor, p: Tensor, keys: slice) -> Tensor:
         return super().add_weights(total, decay, rounded(p, self.dtype), keys)
+
+
+class HalfAcc(Kernel):
+    """Accumulates the output in the output dtype."""
+
+    precision = "fused+half_acc"
+
+    def add_values(self, acc: Tensor, decay: Tensor, p: Tensor, v: Tensor) -> Tensor:
+        return added_in(self.dtype, acc * decay, p, v)
+
+
+class BatchInvariant(Kernel):
+    """Promises batch invariance. It never splits, and sums in float64, so that torch's own order cannot show."""
+
+    batch_invariant = True
+
+    def splits(self) -> int:
+        return 1
+
+    def round_p(self, p: Tensor) -> Tensor:
+        return super().round_p(p).double()
+
+    def attend(self) -> Partial:
+        self.q, self.k, self.v = self.q.double(), self.k.double(), self.v.double()
+        out, lse = super().attend()
+        return Partial(out.float(), lse.float())
 
 
 class PrescaledQ(Kernel):
@@ -200,6 +236,8 @@ KERNELS: tuple[type[Kernel], ...] = (
     SplitK,
     SplitKHalf,
     RoundedSum,
+    HalfAcc,
+    BatchInvariant,
     PrescaledQ,
     TwoPass,
     Eager,

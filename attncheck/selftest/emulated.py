@@ -28,20 +28,23 @@ class _Differentiable(torch.autograd.Function):
 
 class Emulated(Backend):
     # Listed in full, so that a new format or option is declined until the emulation has it.
-    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2", "e4m3fnuz")
+    dtypes = ("fp32", "fp16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "fp64")
     features = (
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
         *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
         *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits", "shared_kv"),
         *("index_lists", "list_block", "ragged_mask", "ragged_bias", "tree", "score_mod", "append", "rope"),
-        *("indexed", "left_padded"),
+        *("indexed", "left_padded", "e4m3_cache", "int8_cache", "mxfp8_cache", "nvfp4_cache", "partition"),
     )
-    limits = {"cache!=none|int4|int4_g8|fp8; quantize!=none|e4m3": "does not know this quantised format"}  # noqa: RUF012
+    limits = {  # noqa: RUF012
+        "cache!=none|int4|int4_g8|fp8|e4m3|int8|mxfp8|nvfp4; quantize!=none|e4m3": "does not know this quantised format"
+    }
     deterministic_backward = "flag"
     nan_in_unused_slots = True
 
     def __init__(self, kernel: type[Kernel]) -> None:
         self.kernel, self.precision = kernel, kernel.precision
+        self.batch_invariant = kernel.batch_invariant
         self.lse_limits = {}
         self.check_limits = {"graph": "the emulation is not written for graph capture"}
         if not kernel.traceable:

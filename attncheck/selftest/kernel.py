@@ -49,6 +49,7 @@ class Kernel(Scorer):
 
     precision: ClassVar[str] = ""  # what its backend declares
     traceable: ClassVar[bool] = False  # whether torch.compile can follow `forward`, and autograd differentiate it
+    batch_invariant: ClassVar[bool] = False  # what its backend promises
     tile: ClassVar[int] = 128  # keys
     fp8_gain: ClassVar[float] = 256.0  # lifts P clear of fp8's subnormals
 

@@ -99,8 +99,23 @@ class Loader:
     def decode(self, name: str, x: Tensor) -> Tensor:
         if x.dtype == torch.int32:
             return self.decode_int4(x, groups=x.shape[-1] - self.call.q.shape[-1] // 8)
-        scale = self.cache_scale(name)
-        return x.float() if scale is None else x.float() * scale[..., None]
+        x, scale = self.decode_e2m1(x) if x.dtype == torch.uint8 else x.float(), self.cache_scale(name)
+        if scale is None:
+            return x
+        return x * (
+            scale[..., None] if scale.ndim < x.ndim else scale[..., self.block_of_channel(x.shape[-1], scale.shape[-1])]
+        )
+
+    def block_of_channel(self, channels: int, blocks: int) -> Tensor:
+        return self.arange(channels) * blocks // channels
+
+    def nibbles(self, pairs: Tensor) -> Tensor:
+        return torch.stack((pairs % 16, pairs // 16), -1).flatten(-2).long()
+
+    def decode_e2m1(self, pairs: Tensor) -> Tensor:
+        codes = self.nibbles(pairs)
+        sign, exponent, fraction = 1 - 2 * (codes >> 3), codes >> 1 & 3, codes & 1
+        return sign * torch.where(exponent > 0, (1 + fraction / 2) * 2.0 ** (exponent - 1), fraction / 2)
 
     def cache_scale(self, name: str) -> Tensor | None:
         return getattr(self.call, f"{name}_scale", None)

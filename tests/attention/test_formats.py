@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import Simple, outcome
+from kit import Simple, outcome, scores_of
 
 from attncheck.attention.formats import FORMATS
 
@@ -33,7 +33,16 @@ def test_fnuz_codes_that_are_read_with_the_usual_exponent_bias_fail():
     assert outcome(wrong, "dtype=e4m3fnuz").status == "fail"
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def test_float64_is_held_to_the_budget_of_float32():
+    def through(dtype):
+        backend = Simple(lambda q, k, v, call: scores_of(q, k, call).softmax(-1).to(dtype).double() @ v)
+        backend.dtypes = ("fp64",)
+        return outcome(backend, "dtype=fp64", "backward").status
+
+    assert (through(torch.float32), through(torch.float16)) == ("pass", "fail")
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"fp64"}))
 def test_the_unit_is_half_the_step_after_one(name):
     number_format = FORMATS[name]
     near_one = torch.tensor([1 + 0.99 * number_format.unit, 1 + 2 * number_format.unit], dtype=torch.float64)

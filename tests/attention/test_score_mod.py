@@ -6,6 +6,7 @@ from backends.function_support import assert_statuses, load
 
 import attncheck
 from attncheck.attention.modifiers.score_mod import FUNCTIONS
+from attncheck.selftest.catalogue import CORRECT
 
 
 def modified(q, k, score_mod):
@@ -48,6 +49,16 @@ def test_a_function_from_a_file(tmp_path, monkeypatch):
     assert_statuses(load(swaps_positions), fails=f"score_mod={path}:capped")
     with pytest.raises(attncheck.UsageError, match="must turn tensors"):
         attncheck.inputs.build_problem(attncheck.Case.parse(f"score_mod={path}:two"))
+
+
+def test_a_function_may_hide_keys(tmp_path):
+    path = tmp_path / "hiding.py"
+    path.write_text(
+        "import torch\ndef band(s, b, h, i, j): return torch.where((j < i) & (j > i - 4), 2 * s, -torch.inf)"
+    )
+    checks = ";".join(f"{check} score_mod={path}:band" for check in ("forward", "lse", "backward", "mask"))
+    assert_statuses(CORRECT["flash-fused"](), passes=checks)
+    assert_statuses(load(swaps_positions), fails=f"mask score_mod={path}:band")
 
 
 def test_the_assertion_takes_it():

@@ -19,6 +19,7 @@ NUMBERS = {
     "scale": (None, 0.0, 1.0, -0.1, 1 / 3, 1e-20, 1e22),
     "softcap": (0.0, 30.0, 0.5),
     "dropout": (0.0, 1e-6, 0.1),
+    "ranks": (2, 4, 7),
     "seed": (0, 1, 2**63 - 1),
 }
 READERS = {name: axis.read for name, axis in AXES.items()}
@@ -45,6 +46,7 @@ def test_defaults_never_change():
         " descale=tensor quantize=none layout=contiguous do_layout=contiguous values=normal dropout=0.0"
         " deterministic=False splits=0 seed=0 tree=none score_mod=none shared_kv=False index_lists=none topk=16"
         " list_block=1 list_order=shuffled list_holes=end list_invalid=negative append=False rope=none rope_dim=0"
+        " partition=none ranks=4"
     )
     assert Case().id == "dtype=fp32,q_len=128,kv_len=128,dim=32"
 

@@ -18,6 +18,8 @@ SMALL_LAYOUTS = [layout for layout in AXES["layout"].read.words if not layout.st
 E4M3 = torch.tensor(
     [(-1) ** (b >> 7) * ((8 + b % 8) * 2.0 ** ((b >> 3) % 16 - 10) if b % 128 > 7 else b % 8 / 512) for b in range(256)]
 )
+E2M1 = torch.tensor([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+SCALE_TYPES = {"mxfp8": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
 def random_cases(count, **fixed):
@@ -64,10 +66,18 @@ def from_int4(words, groups):
 
 def decoded(call, name, b):
     x, cache = getattr(call, name).detach(), "none" if name == "q" else call.case.cache
-    if cache == "fp8":
-        x = E4M3[x.view(torch.uint8).long()] * getattr(call, f"{name}_scale")[..., None]
-    elif cache != "none":
+    if cache.startswith("int4"):
         x = from_int4(x, 8 if cache == "int4_g8" else 1)
+    elif cache == "nvfp4":
+        x = E2M1[torch.stack((x % 16, x // 16), -1).flatten(-2).long()]
+    elif cache in ("e4m3", "fp8", "mxfp8"):
+        x = E4M3[x.view(torch.uint8).long()]
+    if (scale := getattr(call, f"{name}_scale", None)) is not None:
+        if cache in SCALE_TYPES:
+            scale = scale.to(SCALE_TYPES[cache]).float()
+        x = x * (
+            scale.repeat_interleave(x.shape[-1] // scale.shape[-1], -1) if cache in SCALE_TYPES else scale[..., None]
+        )
     x = (query_rows if name == "q" else key_rows)(call, x.float(), b)
     descale = getattr(call, f"{name}_descale")
     if descale is not None and descale.ndim == 2:

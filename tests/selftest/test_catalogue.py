@@ -25,6 +25,8 @@ CLASSES = {
     "Index lists",
     "Trees and functions",
     "Append and RoPE",
+    "Scaled caches",
+    "Batches and ranks",
 }
 GPU_CHECKS = {"stream", "graph"}
 CATCHES = stored.read("catches")
@@ -42,6 +44,7 @@ VARIED = [
     ",list_block=8,list_holes=rows,causal=bottom_right",
     "dtype=fp16,batch=3,q_len=6,kv_len=40,heads=2,dim=32,storage=packed,tree=random,mask=scattered,score_mod=bent",
     "dtype=bf16,batch=2,q_len=3,kv_len=40,dim=32,storage=paged,lengths=extend,append=true,rope=halves",
+    "dtype=bf16,batch=2,q_len=2,kv_len=30,heads=2,dim=32,storage=indexed,cache=nvfp4",
 ]
 
 

@@ -106,3 +106,28 @@ def test_an_append_and_its_written_cache(appended):
 def test_a_malformed_append_is_refused(appended, changes, message):
     with pytest.raises(UsageError, match=message):
         assert_attention_close(**appended | changes)
+
+
+@pytest.mark.parametrize(
+    ("codes", "blocks", "scale_type"),
+    [
+        (torch.int8, 0, torch.float32),
+        (torch.float8_e4m3fn, 2, torch.float8_e8m0fnu),
+        (torch.uint8, 4, torch.float8_e4m3fn),
+    ],
+)
+def test_a_cache_of_codes_and_scales(codes, blocks, scale_type):
+    q, scale = randn(3, 2, 64).bfloat16(), (randn(30, 1, blocks or 1).exp() / 4).to(scale_type)
+    stored = (randn(30, 1, 64) * 4).to(codes)
+    values = stored.float()
+    if codes == torch.uint8:
+        stored = torch.randint(256, (30, 1, 32), generator=torch.manual_seed(0), dtype=codes)
+        e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+        values = e2m1[torch.stack((stored % 16, stored // 16), -1).flatten(-2).long()]
+    values = (values.unflatten(-1, (blocks or 1, -1)) * scale.float()[..., None]).flatten(-2)
+    inputs, scale = (attend(q, values, values), q, stored, stored), scale if blocks else scale[..., 0]
+    assert_attention_close(*inputs, layout="shd", k_scale=scale, v_scale=scale)
+    with pytest.raises(AssertionError):
+        assert_attention_close(*inputs, layout="shd", k_scale=scale, v_scale=scale.float().roll(1, 0))
+    with pytest.raises(UsageError, match="k_scale has shape"):
+        assert_attention_close(*inputs, layout="shd", k_scale=scale[:7], v_scale=scale)

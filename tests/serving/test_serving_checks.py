@@ -3,8 +3,10 @@
 import pytest
 import torch
 from backends.function_support import case_of, outcome
+from kit import Simple, scores_of
 
 from attncheck.checks import Trial, run_check
+from attncheck.checks.partitions import pieces, shares
 from attncheck.diagnose import diagnose, write_script
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 from attncheck.selftest.correct import Flash, FlashFused
@@ -31,6 +33,11 @@ class Switched(Emulated):
         ("list-of-first-kv-head", "index_lists=kv_head,topk=2,list_block=4,kv_len=30,storage=packed_paged", "lse"),
         ("tree-sees-siblings", "tree=random,storage=packed_paged,kv_len=20,lengths=extend", "forward"),
         ("ragged-mask-row-stride", "mask=scattered,storage=gappy,batch=3", "backward"),
+        ("score-mod-slope-lost", "score_mod=bent,storage=packed,values=normal3", "backward"),
+        ("high-nibble-first", "dtype=fp16,cache=nvfp4,storage=paged", "forward"),
+        ("block-scales-interleaved", "dtype=bf16,dim=96,v_dim=64,shared_kv=true,cache=mxfp8", "forward"),
+        ("cache-descale-of-k-for-v", "dtype=bf16,cache=e4m3,storage=gappy", "forward"),
+        ("int8-scale-of-first-head", "dtype=bf16,cache=int8", "lse"),
         ("left-padding-ignored", "storage=left_padded", "forward"),
         ("append-not-kept", f"{APPEND},storage=indexed", "append"),
         ("append-stored-unrotated", f"{APPEND},storage=packed_paged,rope=interleaved,shared_kv=true,v_dim=8", "append"),
@@ -94,3 +101,76 @@ def test_the_lse_has_the_sink_or_not_as_declared(kernel, declared):
     assert outcome(backend, what).status == "pass"
     backend.sink_in_lse = not declared
     assert outcome(backend, what).status == "fail"
+
+
+class InlineScales(Emulated):
+    """Takes rows of bytes that end in their float32 scale."""
+
+    overwrites = False
+
+    def pack(self, call):
+        k, v = (
+            torch.cat((x, scale[..., None].view(torch.int8)), -1)
+            for x, scale in ((call.k, call.k_scale), (call.v, call.v_scale))
+        )
+        return call.replace(k=k, v=v, k_scale=None, v_scale=None)
+
+    def forward(self, call):
+        k_scale, v_scale = (x[..., -4:].contiguous().view(torch.float32)[..., 0] for x in (call.k, call.v))
+        outputs = super().forward(
+            call.replace(k=call.k[..., :-4], v=call.v[..., :-4], k_scale=k_scale, v_scale=v_scale)
+        )
+        if self.overwrites:
+            call.k[..., -1] = 0
+        return outputs
+
+
+def test_a_backend_packs_its_own_cache_and_that_is_watched():
+    backend, axes = InlineScales(Flash), "dtype=bf16,cache=int8,storage=paged"
+    assert {outcome(backend, f"{check} {axes}").status for check in ("forward", "mask", "bounds", "invariance")} == {
+        "pass"
+    }
+    backend.overwrites = True
+    assert outcome(backend, f"bounds {axes}").reason == "the call overwrote k"
+
+
+@pytest.mark.parametrize("axes", ["kv_len=4096,values=uniform", "kv_len=4099,values=sink", "kv_len=16384"])
+def test_a_half_precision_accumulator_passes_only_where_it_is_declared(axes):
+    backend, what = CORRECT["half-acc"](), f"dtype=bf16,batch=1,heads=1,dim=64,{axes}"
+    assert outcome(backend, what).status == "pass"
+    backend.precision = "fused"
+    assert outcome(backend, what).status == "fail"
+
+
+def test_batch_invariance_fails_only_where_it_was_promised():
+    backend, what = FAULTS["tile-by-batch-size"].backend(), "invariance dtype=bf16,kv_len=200,storage=packed"
+    assert "in a batch of 33" in outcome(backend, what).reason
+    backend.batch_invariant = False
+    assert outcome(backend, what).status == "pass"
+
+
+@pytest.mark.parametrize("partition", ["ring", "zigzag", "strided"])
+@pytest.mark.parametrize("axes", ["q_len=23,causal=top_left", "q_len=1,causal=bottom_right", "q_len=5"])
+def test_the_calls_of_a_partition_cover_each_visible_pair_once(partition, axes):
+    case = case_of(f"kv_len=23,partition={partition},ranks=3,{axes}")
+    covered = torch.zeros(case.q_len, 23)
+    for rows, keys, is_causal in (piece for held in shares(23, partition, 3) for piece in pieces(case, held)):
+        call = torch.ones(len(rows), len(keys))
+        covered[torch.tensor(rows)[:, None], keys] += call.tril() if is_causal else call
+        assert not is_causal or len(rows) == len(keys)
+    assert torch.equal(covered, torch.ones_like(covered).tril(23 if case.causal == "none" else 23 - case.q_len))
+
+
+@pytest.mark.parametrize("partition", ["ring", "zigzag", "strided"])
+def test_a_partition_differentiates_through_the_lse(partition):
+    def attention(detached):
+        def function(q, k, v, call):
+            scores = scores_of(q, k, call)
+            return scores.softmax(-1) @ v, (scores.detach() if detached else scores).logsumexp(-1)
+
+        backend = Simple(function)
+        backend.features, backend.differentiable_lse = (*backend.features, "partition"), True
+        return outcome(backend, f"merge q_len=20,kv_len=20,causal=top_left,partition={partition}")
+
+    assert attention(detached=False).status == "pass"
+    assert f"through a {partition} partition over 4 ranks" in attention(detached=True).reason

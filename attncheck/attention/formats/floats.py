@@ -10,12 +10,16 @@ from attncheck.attention.random import Draw
 
 FP8_P_GAIN = 256  # kernels scale P by up to this before rounding it to fp8, so that small probabilities survive
 _DESCALES = (1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0)
-_DROPPED_BITS = 2**21 - 1  # all but three significant bits of a float32
+_FLOAT32_BITS = 24  # significant ones
+# The truth is no more exact than float64, which is therefore held to float32's budget. For e5m2fnuz, `torch.finfo`
+# gives half the real step.
+_ROUNDS_AS = {torch.float64: torch.float32, torch.float8_e5m2fnuz: torch.float8_e5m2}
 
 
-def coarse(x: Tensor) -> Tensor:
-    """Returns positive float32 values, rounded up to three significant bits."""
-    return ((x.view(torch.int32) + _DROPPED_BITS) & ~_DROPPED_BITS).view(torch.float32)
+def coarse(x: Tensor, bits: int = 3) -> Tensor:
+    """Returns positive float32 values, rounded up to this many significant bits."""
+    dropped = 2 ** (_FLOAT32_BITS - bits) - 1
+    return ((x.view(torch.int32) + dropped) & ~dropped).view(torch.float32)
 
 
 def spread(descale: Tensor, x: Tensor) -> Tensor:
@@ -41,12 +45,12 @@ class FloatFormat:
     @property
     def unit(self) -> float:
         """The largest relative rounding error."""
-        return torch.finfo(self.dtype).eps / 2
+        return torch.finfo(_ROUNDS_AS.get(self.dtype, self.dtype)).eps / 2
 
     @property
     def tiny(self) -> float:
         """The largest absolute rounding error among the subnormals."""
-        return self.unit * torch.finfo(self.dtype).smallest_normal
+        return self.unit * max(torch.finfo(dtype).smallest_normal for dtype in (self.dtype, torch.float32))
 
     @property
     def p_gain(self) -> float:

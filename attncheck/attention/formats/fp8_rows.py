@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attncheck.attention.formats.cache import CacheFormat
+from attncheck.attention.formats.cache import CacheFormat, Encoded
 
 
 class Fp8Rows(CacheFormat):
@@ -12,9 +12,6 @@ class Fp8Rows(CacheFormat):
     def nearest_codes(self, x: Tensor) -> Tensor:
         return x.to(torch.float8_e4m3fn).float()
 
-    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, x: Tensor, name: str) -> Encoded:
         groups, scale = self._scaled(x)
-        return (groups / scale).flatten(-2).to(torch.float8_e4m3fn), scale.flatten(-2)
-
-    def decode_source(self, name: str) -> tuple[str, str]:
-        return "", f"keys({name}.detach().double(), b) * keys({name}_scale, b)[..., None]"
+        return Encoded((groups / scale).flatten(-2).to(torch.float8_e4m3fn), scale.flatten(-2))

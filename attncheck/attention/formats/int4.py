@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attncheck.attention.formats.cache import CacheFormat
+from attncheck.attention.formats.cache import CacheFormat, Encoded
 
 _DECODE = """\
 def from_int4(words, groups={groups}):  # each group's fp16 scale and shift, then eight codes to a word
@@ -19,14 +19,14 @@ class Int4(CacheFormat):
     def nearest_codes(self, x: Tensor) -> Tensor:
         return x.round()
 
-    def encode(self, x: Tensor) -> tuple[Tensor, None]:
+    def encode(self, x: Tensor, name: str) -> Encoded:
         groups, scale = self._scaled(x)
         # Zero points alternate between 7 and 8, so that a kernel must read the shift.
         zero = self.top + (groups[..., :1] < 0).float()
         codes = (groups / scale + zero).round().flatten(-2).to(torch.uint8)
         nibbles = (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous().view(torch.int32)
         constants = torch.cat((scale, -zero * scale), -1).half().view(torch.int32).flatten(-2)
-        return torch.cat((constants, nibbles), -1), None
+        return Encoded(torch.cat((constants, nibbles), -1))
 
     def decode_source(self, name: str) -> tuple[str, str]:
         return _DECODE.format(groups=self.groups), f"from_int4(keys({name}, b))"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.block import Block
-from attncheck.attention.option import Additive, Option
+from attncheck.attention.option import Additive, Option, Sequences
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
 from attncheck.cases.lengths import sequence_lengths
@@ -66,7 +66,7 @@ class IndexLists(Additive):
     def as_axes(self, problem: "Problem") -> dict[str, Any]:
         return {"index_lists": "shared" if self.value.shape[2] == 1 else "kv_head", "topk": self.value.shape[3]}
 
-    def part(self, batch: slice, rows: slice, keys: slice) -> Tensor:
+    def part(self, batch: Sequences, rows: slice, keys: slice) -> Tensor:
         assert not keys.start, "the entries count from the first key"
         return self.value[batch, rows]
 

@@ -1,6 +1,9 @@
 """A change of the scores that is given as a function, as FlexAttention's `score_mod` is."""
 
+import inspect
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,22 +19,43 @@ from attncheck.loading import load_object
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 # Takes the scaled scores and (batch, head, query, key) index tensors, which all broadcast against each other.
 ScoreFunction = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
-FUNCTIONS: dict[str, ScoreFunction] = {
-    "relative": lambda score, b, h, i, j: score + ((i - j + b) % 7 - 3) * (h % 3 + 1) / 8,
-    "bent": lambda score, b, h, i, j: score / (1 + score * score / 64) ** 0.5 * (1 + j % 2 / 2),
-}
+
+def relative(score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+    return score + ((i - j + b) % 7 - 3) * (h % 3 + 1) / 8
+
+
+def bent(score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+    return score / (1 + score * score / 64) ** 0.5 * (1 + j % 2 / 2)
+
+
+# Reproducers hold the source of these, so they use nothing but `torch`.
+FUNCTIONS: dict[str, ScoreFunction] = {"relative": relative, "bent": bent}
+
+
+@dataclass(frozen=True)
+class _OnlyHiding:
+    """Leaves the scores as they are, except that it hides the keys that a function hides."""
+
+    function: ScoreFunction
+
+    def __call__(self, score: Tensor, *indices: Tensor) -> Tensor:
+        return score.where(self.function(torch.zeros_like(score), *indices) != -math.inf, -math.inf)
 
 
 class ScoreMod(Modifier):
-    """A `ScoreFunction` of each score by itself. Autograd gives its slope. Its results must be finite."""
+    """A `ScoreFunction` of each score by itself. Autograd gives its slope.
+
+    It may hide a key by returning -inf, if that depends on the positions alone.
+    """
 
     name, words, rank = "score_mod", "the score function", 11
     kind, example, precision_extra = "function", "relative", "fast_tanh"
-    bends_scores = True
+    bends_scores = hides_keys = True
 
     @classmethod
     def from_case(cls, case: Case, draw: Draw) -> ScoreFunction | None:
@@ -71,8 +95,27 @@ class ScoreMod(Modifier):
         slope, curvature = (self._derivative(block, step, order).float() for order in (1, 2))
         return curvature.square() * before + 4 * unit**2 * slope.square().clamp(min=1) * (curvature != 0)
 
-    def neutral(self) -> None:
-        return None
+    def visible(self, block: Block) -> Tensor:
+        return self.value(block.problem.q.new_zeros((1, 1, 1, 1), dtype=torch.float64), *block.indices) != -math.inf
+
+    def neutral(self) -> ScoreFunction | None:
+        return None if self.value in FUNCTIONS.values() else _OnlyHiding(self.value)
+
+    def source(self, call: "Call") -> str | None:
+        if isinstance(self.value, _OnlyHiding):
+            return None
+        return (
+            "at = torch.meshgrid(*(torch.arange(size, device=device) for size in S.shape), indexing='ij')\n"
+            "S = score_mod(S, torch.tensor(b, device=device), *at)\n"
+            "S = S.masked_fill(S.isneginf(), -torch.inf)  # so that a row without keys sends no NaN into the gradients"
+        )
+
+
+def definition(case: Case) -> str:
+    """Returns a reproducer's source that sets `score_mod` to the case's function."""
+    if case.score_mod in FUNCTIONS:
+        return f"{inspect.getsource(FUNCTIONS[case.score_mod])}score_mod = {case.score_mod}"
+    return f"from attncheck.loading import load_object\nscore_mod = load_object({case.score_mod!r})"
 
 
 def _tried(function: ScoreFunction, label: str, device: torch.device) -> ScoreFunction:

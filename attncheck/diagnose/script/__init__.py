@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.attention.formats import CACHES
 from attncheck.attention.formats.floats import spread
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial
@@ -95,7 +96,7 @@ def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) ->
     raised = outcome is None or outcome.status == "error"
     if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check in ("mask", "append")):
         return None
-    if check == "lse" and trial.case.sinks and not trial.backend.sink_in_lse:
+    if trial.is_packed or (check == "lse" and trial.case.sinks and not trial.backend.sink_in_lse):
         return None
     for problem in _problems(trial, check):
         gradients = check == "backward" or (
@@ -115,7 +116,14 @@ def _problems(trial: Trial, check: str) -> Iterator[Problem]:
     if check == "mask":  # a key that is lost among many shows under one-hot values
         starts = list(block_starts(trial.problem))
         for first in dict.fromkeys([*starts[-_MAX_PROBES // 2 :], *starts[: _MAX_PROBES // 2]]):
-            yield probe_problem(trial.problem, first)
+            probe = probe_problem(trial.problem, first)
+            if cache := CACHES.get(trial.case.cache):  # not every format holds a probe's values exactly
+                probe = (
+                    probe.with_keys(cache.snap(probe.k, "k"))
+                    if probe.shared_kv
+                    else probe.with_values(cache.snap(probe.v, "v"))
+                )
+            yield probe
 
 
 def _sources(draft: _Draft, recipes: tuple[inputs.Recipe, ...]) -> Iterator[tuple[inputs.Recipe, str]]:
@@ -226,7 +234,9 @@ def _call_through_attncheck(trial: Trial, call: Call, spec: str) -> str:
     defaults = vars(Call(call.case, call.q, call.k, call.v, []))
     given = [name for name in call.tensors() if name not in "qkv"]
     given += [
-        name for name in (*inputs.PLAIN_VALUES, "predicate") if name in defaults and vars(call)[name] != defaults[name]
+        name
+        for name in (*inputs.PLAIN_VALUES, "predicate", "score_mod")
+        if name in defaults and vars(call)[name] != defaults[name]
     ]
     results = ["out", *(["lse"] if call.return_lse else []), *call.differentiable()]
     return (

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
+from attncheck.attention.modifiers import score_mod
 from attncheck.attention.options import OPTIONS
 from attncheck.inputs import Call
 from attncheck.inputs.layouts import FILLER
@@ -88,6 +89,8 @@ def inputs_source(call: Call, recipe: Recipe, read: Collection[str], keep: Colle
     if "predicate" in read and call.predicate is not None:
         shape = (len(call.lengths), call.q.shape[-2], call.max_q_len, call.max_kv_len)
         lines.append(f"predicate = lambda b, h, i, j: mask.expand{shape}[b, h, i, j]")
+    if call.score_mod is not None:
+        lines.append(score_mod.definition(call.case))
     source = "\n".join([f"device = {call.q.device.type!r}", "torch.manual_seed(0)", *lines])
     return f"import base64\nimport zlib\n\n{_UNPACK}\n\n{source}" if "unpack(" in source else source
 

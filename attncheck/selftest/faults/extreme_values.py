@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from attncheck.selftest.correct import LOG2_E, Flash, FlashFused, SmallTiles
+from attncheck.selftest.correct import LOG2_E, Flash, FlashFused, SmallTiles, added_in
 from attncheck.selftest.faults.fault import FaultClass
 from attncheck.selftest.kernel import Partial, finite_or_zero
 from attncheck.selftest.loading import rounded
 
 fault = FaultClass("Extreme values")
 HALF = "dtype!=fp32"
-MMA_KEYS = 16  # a tensor core adds this many products to its accumulator at a time
 
 
 @fault()
@@ -98,12 +97,7 @@ class HalfAccumulator(Flash):
     """The output is accumulated in half precision."""
 
     def add_values(self, acc: Tensor, decay: Tensor, p: Tensor, v: Tensor) -> Tensor:
-        if self.dtype == torch.float32:
-            return super().add_values(acc, decay, p, v)
-        acc = acc * decay
-        for weights, values in zip(p.split(MMA_KEYS, -1), v.split(MMA_KEYS, -2), strict=True):
-            acc = rounded(acc + weights @ values, self.dtype)
-        return acc
+        return added_in(self.dtype, acc * decay, p, v)
 
 
 @fault(HALF)
@@ -163,7 +157,7 @@ class SubnormalWeightsFlushed(Flash):
         return super().round_p(p * (p >= 2.0**-14) if self.dtype == torch.float16 else p)
 
 
-@fault("dtype=e4m3|e5m2|e4m3fnuz; quantize!=none", report="ROCm/FlyDSL/pull/1020")
+@fault("dtype=e4m3|e5m2|e4m3fnuz|e5m2fnuz; quantize!=none", report="ROCm/FlyDSL/pull/1020")
 class Fp8WeightsUnderflow(Flash):
     """P is not scaled up before it is rounded to fp8, so that the many small weights of a long row vanish."""
 

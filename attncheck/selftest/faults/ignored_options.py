@@ -50,7 +50,7 @@ class SoftcapSlopeMissing(Flash):
         return ds
 
 
-@fault("softcap>0,bias!=none; softcap>0,alibi!=none")
+@fault("softcap>0,bias!=none; softcap>0,alibi!=none; softcap>0,score_mod!=none")
 class SoftcapAfterBias(Flash):
     """Softcap is applied after the bias and ALiBi."""
 
