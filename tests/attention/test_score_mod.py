@@ -61,6 +61,20 @@ def test_a_function_may_hide_keys(tmp_path):
     assert_statuses(load(swaps_positions), fails=f"mask score_mod={path}:band")
 
 
+@pytest.mark.parametrize("product", [torch.dot, lambda a, b: (a * b).sum()], ids=["raises on blocks", "sums a block"])
+def test_a_function_that_takes_only_single_numbers(product):
+    q, k, v, rows = torch.randn(4, 1, 1, 12, 16, generator=torch.manual_seed(0))
+    out = right(q, k, v, lambda score, b, h, i, j: score + rows @ rows.mT / 8)
+    attncheck.assert_attention_close(
+        out,
+        q,
+        k,
+        v,
+        layout="bhsd",
+        score_mod=lambda score, b, h, i, j: score + product(rows[b, h, i], rows[b, h, j]) / 8,
+    )
+
+
 def test_the_assertion_takes_it():
     q, k, v = torch.randn(3, 2, 2, 40, 16, generator=torch.manual_seed(0))
     out = right(q, k, v, FUNCTIONS["bent"])

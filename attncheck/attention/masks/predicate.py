@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.attention.random import Draw
+from attncheck.attention.user_functions import on_blocks
 from attncheck.cases import Case
 from attncheck.cases.axes import names_file
-from attncheck.errors import UsageError
 from attncheck.loading import load_object
 
 if TYPE_CHECKING:
@@ -42,11 +41,11 @@ class Predicate(Mask):
     def from_case(cls, case: Case, draw: Draw) -> MaskFunction | None:
         if not names_file("mask", case.mask):
             return PREDICATES.get(case.mask)
-        return _tried(load_object(case.mask), f"mask {case.mask}", draw.device)
+        return on_blocks(load_object(case.mask), f"mask {case.mask}", draw.device, of_scores=False)
 
     @classmethod
     def from_user(cls, value: Any, problem: "Problem") -> MaskFunction:
-        return _tried(value, cls.keyword, problem.q.device)
+        return on_blocks(value, cls.keyword, problem.q.device, of_scores=False)
 
     def as_axes(self, problem: "Problem") -> dict[str, Any]:
         return {"mask": "random"}
@@ -62,17 +61,3 @@ class Predicate(Mask):
 
     def source(self, call: "Call") -> str:
         return ""  # the call's `mask` holds the same
-
-
-def _tried(function: MaskFunction, label: str, device: torch.device) -> MaskFunction:
-    """Returns the function, after checking that it turns positions into booleans."""
-    try:
-        mask = function(*[torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)] * 4)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"it returned {mask.dtype}")
-        mask.expand(1, 1, 1, 1)
-    except Exception as error:
-        raise UsageError(
-            f"{label} must turn index tensors (batch, head, query, key) into a bool tensor: {error}"
-        ) from error
-    return function

@@ -13,8 +13,8 @@ from attncheck.attention.block import Block
 from attncheck.attention.option import Modifier, Step
 from attncheck.attention.random import Draw
 from attncheck.attention.units import DOT32, Units
+from attncheck.attention.user_functions import Mapped, on_blocks
 from attncheck.cases import Case
-from attncheck.errors import UsageError
 from attncheck.loading import load_object
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ class ScoreMod(Modifier):
     def from_case(cls, case: Case, draw: Draw) -> ScoreFunction | None:
         if case.score_mod == "none" or case.score_mod in FUNCTIONS:
             return FUNCTIONS.get(case.score_mod)
-        return _tried(load_object(case.score_mod), f"score_mod {case.score_mod}", draw.device)
+        return on_blocks(load_object(case.score_mod), f"score_mod {case.score_mod}", draw.device, of_scores=True)
 
     @classmethod
     def from_user(cls, value: Any, problem: "Problem") -> ScoreFunction:
-        return _tried(value, cls.name, problem.q.device)
+        return on_blocks(value, cls.name, problem.q.device, of_scores=True)
 
     def apply(self, block: Block, scores: Tensor) -> Tensor:
         return self.value(scores, *block.indices).to(scores.dtype).expand_as(scores)
@@ -102,7 +102,7 @@ class ScoreMod(Modifier):
         return None if self.value in FUNCTIONS.values() else _OnlyHiding(self.value)
 
     def source(self, call: "Call") -> str | None:
-        if isinstance(self.value, _OnlyHiding):
+        if isinstance(self.value, _OnlyHiding | Mapped):
             return None
         return (
             "at = torch.meshgrid(*(torch.arange(size, device=device) for size in S.shape), indexing='ij')\n"
@@ -116,18 +116,3 @@ def definition(case: Case) -> str:
     if case.score_mod in FUNCTIONS:
         return f"{inspect.getsource(FUNCTIONS[case.score_mod])}score_mod = {case.score_mod}"
     return f"from attncheck.loading import load_object\nscore_mod = load_object({case.score_mod!r})"
-
-
-def _tried(function: ScoreFunction, label: str, device: torch.device) -> ScoreFunction:
-    """Returns the function, after checking that it can be called on scores."""
-    index = torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)
-    try:
-        changed = function(torch.ones((1, 1, 1, 2), dtype=torch.float64, device=device), index, index, index, index)
-        if not changed.is_floating_point():
-            raise TypeError(f"it returned {changed.dtype}")
-        changed.expand(1, 1, 1, 2)
-    except Exception as error:
-        raise UsageError(
-            f"{label} must turn tensors (score, batch, head, query, key) into new scores: {error}"
-        ) from error
-    return function
