@@ -1,6 +1,7 @@
 """What to tell a user whose function could not be called, or was not understood."""
 
 import re
+import traceback
 from inspect import Parameter
 
 from attncheck.backends.function import first_call
@@ -26,6 +27,11 @@ def _name(binding: Binding, label: str) -> str:
     return name + binding.target.suffix + ("()" if binding.target.constructor is not None else "")
 
 
+def _depth(error: BaseException) -> int:
+    """Returns how deep in the function's code the error arose. The deepest comes from the best understood call."""
+    return len(traceback.extract_tb(error.__traceback__))
+
+
 def needs_values(label: str, binding: Binding) -> str:
     """Returns the message for required parameters without a role, with a wrapper to fill in."""
     unknown, slots = binding.unknown, [slot for slot in binding.slots if not slot.constructor]
@@ -49,7 +55,7 @@ def needs_values(label: str, binding: Binding) -> str:
 
 def cannot_call(label: str, search: CallSearch) -> str:
     distinct: dict[str, str] = {}
-    for case, layout, error in search.errors:
+    for case, layout, error in sorted(search.errors, key=lambda each: -_depth(each[2])):
         distinct.setdefault(describe(error), f"{layout}, {case}")
     shown = [f"  {error} (layout {where})" for error, where in list(distinct.items())[:3]]
     time_limit = f" and {first_call.SECONDS:g} s" if search.timed_out else ""

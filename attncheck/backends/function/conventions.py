@@ -66,7 +66,7 @@ _DEFAULTS = {
     "lse_item": "[1]",
     "dead_lse": "any",
     "probe": "",
-    "unconfirmed": "",  # roles of parameters with near names, whose effect was not the role's
+    "unconfirmed": "",  # roles that their parameters turned out not to have
     "sizes": "",  # a selector for the sizes that it asserts
     "refused": "",  # the storages in which it could not be called
     "bias": "additive",
@@ -98,6 +98,9 @@ class Conventions:
 
     def __or__(self, changes: Mapping[str, str]) -> Conventions:
         return Conventions({**self.known, **changes})
+
+    def without_role(self, role: str) -> Conventions:
+        return self | {"unconfirmed": " ".join([*self["unconfirmed"].split(), role])}
 
     def layout(self, tensor: str, storage: str) -> str:
         """Of "q", "kv", "out" or "lse"; "none" if there is no LSE."""
@@ -155,4 +158,6 @@ def _is_valid(key: str, value: str) -> bool:
         return False
     if key.endswith("_item"):
         return bool(_ITEM.fullmatch(value))
+    if key.startswith("idle_") and "window" in key and value.isdigit():  # reports of format 1 have a wide number
+        return True
     return key not in WORDS or value in WORDS[key]  # one that this version does not know is never read

@@ -79,6 +79,7 @@ class CallSearch:
         self.binding = prober.binding
         self.errors: list[tuple[Case, str, BaseException]] = []
         self.answers: list[Found] = []
+        self._choices = forms.choices(self.binding, storage)
         self._outcomes: dict[str, Found | BaseException] = {}
         self._seconds_left, self._deadline = SECONDS, math.inf
 
@@ -140,10 +141,9 @@ class CallSearch:
             *(["e4m3"] if support.has_descales(self.binding, self.conventions) else []),
         )
         dims = sorted(self.declaration.dims, key=lambda dim: abs(dim - _DIMS[0])) or _DIMS
-        others = forms.choices(self.binding, self.storage)
         return {
             "form": rank,
-            **{key: values for key, values in others.items() if key not in self.conventions.known},
+            **{key: values for key, values in self._choices.items() if key not in self.conventions.known},
             "causal": ["none", "bottom_right"] if "causal" in self.binding else ["none"],
             "dtype": list(dict.fromkeys([like.case.dtype, *dtypes] if like else dtypes)),
             "dim": list(dict.fromkeys([like.case.dim, *dims] if like else dims)),
@@ -226,7 +226,8 @@ class CallSearch:
                 self.answers.append(found)
             except Failed as failure:
                 self._outcomes[identity] = failure.error
-                self.errors.append((case, layout, failure.error))
+                if choice.get("arrays") in (None, self._choices["arrays"][0]):
+                    self.errors.append((case, layout, failure.error))
         return self._outcomes[identity]
 
     def _case(self, choice: _Choice, conventions: Conventions) -> tuple[Case, Conventions]:

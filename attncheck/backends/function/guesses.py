@@ -47,16 +47,15 @@ def always_has_a_sink(prober: Prober, conventions: Conventions, case: Case) -> b
 
 def confirm(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> Conventions:
     """Returns the conventions, with the roles from near names that their effect does not bear out set aside."""
-    unconfirmed = []
     for slot in prober.binding.slots:
         prober.topic = f"what {slot.name} means"
         if slot.guessed and slot.role and not _has_its_effect(prober, conventions, case, slot):
-            unconfirmed.append(slot.role)
+            conventions = conventions.without_role(slot.role)
             remarks.append(
                 f"{slot.name} is named like {slot.role}, but does not act like it. If it should, declare "
                 f'@attncheck.backend(names={{"{slot.name}": "{slot.role}"}}) and it is judged so.'
             )
-    return conventions | ({"unconfirmed": " ".join(unconfirmed)} if unconfirmed else {})
+    return conventions
 
 
 def _has_its_effect(prober: Prober, conventions: Conventions, usual: Case, slot: Slot) -> bool:

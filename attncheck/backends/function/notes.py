@@ -6,6 +6,7 @@ from attncheck.backends.function.conventions import CRASHED, Conventions
 from attncheck.backends.function.options import usual_window
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES, WINDOW_ROLES
 
+_MAX_LISTED = 8
 _MATRIX = {
     "bool": "boolean, True is visible",
     "additive": "added to the scores",
@@ -26,8 +27,9 @@ def describe(binding: Binding, conventions: Conventions, declared: Conventions) 
     if conventions["window"] == "none":
         idle.append(binding.first(*WINDOW_ROLES))
     idle += conventions["unconfirmed"].split()
-    if untested := binding.untested + binding.unknown + [binding[role].name for role in idle if role]:
-        notes.append(f"Untested parameters: {', '.join(untested)}. --arg NAME=VALUE sets one.")
+    if untested := binding.unknown + [binding[role].name for role in idle if role] + binding.untested:
+        more = f" and {len(untested) - _MAX_LISTED} more" if len(untested) > _MAX_LISTED else ""
+        notes.append(f"Untested parameters: {', '.join(untested[:_MAX_LISTED])}{more}. --arg NAME=VALUE sets one.")
     return notes
 
 

@@ -19,6 +19,7 @@ from attncheck.cases.axes import AXES
 from attncheck.inputs import Problem
 
 _WINDOW = 3  # so narrow that one key more moves the answer by half its size
+_FUNCTIONS = [name for name in PLAIN_OPTIONS if OPTIONS[name].kind == "function"]
 _REACHES = {"diagonal": 0, "symmetric": _WINDOW, "open": -1}
 
 
@@ -61,6 +62,7 @@ class OptionProbe:
                 (f"the {role}", role in binding and self.case.storage == "dense", partial(self._matrix, role))
                 for role in MATRIX_ROLES
             ),
+            *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
             ("fp8", "k_descale" in binding and "v_descale" in binding, self._descales),
         ]
@@ -218,6 +220,14 @@ class OptionProbe:
         mask = ~problem.mask
         mask[..., 0] = True
         return problem.replace(mask=mask[tuple(slice(None if axis in shape else 1) for axis in "bhqk")])
+
+    def _function(self, role: str) -> None:
+        """Gives up on a parameter that wants another kind of function, such as one written in Triton."""
+        case = self.case.replace(**{role: OPTIONS[role].example})
+        try:
+            self.prober.output(self.conventions, case, self.prober.problem(case))
+        except Failed:
+            self.conventions = self.conventions.without_role(role)
 
     def _dropout(self) -> None:
         """Gives up on a parameter that is None by default and that wants an `nn.Dropout`."""

@@ -5,7 +5,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -73,7 +73,8 @@ class _Roomy(TorchFunctionMode):
         is_new = getattr(func, "__name__", "") in _FACTORIES and type(result) is Tensor and result is not (*args, 0)[0]
         if is_new and self.count < _PADDED_ALLOCATIONS and not result.is_inference():
             self.count += 1
-            _pad(result)
+            with suppress(RuntimeError):  # under vmap a tensor has no storage
+                _pad(result)
         return result
 
 

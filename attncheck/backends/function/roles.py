@@ -22,9 +22,9 @@ class Role:
     if_required: bool = False  # a parameter with a default keeps that instead
 
 
-_WIDE_WINDOW = str(2**30)  # longer than any sequence, and still an int32 when a position is added
 _ROWS = "max((n for n, _ in lengths), default=0)"
 _KEYS = "max((n for _, n in lengths), default=0)"
+_WIDE_WINDOW = f"2 * max({_ROWS}, {_KEYS}) + 1"
 _SEED = "int(torch.randint(2**31 - 1, ()))"
 ONE_TENSOR = "q.new_ones(1).float()"
 _WORKSPACE_BYTES = 2**27  # as FlashInfer recommends
