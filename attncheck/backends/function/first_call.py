@@ -11,7 +11,7 @@ import re
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -65,6 +65,7 @@ class Found:
     conventions: Conventions
     distance: float
     keeps_dtype: bool = True
+    demands: Mapping[str, tuple[int, bool]] = field(default_factory=dict)  # as `demanded_sizes` gives them
 
 
 class _GivenUp(Exception):
@@ -148,7 +149,7 @@ class CallSearch:
             "dtype": list(dict.fromkeys([like.case.dtype, *dtypes] if like else dtypes)),
             "dim": list(dict.fromkeys([like.case.dim, *dims] if like else dims)),
             "shape": _SHAPES,
-            "demands": [{}],
+            "demands": [dict(like.demands) if like else {}],
         }
 
     def _explore(self, space: Mapping[str, Sequence[Any]], start: _Choice) -> Found | None:
@@ -223,6 +224,7 @@ class CallSearch:
                 raise _GivenUp
             try:
                 self._outcomes[identity] = found = self._answer(case, conventions)
+                found.demands = choice["demands"]
                 self.answers.append(found)
             except Failed as failure:
                 self._outcomes[identity] = failure.error

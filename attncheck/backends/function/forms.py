@@ -74,6 +74,8 @@ def _idle_values(slot: Slot) -> list[str]:
     values, types = list(ROLES[slot.role or ""].idle), slot.types
     if slot.role and slot.role.endswith("descale") and "descale" not in slot.name and not types:
         return [ONE_TENSOR, "1.0", "None"]
+    if slot.role and "window" in slot.role and isinstance(slot.default, int) and slot.default > 0:
+        return values[::-1]  # it always has a window, and only a wide one is as good as none
 
     def is_unlikely(value: str) -> bool:
         if value == "None" or value == NEVER_OFF:
