@@ -42,6 +42,17 @@ def entries() -> dict[str, BackendEntry]:
     return built_in | others
 
 
+class Fatal(Exception):
+    """Stands for a call of probing that crashed or hung an earlier worker, and that is not made again."""
+
+    def __init__(self, reason: str, hung: bool) -> None:
+        super().__init__(reason, hung)
+        self.reason, self.hung = reason, hung
+
+    def __str__(self) -> str:
+        return self.reason
+
+
 @dataclass(frozen=True)
 class BackendSpec:
     """All that a worker needs to make a backend. It holds no torch object and can be pickled."""
@@ -53,7 +64,7 @@ class BackendSpec:
     autotune: str = "first"
     conventions: Mapping[str, str] = field(default_factory=dict)  # found earlier: a bare function is held to them
     precision: str = ""  # --precision, for bare functions
-    fatal_probes: Mapping[int, str] = field(default_factory=dict)  # the calls of probing that lost a worker, and how
+    fatal_probes: Mapping[int, Fatal] = field(default_factory=dict)  # by the number of the call
 
     @classmethod
     def parse(cls, text: str) -> BackendSpec:

@@ -37,11 +37,10 @@ from attncheck.search.engine import Experiment, Observation
 from attncheck.tolerance import Rule
 from attncheck.workers.arithmetic import ArithmeticWatch
 from attncheck.workers.loaded_files import signature, source_hash
-from attncheck.workers.messages import DeviceLost, Emit, Job, Loaded, Setup
+from attncheck.workers.messages import DeviceLost, Job, Loaded, Probing, Setup
 from attncheck.workers.phase import Phase
 
 _IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
-_PROBE_SECONDS = 10.0  # probing makes a few dozen calls in one phase
 _CPU_SCORES_PER_SECOND = 1e7  # a slow but honest kernel; large cases get time in proportion
 _RELEASE_BYTES = 2**31  # cached GPU memory above this is given back after a task, since workers share a GPU
 _MAX_PICTURED = 12  # failures of one backend, in each worker
@@ -55,7 +54,7 @@ class Executor:
     def __init__(
         self,
         setup: Setup,
-        send: Emit = lambda message: None,
+        send: Callable[[Result | Loaded | Probing], None] = lambda message: None,
         post: Callable[[Phase], None] = lambda phase: None,
         newly_loaded: Callable[[], dict[str, str]] = dict,
     ) -> None:
@@ -135,10 +134,16 @@ class Executor:
         if not spec.built_in or spec.entry.worker:
             self._arithmetic.start(device)
         self._post(Phase(inside=True, compiling=True, extra_seconds=_IMPORT_SECONDS))
+        topics = [""]
+
+        def announce(call: int, topic: str) -> None:
+            if call and topic != topics[-1]:
+                topics.append(topic)
+                self._send(Probing(topic))
+            self._post(Phase(inside=True, compiling=True, extra_seconds=0 if call else _IMPORT_SECONDS, probe=call))
+
         try:
-            return load_backend(
-                spec, device, lambda call, topic: self._post(Phase(True, compiling=True, extra_seconds=_PROBE_SECONDS))
-            )
+            return load_backend(spec, device, announce)
         finally:
             self._post(Phase(inside=False))
             self._require_device()

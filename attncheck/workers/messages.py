@@ -54,9 +54,16 @@ class Loaded:
     files: Mapping[str, str]  # path to signature
 
 
+@dataclass(frozen=True)
+class Probing:
+    """What a worker has begun to find out about a bare function."""
+
+    topic: str
+
+
 Emit = Callable[[Result | Loaded], None]
 
-# A worker answers a request with any number of `Result` and `Loaded` messages, and then one of these.
+# A worker answers a request with any number of `Result`, `Loaded` and `Probing` messages, and then one of these.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ class Phase(NamedTuple):
     compiling: bool = False  # the first call of its kind
     extra_seconds: float = 0.0  # beyond the timeout
     known: bool = False  # a crash here is a known fault
+    probe: int = 0  # identifies the call, while a bare function is probed
 
 
 class Notice(NamedTuple):
@@ -20,7 +21,7 @@ class Notice(NamedTuple):
     entry: Phase | None  # with which it last entered the backend's code, since its last message
 
 
-_RECORD = struct.Struct("Q???d?")  # the serial, whether it is inside now, and the entry
+_RECORD = struct.Struct("Q???d?Q")  # the serial, whether it is inside now, and the entry
 SIZE = _RECORD.size
 _OUTSIDE = Phase(inside=False)
 

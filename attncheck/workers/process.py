@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -22,7 +22,7 @@ from attncheck.disk import explained
 from attncheck.errors import UsageError
 from attncheck.results.model import Result
 from attncheck.workers import phase
-from attncheck.workers.messages import Broken, Done, Emit, Loaded, Refused, Setup
+from attncheck.workers.messages import Broken, Done, Emit, Loaded, Probing, Refused, Setup
 from attncheck.workers.phase import Phase, PhaseCell
 from attncheck.workers.requests import Answer, Request
 
@@ -63,6 +63,7 @@ class WorkerProcess:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
+        self.on_probing: Callable[[str], None] = lambda topic: None
         with explained("write", "a worker's temporary file"):
             cell = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             cell.write(bytes(phase.SIZE))
@@ -112,6 +113,8 @@ class WorkerProcess:
                 match self._pipe.recv():
                     case Result() | Loaded() as message:
                         emit(message)
+                    case Probing(topic):
+                        self.on_probing(topic)
                     case Done(value, retire):
                         if retire:
                             self.close()

@@ -3,10 +3,10 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from attncheck.backends.spec import BackendSpec
+from attncheck.backends.spec import BackendSpec, Fatal
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 from attncheck.results.model import BackendInfo, Environment, Result
@@ -19,6 +19,7 @@ from attncheck.workers.requests import Answer, Request
 MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
 _CRASH_SHARE = 0.25
+_MAX_FATAL_PROBES = 10
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 # Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
@@ -29,6 +30,9 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 class Stopped(Exception):
     """The supervisor was stopped while it worked."""
+
+
+_MAX_FATAL_PROBES = 10
 
 
 @dataclass
@@ -126,17 +130,23 @@ class Supervisor:
         except WorkerDied as lost:
             raise UsageError(f"a worker could not start: {lost}\n{lost.log}".strip()) from None
 
-    def describe(self, spec: BackendSpec) -> BackendInfo:
+    def describe(self, spec: BackendSpec, on_probing: Callable[[str], None] | None = None) -> BackendInfo:
+        """Loads a backend. If a call of probing loses the worker, probing starts again without that call."""
         try:
+            if on_probing:
+                self.start(spec.name).on_probing = on_probing
             return self.ask(requests.Describe(spec.name, spec))
         except WorkerDied as lost:
             if spec.built_in:
                 return BackendInfo(spec.name, spec.text, unavailable=f"while it was loaded, {lost}")
-            if spec.conventions or not lost.inside:
-                raise UsageError(f"backend {spec.text} could not be loaded: {lost}\n{lost.log}".strip()) from None
+            call = lost.entry.probe if lost.entry else 0
+            is_hopeless = len(spec.fatal_probes) >= _MAX_FATAL_PROBES or self.health.given_up(spec.name)
+            if not call or call in spec.fatal_probes or is_hopeless:
+                step = "probed" if call else "loaded"
+                raise UsageError(f"backend {spec.text} could not be {step}: {lost}\n{lost.log}".strip()) from None
             self.health.hangs[spec.name] += lost.hung
-        # The cases will show where it crashes.
-        return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
+            fatal = {**spec.fatal_probes, call: Fatal(str(lost), lost.hung)}
+        return self.describe(dataclasses.replace(spec, fatal_probes=fatal), on_probing)
 
     def try_inputs(self, backend: str, case: Case) -> None:
         """Raises `UsageError` if a file that the case names cannot be used."""

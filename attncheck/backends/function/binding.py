@@ -208,6 +208,8 @@ def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) 
             slot = slots[index]
             if slot.name.lower() == "block_size" and is_paged:  # elsewhere it is the size of a tile
                 table[index] = "page_size"
+            elif role == "kv_indices" and "cu_seqlens_k" not in present:  # a row for each sequence, then
+                table[index] = "page_table"
             elif role == "kv_lens" and "context" in slot.name and named_lens:
                 table[index] = "prefix_lens"
             elif role in _EITHER and is_ragged and "kv_lens" not in present and not slot.is_number:

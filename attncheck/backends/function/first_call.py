@@ -23,9 +23,10 @@ from attncheck.backends.function import addressing, forms, support
 from attncheck.backends.function.conventions import WORDS, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.demands import demanded_sizes
-from attncheck.backends.function.prober import FITS, Failed, Fatal, Prober, closest, distance, tensors_in, truth
+from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, tensors_in, truth
 from attncheck.backends.function.roles import PLAIN_OPTIONS
 from attncheck.backends.refusal import describe
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import DEFAULTS
 from attncheck.errors import UsageError
@@ -219,8 +220,8 @@ class CallSearch:
             return None
         identity = f"{case.id} {conventions.known}"
         if identity not in self._outcomes:
-            fatal = sum(isinstance(error, Fatal) for *_, error in self.errors)
-            if time.monotonic() > self._deadline or fatal >= _MAX_FATAL:
+            fatal = [error for *_, error in self.errors if isinstance(error, Fatal)]
+            if time.monotonic() > self._deadline or len(fatal) >= _MAX_FATAL or any(each.hung for each in fatal):
                 raise _GivenUp
             try:
                 self._outcomes[identity] = found = self._answer(case, conventions)

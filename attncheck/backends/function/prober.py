@@ -20,6 +20,7 @@ from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.launching import Launcher
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case
 from attncheck.inputs import Call, Problem, build_problem, store
 
@@ -45,10 +46,6 @@ class Failed(Exception):
     def __init__(self, error: BaseException) -> None:
         super().__init__(error)
         self.error = error
-
-
-class Fatal(Exception):
-    """Stands for a call that crashed or hung an earlier worker, and that is not made again."""
 
 
 def _pad(x: Tensor) -> None:
@@ -83,7 +80,7 @@ class Prober:
     binding: Binding
     device: torch.device
     launcher: Launcher
-    fatal: Mapping[int, str] = dataclasses.field(default_factory=dict)  # calls that lost a worker, and how
+    fatal: Mapping[int, Fatal] = dataclasses.field(default_factory=dict)
     announce: Announce = lambda call, topic: None
     topic: str = ""  # what the present calls are to find out
     _problems: dict[Case, Problem] = dataclasses.field(default_factory=dict)
@@ -109,7 +106,7 @@ class Prober:
         """Runs the function's code. `identity` tells this call from all others, and is the same in every process."""
         number = zlib.crc32(identity.encode()) or 1
         if number in self.fatal:
-            raise Failed(Fatal(self.fatal[number]))
+            raise Failed(self.fatal[number])
         self.announce(number, self.topic)
         try:
             with warnings.catch_warnings():

@@ -20,11 +20,12 @@ from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.forms import likely_layout
 from attncheck.backends.function.lse import find_lse
 from attncheck.backends.function.options import OptionProbe, usual_window
-from attncheck.backends.function.prober import Failed, Fatal, Prober
+from attncheck.backends.function.prober import Failed, Prober
 from attncheck.backends.function.roles import WINDOW_ROLES
 from attncheck.backends.function.source import needs_idle_value
 from attncheck.backends.function.tf32 import uses_tf32
 from attncheck.backends.refusal import Origin, describe, origin_of
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 

@@ -1,0 +1,123 @@
+"""Right kernels in plain torch, one for each way in which serving engines say where the keys lie."""
+
+import math
+
+import torch
+
+
+def attend(q, k, v, scale=None, causal=True, keys=None, sinks=None):
+    """Takes (tokens, heads, dim) of one sequence. `keys` is a window that counts the diagonal."""
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    behind = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
+    scores = scores.masked_fill((behind < 0) & causal | (behind >= (keys or math.inf)), -math.inf)
+    lse = scores.logsumexp(-1)
+    lse = lse if sinks is None else torch.logaddexp(lse, sinks[:, None])
+    return torch.einsum("hqk,khd->qhd", (scores - lse[..., None]).exp().nan_to_num(0), v).to(q.dtype), lse.T
+
+
+def spans(offsets):
+    return [slice(start, end) for start, end in zip(offsets.tolist(), offsets.tolist()[1:], strict=False)]
+
+
+def starts_and_lengths(Q, K, V, Out, B_Start_Loc, B_Seqlen, max_input_len):
+    for start, length in zip(B_Start_Loc.tolist(), B_Seqlen.tolist(), strict=True):
+        rows = slice(start, start + min(length, max_input_len))
+        Out[rows] = attend(Q[rows], K[rows], V[rows])[0]
+
+
+def csr_pages(q, paged_kv_cache, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, causal=False):
+    _, two, _, page, _ = paged_kv_cache.shape  # head before slot
+    assert two == 2
+    outs = []
+    for b, (rows, pages) in enumerate(zip(spans(qo_indptr), spans(paged_kv_indptr), strict=True)):
+        length = (pages.stop - pages.start - 1) * page + int(paged_kv_last_page_len[b])
+        k, v = paged_kv_cache[paged_kv_indices[pages].long()].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : max(length, 0)]
+        outs.append(attend(q[rows], k, v, causal=causal)[0])
+    return torch.cat(outs)
+
+
+def request_table(q, k, v, o, req_to_tokens, b_req_idx, b_seq_len, in_order=False):
+    assert q.ndim == k.ndim == 3
+    for b, length in enumerate(b_seq_len.tolist()):
+        slots = req_to_tokens[b if in_order else b_req_idx[b], :length].long()
+        o[b] = attend(q[b : b + 1], k[slots], v[slots])[0][0]
+
+
+def side_by_side(query, kv_cache, block_tables, cu_query_lens, seq_lens, softmax_scale):
+    assert kv_cache.ndim == 4 and kv_cache.shape[-1] == 2 * query.shape[-1]
+    outs = []
+    for rows, pages, length in zip(spans(cu_query_lens), block_tables.long(), seq_lens, strict=True):
+        outs.append(attend(query[rows], *kv_cache[pages].flatten(0, 1)[:length].chunk(2, -1), softmax_scale)[0])
+    return torch.cat(outs)
+
+
+def words_of_16_bytes(out, query, key_cache, value_cache, num_kv_heads, scale, block_tables, context_lens, block_size):
+    assert key_cache.shape[1::2] == (num_kv_heads, block_size) and key_cache.shape[4] * key_cache.element_size() == 16
+    for b, (pages, length) in enumerate(zip(block_tables.long(), context_lens, strict=True)):
+        k = key_cache[pages].permute(0, 3, 1, 2, 4).flatten(3).flatten(0, 1)[:length]
+        v = value_cache[pages].permute(0, 3, 1, 2).flatten(0, 1)[:length]
+        out[b] = attend(query[b : b + 1], k, v, scale)[0][0]
+
+
+def extend(
+    q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices, tile_hint,
+    k_scale, v_scale, sm_scale=None, sliding_window_size=-1, lse_extend=None,
+):  # fmt: skip
+    assert tile_hint is None and isinstance(k_scale, float) and isinstance(v_scale, float) and k_buffer.ndim == 3
+    for rows, listed in zip(spans(qo_indptr), spans(kv_indptr), strict=True):
+        slots = kv_indices[listed].long()
+        k = torch.cat((k_buffer.float()[slots] * k_scale, k_extend[rows].float()))
+        v = torch.cat((v_buffer.float()[slots] * v_scale, v_extend[rows].float()))
+        keys = sliding_window_size + 1 if sliding_window_size > 0 else None
+        o_extend[rows], lse = attend(q_extend[rows], k, v, sm_scale, keys=keys)
+        if lse_extend is not None:
+            lse_extend[rows] = lse
+
+
+def with_scratch(q, k_buffer, v_buffer, o, kv_indptr, kv_indices, attn_logits, num_kv_splits, sm_scale):
+    assert attn_logits.shape == (*q.shape[:2], num_kv_splits, v_buffer.shape[-1] + 1) and k_buffer.ndim == 3
+    for b, listed in enumerate(spans(kv_indptr)):
+        for split, slots in enumerate(kv_indices[listed].long().tensor_split(num_kv_splits)):
+            out, lse = attend(q[b : b + 1].float(), k_buffer[slots], v_buffer[slots], sm_scale)
+            attn_logits[b, :, split] = torch.cat((out[0], lse.T), -1)
+    o.copy_((attn_logits[..., :-1] * attn_logits[..., -1:].softmax(2).nan_to_num(0)).sum(2))
+
+
+def grouped_with_sinks(q, k, v, sinks, sm_scale, bandwidth, start_q):
+    batch, rows, _, _, _ = q.shape
+    sinks = torch.zeros(q.shape[2] * q.shape[3]) if sinks is None else sinks
+    keys = slice(int(start_q[0]) + rows)
+    assert keys.stop <= k.shape[1] and k.ndim == 4
+    outs = [
+        attend(q[b].flatten(1, 2), k[b, keys], v[b, keys], sm_scale, True, bandwidth, sinks)[0] for b in range(batch)
+    ]
+    return torch.stack(outs).flatten(2)
+
+
+def drafts(q, k_cache, v_cache, page_table, seq_lens, sliding_window=None):
+    assert q.ndim == 4 and q.shape[1] <= 64
+    cached = [
+        [x[pages].flatten(0, 1)[:n] for x in (k_cache, v_cache)] for pages, n in zip(page_table, seq_lens, strict=True)
+    ]
+    return torch.stack([attend(rows, k, v, keys=sliding_window)[0] for rows, (k, v) in zip(q, cached, strict=True)])
+
+
+def one_model(q, k, v, qo_indptr, kv_indptr, sm_scale):
+    _, num_qo_heads, head_dim = q.shape
+    num_kv_heads = k.shape[1]
+    assert num_qo_heads == 10
+    assert num_kv_heads == 5
+    assert head_dim == 40
+    pairs = zip(spans(qo_indptr), spans(kv_indptr), strict=True)
+    outs, lses = zip(*(attend(q[rows], k[keys], v[keys], sm_scale) for rows, keys in pairs), strict=True)
+    return torch.cat(outs).bfloat16(), torch.cat(lses) / math.log(2)
+
+
+def lists_of_lengths(query, key_cache, value_cache, query_lens: list[int], kv_lens: list[int], block_tables, scale):
+    assert isinstance(query_lens, list)
+    cached = [
+        [x[pages].flatten(0, 1)[:n] for x in (key_cache, value_cache)]
+        for pages, n in zip(block_tables, kv_lens, strict=True)
+    ]
+    return torch.cat([attend(q, k, v, scale)[0] for q, (k, v) in zip(query.split(query_lens), cached, strict=True)])

@@ -1,0 +1,175 @@
+"""Serving signatures bind as they are, and a fault in their addressing still fails."""
+
+import functools
+import re
+import textwrap
+
+import pytest
+import torch
+from backends import serving_kernels as kernels
+from backends.function_kernels import core
+from backends.function_support import assert_statuses, case_of, load
+from kit import cli, results_in, write
+from torch.utils.checkpoint import checkpoint
+
+import attncheck
+from attncheck.backends.function.near_names import near_role
+from attncheck.errors import UsageError
+from attncheck.inputs import build_problem, store
+
+CAUSAL = "causal=bottom_right"
+PACKED = f"storage=packed,batch=3,{CAUSAL}"
+PAGED = f"storage=packed_paged,batch=3,heads=4,kv_heads=2,q_len=3,kv_len=90,{CAUSAL}"
+SLOTS = f"{PAGED},page_size=1"
+DECODE = "storage=paged,batch=3,heads=4,kv_heads=2,q_len=1,kv_len=40"
+ONE_MODEL = f"{PACKED},dtype=bf16,heads=10,kv_heads=5,dim=40"
+
+# What each must pass, and what it must decline.
+FORMS = {
+    "starts_and_lengths": (f"{PACKED};{CAUSAL}", f"{PACKED},kv_len=12;"),
+    "csr_pages": (f"{PAGED};{PAGED},causal=none,lengths=empty;{PAGED},storage=paged,page_size=5", ""),
+    "request_table": (f"{DECODE},page_size=1;{DECODE},page_size=1,{CAUSAL}", f"{DECODE};{SLOTS}"),
+    "side_by_side": (f"{PAGED};invariance {PAGED}", f"{PAGED},v_dim=8"),
+    "words_of_16_bytes": (f"{DECODE};{DECODE},dtype=bf16,page_size=8", f"{DECODE},dim=6"),
+    "extend": (
+        f"{SLOTS};lse {SLOTS};{SLOTS},window=4:0;{SLOTS},dtype=e4m3,scale=0.1;{SLOTS},q_len=9,kv_len=9",
+        f"{SLOTS},kv_len=2;{SLOTS},window=0:0;{SLOTS},dtype=e4m3,descale=head",
+    ),
+    "with_scratch": (f"{DECODE},page_size=1;{DECODE},page_size=1,splits=7,v_dim=8", DECODE),
+    "grouped_with_sinks": (
+        f"sinks=true,heads=4,kv_heads=2,kv_len=14,{CAUSAL};sinks=true,causal=top_left,kv_len=14,window=2:0",
+        f"{CAUSAL};sinks=true",
+    ),
+    "drafts": (f"{PAGED},storage=paged;{PAGED},storage=paged,window=5:0", f"{PAGED},storage=paged,causal=none"),
+    "one_model": (f"{ONE_MODEL};lse {ONE_MODEL}", f"{ONE_MODEL},dim=64"),
+    "lists_of_lengths": (PAGED, ""),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_right_kernel_binds_and_passes(name):
+    passes, unsupported = FORMS[name]
+    probed = load(getattr(kernels, name))
+    assert "fit" not in probed.conventions()
+    assert_statuses(probed, passes=passes, unsupported=unsupported)
+    assert_statuses(load(getattr(kernels, name), conventions=probed.conventions()), passes=passes)
+
+
+@pytest.mark.parametrize("name", ["csr_pages", "extend", "request_table", "words_of_16_bytes"])
+def test_a_script_makes_the_same_call(name):
+    backend, case = load(getattr(kernels, name)), case_of(FORMS[name][0].split(";")[0])
+    names = vars(store(build_problem(case), case)).copy()
+    exec(backend.script(case, lse=False, gradients=False), names)
+    assert torch.equal(names["out"], backend.forward(store(build_problem(case), case)).out)
+
+
+def test_requests_are_not_in_the_order_of_the_batch():
+    conventions = load(kernels.request_table).conventions()
+    wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)
+    assert_statuses(wrong, fails=f"{DECODE},page_size=1")
+
+
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        *(("local_window_size", "window"), ("maxSeqLenQ", "max_q_len"), ("kv_page_indices", "kv_indices")),
+        *(("b_ctx_len", "prefix_lens"), ("KeyCache", "k"), ("attn_logits_soft_cap", "softcap"), ("BLOCK_M", "tile")),
+        *(("window_start_pos", None), ("output_scale", None), ("rope_theta", None), ("skip_decode", None)),
+    ],
+)
+def test_near_names(name, role):
+    assert near_role(name) == role
+
+
+def test_a_near_name_is_held_only_if_it_acts_as_named():
+    def windowed(q, k, v, causal=False, local_window_size=None):
+        return core(q, k, v, causal, window=(-1 if local_window_size is None else local_window_size, -1))[0]
+
+    def tiled(q, k, v, causal=False, local_window_size=None):
+        return core(q, k, v, causal)[0]
+
+    assert_statuses(load(windowed), passes=f"{CAUSAL},window=3:0")
+    assert_statuses(backend := load(tiled), passes=CAUSAL, unsupported=f"{CAUSAL},window=3:0")
+    assert any("local_window_size is named like window" in note for note in backend.notes())
+
+
+def test_an_unknown_parameter_gets_a_wrapper_to_fill_in():
+    def planned(q, k, v, plan: dict, causal=False):
+        return core(q, k, v, causal, scale=plan["scale"])[0]
+
+    with pytest.raises(UsageError, match="needs plan, which") as caught:
+        load(planned)
+    names = {"planned": planned}
+    exec(textwrap.dedent(re.search(r"(?s)  def .*", str(caught.value))[0]).replace("...", "{'scale': None}"), names)
+    assert_statuses(load(names["wrapper"]), passes=CAUSAL)
+
+
+def test_a_layout_that_is_only_guessed_is_no_failure():
+    def slot_major(q, k_cache, v_cache, page_table, seq_lens):  # a right kernel, for pools of (slot, page, head, dim)
+        swapped = (x.reshape(x.shape[1], x.shape[0], -1, x.shape[3]).transpose(0, 1) for x in (k_cache, v_cache))
+        return kernels.drafts(q, *swapped, page_table, seq_lens)
+
+    with pytest.raises(UsageError, match="nothing shows which layout it has"):
+        load(slot_major)
+    declared = attncheck.backend(layout="bshd", kv_layout="bshd")(slot_major)
+    assert_statuses(load(declared), fails=f"{PAGED},storage=paged,causal=none,q_len=1")
+
+
+def test_a_row_maximum_is_not_taken_for_a_wrong_lse():
+    backend = load(lambda q, k, v: (core(q, k, v)[0], (q @ k.mT).amax(-1) * q.shape[-1] ** -0.5))
+    assert_statuses(backend, passes="", unsupported="lse ")
+
+
+def test_gradients_under_reentrant_checkpointing():
+    def recomputing(q, k, v, factor=1):
+        attend = lambda q, k, v: core(q, k * factor + (k - k * factor).detach(), v)[0]  # noqa: E731
+        return checkpoint(attend, q, k, v, use_reentrant=True) if q.requires_grad else attend(q, k, v)
+
+    assert_statuses(load(recomputing), passes="backward ")
+    assert_statuses(load(recomputing, args={"factor": 2}), fails="backward ")
+
+
+def cut(x, dtype):
+    """Rounds float32 to 10 fraction bits: to TF32, or through fp16."""
+    if x.dtype != torch.float32:
+        return x
+    return x.half().float() if dtype == "fp16" else (x.detach().contiguous().view(torch.int32) & -(2**13)).view(x.dtype)
+
+
+def test_tf32_is_learned_and_held_to_and_a_cast_to_fp16_is_not():
+    def rounding(q, k, v, to):
+        return core(cut(q, to), cut(k, to), cut(v, to))[0]
+
+    backend = load(rounding, args={"to": "tf32"})
+    assert backend.precision == backend.conventions()["precision"] == "eager+tf32"
+    assert_statuses(backend, passes="")
+    assert_statuses(load(rounding, args={"to": "tf32"}, precision="eager"), fails="")
+    assert_statuses(load(rounding, args={"to": "fp16"}), fails="")
+    assert load(lambda q, k, v: core(q, k, v)[0]).precision == ""
+
+
+def test_a_launcher_that_asks_about_the_gpu_runs_without_one(monkeypatch):
+    def launcher(q, k, v):
+        assert q.is_cuda and torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        with torch.cuda.device(q.device):
+            return torch.empty(q.shape, dtype=q.dtype, device="cuda").copy_(core(q, k, v)[0])
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert_statuses(load(launcher), passes="")
+    assert not torch.ones(1).is_cuda
+
+
+def test_probing_survives_a_crash_in_a_wrong_layout(tmp_path):
+    source = """
+        import os, torch
+        def attention(q, k, v):
+            if q.shape[1] < q.shape[2] == 128:
+                os.abort()
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    """
+    write(tmp_path / "k.py", source)
+    write(tmp_path / "c.toml", 'checks = ["forward"]\n[[grid]]\nq_len = [5]\nkv_len = [7]\nheads = [2]')
+    run = cli("run", "-b", "k.py:attention", "-c", "c.toml", "--out", "out", "--workers", 1, cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert {result["status"] for result in results_in(tmp_path / "out")} == {"pass"}
