@@ -37,7 +37,7 @@ def determinism(trial: Trial) -> Outcome:
 
 
 def _other_gradient_strides(trial: Trial) -> Outcome | None:
-    """A failure if the backward keeps the strides of the dO that it saw first."""
+    """Returns a failure if the backward keeps the strides of the dO that it saw first."""
     if trial.case.do_layout != "contiguous" or not trial.has_gradients:
         return None
     got = trial.run_variant(trial.problem, {"gradients": True}, do_layout="permuted")
@@ -54,9 +54,9 @@ def _other_calls(trial: Trial) -> Iterator[tuple[str, Problem, dict[str, Any]]]:
     forward = problem.replace(do=None)
     scale = problem.softmax_scale * 0.5 or 0.25
     yield "another scale", forward.replace(scale=scale, independent_rows=False), {"scale": scale}
-    yield "other values", forward.replace(v=-problem.v), {}
+    yield "other values", forward.with_values(-problem.v), {}
     if case.layout in ("contiguous", "bshd", "bhsd"):
         current = trial.backend.layout if case.layout == "contiguous" else case.layout
         yield "other strides", problem, {"layout": "bhsd" if current == "bshd" else "bshd"}
-    if case.storage == "dense" and min(case.q_len, case.kv_len) > 1:
+    if case.storage == "dense" and min(case.q_len, case.kv_len) > 1 and case.index_lists == "none":
         yield "another shape", forward.part(rows=slice(case.q_len // 2), keys=slice(case.kv_len // 2)), {}

@@ -8,10 +8,11 @@ from attncheck.attention.layouts import spelled
 from attncheck.cases.case import MAX_ELEMENTS
 from attncheck.errors import UsageError
 from attncheck.inputs import DTYPES, Outputs, Problem
+from attncheck.inputs.append import with_new_rows, with_rope
 from attncheck.inputs.placements import RowMap, placement_for
 from attncheck.judge import metadata
-from attncheck.judge.arguments import DESCALES, KEYWORDS, Arguments
-from attncheck.judge.layouts import Layouts
+from attncheck.judge.arguments import APPEND, DESCALES, KEYWORDS, Arguments
+from attncheck.judge.layouts import Layouts, arranged
 
 
 def _rows(given: Arguments, side: str, x: Tensor) -> tuple[tuple[int, ...] | None, RowMap]:
@@ -49,6 +50,37 @@ class Reading:
         if self.keys.slots is None:
             k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
         self.problem = self._with_options(self._operands(q, self.keys.gather(k), self.keys.gather(v)))
+        if given.keys() & set(APPEND):
+            self.problem = self._with_append(self.problem)
+
+    def _with_append(self, problem: Problem) -> Problem:
+        given = self.given
+        rope = ("rotary_cos", "rotary_sin", "rotary_interleaved")
+        needed = ("k_new", "v_new", *(rope if given.keys() & set(rope[:2]) else ()))
+        if missing := [name for name in needed if name not in given]:
+            raise UsageError(f"{min(given.keys() & set(APPEND))} needs {' and '.join(missing)}")
+        if problem.do is not None or any(x.dtype.itemsize == 1 for x in self.stored.values()):
+            raise UsageError("an append is judged only without gradients, and into a cache that is not quantised")
+        _refuse(list(metadata.append_faults(given, problem)))
+        problem = with_new_rows(problem, self._new_rows("k"), self._new_rows("v"))
+        if "rotary_cos" not in given:
+            return problem
+        return with_rope(problem, given["rotary_cos"], given["rotary_sin"], interleaved=given["rotary_interleaved"])
+
+    def _new_rows(self, name: str) -> Tensor:
+        x = arranged(f"{name}_new", self.given[f"{name}_new"], self.layouts.q)
+        if x.shape != (shape := (*self.stored["q"].shape[:2], *self.stored[name].shape[2:])):
+            raise UsageError(
+                f"{name}_new reads as {spelled('bshd')} = {tuple(x.shape)}; one row for each query is {shape}"
+            )
+        return self.queries.gather(x)
+
+    def written_cache(self, name: str) -> Tensor:
+        """Returns the cache of "k" or "v" as it was after the call, shaped like `stored`."""
+        x, before = self.given[f"{name}_after"], self.given[name]
+        if (x.shape, x.dtype) != (before.shape, before.dtype):
+            raise UsageError(f"{name}_after must have the shape and dtype of {name}, the cache before the call")
+        return self.layouts.arrange(name, x)
 
     def _operands(self, *qkv: Tensor) -> Problem:
         # An fp8 cache is dequantised before use, so it is the other inputs that set the precision.
@@ -74,10 +106,12 @@ class Reading:
         given = self.given
         if given.get("dropout") and "keep" not in given:
             raise UsageError("a call with dropout cannot be judged without its mask; run it with dropout 0")
+        if "list_block" in given and "index_lists" not in given:
+            raise UsageError("list_block needs index_lists")
         mask, bias = self._mask_and_bias(problem)
         special = {"causal": self._causal(problem), "mask": mask, "bias": bias}
         options = {
-            option.name: option.from_user(given[keyword], problem)
+            option.name: option.from_user(self._by_query(keyword) if option.by_query else given[keyword], problem)
             for keyword, option in KEYWORDS.items()
             if keyword in given and keyword not in special
         }
@@ -90,6 +124,18 @@ class Reading:
             keep=self._scores("keep", problem).bool() if "keep" in given else None,
             quantize=DTYPES.get(given.get("quantize", "")),
             ignore_rows=self._ignored(problem) if "ignore_rows" in given else None,
+        )
+
+    def _by_query(self, name: str) -> Tensor:
+        """Returns lists with a row for each query as (B, Sq, heads, entries). Axes of size 1 may be left out."""
+        x, (batch, length, heads, _) = self.given[name], self.stored["q"].shape
+        sizes = [size for size in x.shape[:-1] if size != 1]
+        for lists in (1, self.stored["k"].shape[2], heads):
+            if x.ndim and sizes == [size for size in (batch, length, lists) if size != 1]:
+                return self.queries.gather(x.reshape(batch, length, lists, x.shape[-1]))
+        raise UsageError(
+            f"{name} has shape {tuple(x.shape)}; expected (batch, query, entry) or (batch, query, KV head, entry),"
+            f" with (batch, query) = {(batch, length)}"
         )
 
     def _causal(self, problem: Problem) -> str:
@@ -175,6 +221,8 @@ class Reading:
             raise UsageError("out must be given")
         if given["out"].dtype.itemsize == 1:
             raise UsageError("an fp8 output cannot be judged; pass the output as it was before it was quantised")
+        if problem.shared_kv and "dv" in given:
+            raise UsageError("with shared_kv there is no dv: dk is the gradient of the one tensor, dK + dV")
         sources = {"out": "out", "dq": "q", "dk": "k", "dv": "v"}
         found = {name: self._like(name, source, problem) for name, source in sources.items() if name in given}
         for name, source in (("dbias", problem.bias), ("dsinks", problem.sinks)):

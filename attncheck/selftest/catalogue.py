@@ -7,17 +7,21 @@ from attncheck.backends.base import Backend
 from attncheck.selftest import correct
 from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.faults import (
+    append,
     dropout,
     empty_rows,
     extreme_values,
     ignored_options,
+    index_lists,
     index_overflow,
     layout,
     mask_geometry,
     partial_tile,
+    shared_kv,
     special_paths,
     stale_memory,
     state,
+    trees_and_functions,
 )
 from attncheck.selftest.faults.fault import Fault, name_of
 
@@ -37,5 +41,9 @@ _CLASSES = (
     state,
     dropout,
     ignored_options,
+    shared_kv,
+    index_lists,
+    trees_and_functions,
+    append,
 )
 FAULTS: dict[str, Fault] = {fault.name: fault for module in _CLASSES for fault in module.fault.members}

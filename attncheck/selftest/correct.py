@@ -92,6 +92,9 @@ class Eager(Kernel):
         """Rounds the result of one operation. Autograd rounds its gradient too."""
         return rounded(x, self.dtype)
 
+    def rope_product(self, x: Tensor) -> Tensor:
+        return self.narrow(x)
+
     def stored(self, name: str) -> Tensor:
         return getattr(self.call, name) if torch.compiler.is_compiling() else super().stored(name)
 
@@ -104,6 +107,9 @@ class Eager(Kernel):
 
     def biased(self, scores: Tensor, keys: slice) -> Tensor:
         return self.narrow(super().biased(scores, keys))
+
+    def modified(self, scores: Tensor, keys: slice) -> Tensor:
+        return scores if self.call.score_mod is None else self.narrow(super().modified(scores, keys))
 
     def attend(self) -> Partial:
         everything = slice(self.keys)
@@ -119,7 +125,9 @@ class Eager(Kernel):
 
     def gradients(self) -> dict[str, Tensor]:
         leaves = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
-        wanted = {name: x for name, x in leaves.items() if x is not None and name in self.call.differentiable()}
+        wanted = {
+            name: x for name, x in leaves.items() if x is not None and name in ("dv", *self.call.differentiable())
+        }
         with torch.enable_grad():
             inputs = [x.requires_grad_() for x in wanted.values()]
             grads = torch.autograd.grad(self.attend().out, inputs, self.do)

@@ -2,10 +2,11 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from attncheck.cases.readers import OPEN
-from attncheck.selftest.loading import Loader
+from attncheck.selftest.appending import Appender
 
 
 def tile_of(matrix: Tensor, keys: slice) -> Tensor:
@@ -13,12 +14,13 @@ def tile_of(matrix: Tensor, keys: slice) -> Tensor:
     return matrix if matrix.shape[-1] == 1 else matrix[..., keys]
 
 
-class Scorer(Loader):
+class Scorer(Appender):
     """Computes scores in steps, each of which returns a tensor that broadcasts to (B, H, R, keys of the tile)."""
 
     q: Tensor
     k: Tensor
     bias: Tensor | None
+    listed: Tensor | None  # (B, H, R, K): how often a row's index list names a key
 
     def scale(self) -> float:
         return self.call.softmax_scale
@@ -46,6 +48,32 @@ class Scorer(Loader):
     def mask(self) -> Tensor | None:
         return self.call.mask
 
+    def tree(self) -> Tensor:
+        return self.stored("tree")
+
+    def draft(self, keys: slice) -> Tensor:
+        """Returns which draft each key is, and a negative number for the keys before the drafts."""
+        return self.key[keys] - (self.kv_len - self.q_len)
+
+    def in_tree(self, keys: slice) -> Tensor:
+        draft = self.draft(keys).expand(-1, -1, self.rows, -1)
+        return (draft < 0) | self.tree()[:, None].gather(-1, draft.clamp(0, self.rows - 1))
+
+    def list_entries(self) -> Tensor:
+        """Returns the index lists as (B, H, R, topk)."""
+        lists = self.stored("index_lists")
+        lists = (lists if (index := self.index("q")) is None else lists[index]).transpose(1, 2).long()
+        return lists[:, self.list_of_head(lists.shape[1])].where(self.row < self.q_len, -1)
+
+    def list_of_head(self, lists: int) -> Tensor:
+        return self.arange(self.heads) * lists // self.heads
+
+    def list_counts(self) -> Tensor:
+        entries, blocks = self.list_entries(), self.key // self.call.list_block
+        ordered = entries.sort().values.contiguous()
+        blocks = blocks.expand(*entries.shape[:3], -1).contiguous()
+        return torch.searchsorted(ordered, blocks, right=True) - torch.searchsorted(ordered, blocks)
+
     def visible(self, keys: slice) -> Tensor:
         seen = self.key[keys] < self.kv_len
         if self.call.cu_seqlens_q is not None:
@@ -59,6 +87,10 @@ class Scorer(Loader):
             seen = seen & (self.distance(keys) <= right)
         if self.call.chunk:
             seen = seen & self.in_chunk(keys)
+        if self.listed is not None:
+            seen = seen & (self.listed[..., keys] > 0)
+        if self.call.tree is not None:
+            seen = seen & self.in_tree(keys)
         mask = self.mask()
         return seen if mask is None else seen & tile_of(mask, keys)
 
@@ -73,6 +105,14 @@ class Scorer(Loader):
         cap = self.softcap()
         return self.tanh(scores / cap) * cap if cap else scores
 
+    def positions(self, keys: slice) -> tuple[Tensor, ...]:
+        """Returns the batch, head, query and key index that a score function takes."""
+        batch, head = self.arange(self.batch).view(-1, 1, 1, 1), self.arange(self.heads).view(1, -1, 1, 1)
+        return batch, head, self.row[None, None], self.key[None, None, None, keys]
+
+    def modified(self, scores: Tensor, keys: slice) -> Tensor:
+        return scores if self.call.score_mod is None else self.call.score_mod(scores, *self.positions(keys)).float()
+
     def slopes(self, alibi: Tensor) -> Tensor:
         return alibi.view(-1, self.heads, 1, 1) if alibi.numel() else alibi[..., None, None]
 
@@ -84,10 +124,12 @@ class Scorer(Loader):
             scores = scores + tile_of(self.bias, keys)
         if self.call.alibi is not None:
             scores = scores + self.alibi(self.slopes(self.call.alibi), keys)
+        if self.listed is not None:
+            scores = scores + self.listed[..., keys].clamp(min=1).log()
         return scores
 
     def hide(self, scores: Tensor, visible: Tensor) -> Tensor:
         return scores.where(visible, -math.inf)
 
     def scores(self, keys: slice) -> Tensor:
-        return self.hide(self.biased(self.capped(self.dot(keys)), keys), self.visible(keys))
+        return self.hide(self.biased(self.modified(self.capped(self.dot(keys)), keys), keys), self.visible(keys))

@@ -17,6 +17,7 @@ from attncheck.loading import load_object
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 # Takes (batch, head, query, key) index tensors that broadcast against each other, and is True where a key is visible.
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -59,12 +60,12 @@ class Predicate(Mask):
     def visible(self, block: Block) -> Tensor:
         return self.value(*block.indices)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         return ""  # the call's `mask` holds the same
 
 
 def _tried(function: MaskFunction, label: str, device: torch.device) -> MaskFunction:
-    """Returns the function, once it has answered for one position."""
+    """Returns the function, after checking that it turns positions into booleans."""
     try:
         mask = function(*[torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=device)] * 4)
         if mask.dtype != torch.bool:

@@ -1,5 +1,7 @@
 """A mask that is given as a tensor."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from attncheck.attention.block import Block
 from attncheck.attention.option import Mask
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
+
+if TYPE_CHECKING:
+    from attncheck.inputs import Call
 
 
 class TensorMask(Mask):
@@ -24,6 +29,8 @@ class TensorMask(Mask):
         match case.mask:
             case "random":  # the first key stays, so that rows without keys are left to `rows`
                 return (draw.uniform("mask", batch, heads, q_len, kv_len) < 0.7) | (key == 0)
+            case "scattered":  # the same, shared by the heads
+                return (draw.uniform("mask", batch, 1, q_len, kv_len) < 0.7) | (key == 0)
             case "padding":
                 return key <= draw.integers("mask", kv_len, batch, 1, 1, 1)
             case "leading":  # at least half of the keys, so that a row's first tiles are hidden whole
@@ -36,5 +43,5 @@ class TensorMask(Mask):
     def visible(self, block: Block) -> Tensor:
         return block.of(self.value)
 
-    def source(self, dense: bool) -> str:
-        return f"S = S.masked_fill(~{self._of_sequence('mask', dense)}, -torch.inf)"
+    def source(self, call: "Call") -> str:
+        return f"S = S.masked_fill(~{self._of_sequence('mask', call)}, -torch.inf)"

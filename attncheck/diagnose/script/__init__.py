@@ -15,11 +15,12 @@ from attncheck.checks import Outcome, Trial
 from attncheck.checks.probes import block_starts, probe_problem
 from attncheck.checks.trial import BackendError
 from attncheck.diagnose.script import inputs
-from attncheck.diagnose.script.limits import ErrorLimit, limits, verdict_source
+from attncheck.diagnose.script.limits import ErrorLimit, cache_limits, limits, verdict_source
 from attncheck.diagnose.script.reference import reference_source
 from attncheck.errors import CannotJudge, Unsupported
 from attncheck.expected import Expected
 from attncheck.inputs import Call, Problem, gather
+from attncheck.inputs.append import with_new_rows, with_rope
 from attncheck.inputs.storage import Malformed, logical_rows
 from attncheck.text import one_line
 
@@ -32,7 +33,7 @@ _INTERPRET = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # on the CPU; t
 
 
 def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str = "") -> str | None:
-    """Source that exits non-zero while the fault is there. `outcome` is None for a crash or a hang.
+    """Returns source that exits non-zero while the fault is there. `outcome` is None for a crash or a hang.
 
     It needs only torch and the kernel if one ordinary call shows the fault and the backend can write that call.
     Otherwise it loads `spec`, the text given to --backend, through attncheck; without a spec the answer is None.
@@ -71,7 +72,7 @@ class _Draft:
         return inputs.inputs_source(self.call, recipe, read, (*keep, *keep_do))
 
     def rebuilt(self, source: str) -> tuple[Call, Problem]:
-        """The call that this source of ours sets up, and its problem."""
+        """Runs the generated source of the inputs, and returns the call that it sets up and its problem."""
         made: dict[str, Any] = {"torch": torch}
         exec(source, made)
         call = self.call.replace(**{name: made[name] for name in self.call.tensors()})
@@ -79,7 +80,7 @@ class _Draft:
 
     def assembled(self, source: str, found: list[ErrorLimit]) -> str:
         if not found:
-            wait = "\ntorch.cuda.synchronize()" * self.call.q.is_cuda
+            wait = "\ntorch.cuda.synchronize()" if self.call.q.is_cuda else ""
             return f'{source}\n\n# The kernel\n{self.kernel}{wait}\nprint("the call returned")'
         reference = reference_source(self.call, dead_rows_count=self.problem.ignore_rows is None)
         dtype = "" if self.problem.fp8 else f"assert out.dtype == {self.problem.out_dtype}, out.dtype\n"
@@ -92,7 +93,9 @@ class _Draft:
 
 def _standalone(trial: Trial, check: str, outcome: Outcome | None, spec: str) -> str | None:
     raised = outcome is None or outcome.status == "error"
-    if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check == "mask"):
+    if not (CHECKS[check].is_direct if raised else CHECKS[check].is_default or check in ("mask", "append")):
+        return None
+    if check == "lse" and trial.case.sinks and not trial.backend.sink_in_lse:
         return None
     for problem in _problems(trial, check):
         gradients = check == "backward" or (
@@ -127,16 +130,18 @@ def _sources(draft: _Draft, recipes: tuple[inputs.Recipe, ...]) -> Iterator[tupl
 
 
 def _of_wrong_values(draft: _Draft, check: str) -> str | None:
-    """The plainest inputs on which the kernel, called again, is beyond a limit."""
+    """Returns a script with the plainest inputs on which the kernel, called again, is beyond a limit."""
     trial = draft.trial
     if trial.case.scores > _MAX_SCORES or trial.case.empty or trial.tainted:
         return None
-    own = {"lse": ["lse"], "backward": draft.names[1:]}.get(check, ["out"])
+    own = {"lse": ["lse"], "backward": draft.names[1:], "append": ["k", "v"]}.get(check, ["out"])
     for recipe, source in _sources(draft, (inputs.plain, inputs.imitation, inputs.exact)):
         call, problem = draft.rebuilt(source)
         expected = Expected(problem if call.do is not None else problem.replace(do=None))
         with suppress(BackendError, Unsupported, CannotJudge, Malformed):
             found = limits(draft.names, expected, trial.precision, gather(trial.execute(call), call, problem))
+            if check == "append":
+                found = cache_limits(call, problem)
             is_exact = recipe is inputs.exact
             if any(limit.excess > (1 if is_exact else _MARGIN) for limit in found if is_exact or limit.name in own):
                 return draft.assembled(source, found)
@@ -144,7 +149,7 @@ def _of_wrong_values(draft: _Draft, check: str) -> str | None:
 
 
 def _of_a_breakdown(draft: _Draft, outcome: Outcome | None) -> str | None:
-    """For an exception, the plainest inputs that raise it again. A crash is not tried again."""
+    """Returns a script with the plainest inputs that raise the exception again. A crash is not tried again."""
     trial, case = draft.trial, draft.trial.case
     recipes: tuple[inputs.Recipe, ...] = (inputs.plain, inputs.imitation, inputs.exact)
     if outcome is None or trial.tainted or draft.call.q.is_cuda:  # after an exception, a GPU may be unfit for more
@@ -168,10 +173,11 @@ def _raises(trial: Trial, call: Call, outcome: Outcome) -> bool:
 
 
 def _problem_of(call: Call, model: Problem) -> Problem:
-    """The problem that has the model's options and the call's values."""
+    """Returns the problem that has the model's options and the call's values."""
 
     def logical(name: str, descale: Tensor | None) -> Tensor:
-        x = logical_rows(name, getattr(call, name).detach().to(getattr(model, name).dtype, copy=True), call)
+        dtype = getattr(model, name.removesuffix("_new")).dtype
+        x = logical_rows(name, getattr(call, name).detach().to(dtype, copy=True), call)
         return x if descale is None else x * spread(descale, x)
 
     values = {"q": logical("q", call.q_descale)}
@@ -181,7 +187,12 @@ def _problem_of(call: Call, model: Problem) -> Problem:
         values["do"] = logical("do", None)
     if call.bias is not None:
         values["bias"] = call.bias.detach().clone()
-    return model.replace(**values, independent_rows=False)
+    problem = model.replace(**values, independent_rows=False)
+    if call.k_new is not None:
+        problem = with_new_rows(problem, logical("k_new", None), logical("v_new", None))
+    if call.rotary_cos is not None and call.rotary_sin is not None:
+        problem = with_rope(problem, call.rotary_cos, call.rotary_sin, interleaved=call.rotary_interleaved)
+    return problem
 
 
 def _kernel_source(trial: Trial, call: Call, spec: str) -> str | None:
@@ -223,7 +234,7 @@ def _call_through_attncheck(trial: Trial, call: Call, spec: str) -> str:
         + _loading(trial, spec, "from attncheck.inputs import Call")
         + f"call = Call(case, q, k, v, lengths).replace({', '.join(f'{n}={n}' for n in given if n != 'lengths')})\n"
         + "results = backend.forward(call)\n"
-        + "results = backend.backward(call, results)\n" * (call.do is not None)
+        + ("" if call.do is None else "results = backend.backward(call, results)\n")
         + f"{', '.join(results)} = {', '.join(f'results.{name}' for name in results)}"
     )
 
