@@ -19,7 +19,6 @@ from attncheck.workers.requests import Answer, Request
 MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
 _CRASH_SHARE = 0.25
-_MAX_FATAL_PROBES = 10
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 # Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.

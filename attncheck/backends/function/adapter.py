@@ -122,6 +122,7 @@ class Function(Backend):
         self.layout = layouts.memory_order(found.layout("q", storages[0]))
         self.precision = declaration.precision or found.known.get("precision", "").removesuffix("eager")
         self.dead_output, self.dead_lse = found["dead_output"], found.dead_lse
+        self.sink_in_lse = found["sink_in_lse"] == "yes"
         self.deterministic_backward = "flag" if "deterministic" in binding else "never"
         if found["interpreted"] == "yes" and interpreted.enabled():
             interpreted.mark_interpreted(self)
@@ -309,7 +310,8 @@ class Function(Backend):
             text += f"\n{more}"
             call = f"with torch.no_grad():\n    {call}\n    dq, dk, dv = attend_backward({', '.join(taken)}, state)"
         elif gradients:  # `backward`, since reentrant checkpointing inside the function forbids `autograd.grad`
-            leaves = ["q", "k", "v", *(["bias"] if case.bias_grad else []), *(["sinks"] if case.sinks else [])]
+            leaves = ["q", "k", *([] if case.shared_kv else ["v"])]
+            leaves += [*(["bias"] if case.bias_grad else []), *(["sinks"] if case.sinks else [])]
             call += "\nout.backward(do)" + "".join(
                 f"\nd{x} = torch.zeros_like({x}) if {x}.grad is None else {x}.grad" for x in leaves
             )

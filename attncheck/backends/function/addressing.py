@@ -6,7 +6,7 @@ from attncheck.backends.function.conventions import Conventions
 
 _Q_OFFSETS = ("cu_seqlens_q", "cu_seqlens", "starts")
 _TABLES = ("page_table", "kv_indices")
-ROLES = (*_Q_OFFSETS, *_TABLES, "cu_seqlens_k", "q_lens", "kv_lens", "prefix_lens", "k_new")
+ROLES = (*_Q_OFFSETS, *_TABLES, "cu_seqlens_k", "q_lens", "kv_lens", "prefix_lens")
 _INT32 = "dtype=torch.int32, device=q.device"
 
 
@@ -24,27 +24,38 @@ def storages(binding: Binding) -> list[str]:
     packs_queries = binding.first(*_Q_OFFSETS, "q_lens") or ("prefix_lens" in binding and "kv_lens" in binding)
     packs_keys = binding.first(*_key_offsets(binding)) or binding.requires("kv_lens")
     unpaged, paged = not binding.requires(*_TABLES), binding.first(*_TABLES) and _has_key_lengths(binding)
+    padded = unpaged and "kv_lens" in binding and not binding.requires(*_key_offsets(binding))
+    # Lists of slots say by themselves where the keys are.
+    pooled = binding.requires("index_lists") and not _has_key_lengths(binding)
     possible = {
         "dense": unpaged,
-        "padded": unpaged and "kv_lens" in binding and not binding.requires(*_key_offsets(binding)),
-        "packed": unpaged and packs_keys and (packs_queries or "cu_seqlens_k" in binding) and "k_new" not in binding,
-        "paged": paged,
-        "packed_paged": paged and packs_queries,
+        "padded": padded,
+        "indexed": padded and "req_index" in binding,
+        "left_padded": padded and "leftpad" in binding,
+        "packed": unpaged
+        and packs_keys
+        and (packs_queries or "cu_seqlens_k" in binding)
+        and not binding.requires("k_new"),
+        "paged": paged or pooled,
+        "packed_paged": (paged and packs_queries) or pooled,
     }
-    return [storage for storage, can in possible.items() if can]
+    found = [storage for storage, can in possible.items() if can]
+    return sorted(found, key=lambda storage: "paged" not in storage) if pooled and "v" not in binding else found
 
 
 def stored_options(binding: Binding, storage: str) -> list[str]:
     """Returns the metadata that goes with a storage: what it has of its own, and what the function insists on."""
     paged = "paged" in storage
     packed_k = storage == "packed" or binding.requires(*_key_offsets(binding))
-    packed_k |= paged and ("kv_indices" in binding or not binding.first("kv_lens", "prefix_lens"))
+    packed_k |= paged and ("kv_indices" in binding or binding.first("kv_lens", "cu_seqlens_k") == "cu_seqlens_k")
     packs_queries = binding.first(*_Q_OFFSETS) and (packed_k or binding.requires(*_Q_OFFSETS))
     used = {
         "packed_q": packs_queries or ("packed" in storage and binding.first(*_Q_OFFSETS, "q_lens", "prefix_lens")),
         "packed_k": packed_k,
         "kv_lens": storage not in ("dense", "packed") or binding.requires("kv_lens") or "starts" in binding,
         "paged": paged,
+        "requests": storage == "indexed" or binding.requires("req_index"),
+        "left_padded": storage == "left_padded",
         "ragged": storage != "dense" or packed_k,
     }
     return [name for name, is_used in used.items() if is_used]
@@ -62,7 +73,7 @@ def only_decodes(binding: Binding, conventions: Conventions, storage: str) -> bo
         return True
     q, kv = (layouts.groups(conventions.layout(tensor, storage)) for tensor in ("q", "kv"))
     options = stored_options(binding, storage)
-    if "packed_q" in options or binding.first("q_lens", "prefix_lens") == "q_lens":
+    if "packed_q" in options or "q_lens" in binding or conventions["list_unit"] == "slots":
         return False
     if "paged" in options or "packed_k" in options:
         return "bs" in q or storage == "packed"
@@ -75,26 +86,28 @@ def takes_slots(binding: Binding, conventions: Conventions, storage: str) -> boo
         return False
     if "kv_indices" in binding and not binding.first("last_page_len", "kv_lens", "page_table"):
         return True
-    return "bs" in layouts.groups(conventions.layout("kv", storage)) and "page_size" not in binding
+    is_flat = "bs" in layouts.groups(conventions.layout("kv", storage))
+    return is_flat and "page_size" not in binding and conventions["list_unit"] != "slots"
 
 
 def needs_prefix(binding: Binding) -> bool:
     """Returns whether the queries must be the last tokens of their sequence, after a prefix that may be empty."""
-    return bool(binding.first("k_new", "prefix_lens"))
+    return binding.requires("k_new", "prefix_lens")
 
 
-def definitions(binding: Binding, conventions: Conventions, storage: str) -> dict[str, str]:
+def definitions(binding: Binding, conventions: Conventions, storage: str, *, append: bool) -> dict[str, str]:
     """Returns source for each variable that describes the sequences, in an order in which they can be computed.
 
     None of it waits for the device, so that a call can be captured in a CUDA graph.
     """
-    found, prefix_only = {}, conventions["listed_keys"] == "prefix"
+    found, prefix_only = {}, conventions["listed_keys"] == "prefix" or append
     if "packed" not in storage:
         found["cu_seqlens_q"] = f"torch.arange(batch + 1, {_INT32}) * q_len"
     if storage in ("dense", "packed"):
         found["kv_lens"] = "cu_seqlens_k.diff()" if storage == "packed" else f"torch.full((batch,), kv_len, {_INT32})"
     found["q_lens"] = "cu_seqlens_q.diff()"
     found["listed_keys"] = "kv_lens - q_lens" if prefix_only else "kv_lens"
+    found["listed_keys"] += " + kv_leftpad" if storage == "left_padded" else ""
 
     counts = "listed_keys"
     if "paged" in storage and "kv_indices" in binding:  # offsets into the list of pages
@@ -107,11 +120,18 @@ def definitions(binding: Binding, conventions: Conventions, storage: str) -> dic
     found["cu_seqlens"] = "key_offsets" if has_one_set_of_offsets(binding, storage) else "cu_seqlens_q"
 
     found["table"], found["requests"] = "page_table", f"torch.arange(len(lengths), {_INT32})"
-    if "req_index" in binding and "paged" in storage:  # in another order than the batch's, with unused rows between
+    if storage == "indexed":
+        found["requests"] = "kv_rows"
+    if (
+        binding.requires("req_index") and "paged" in storage
+    ):  # in another order than the batch's, with unused rows between
         found["requests"] = f"torch.arange(2 * len(lengths) - 1, 0, -2, {_INT32})"
         found["table"] = "torch.stack((page_table.roll(1, 0), page_table), 1).flip(0).flatten(0, 1)"
 
     for x in "kv":
+        if append:
+            found |= {f"{x}_new": f"{x}_new[None]"} if "packed" in storage else {}
+            continue
         keys = f"{x}[page_table[b].long()].flatten(0, 1)" if "paged" in storage else f"{x}[b]"
         rows = f"[{keys}[m - n : m] for b, (n, m) in enumerate(lengths)]"
         found[f"{x}_new"] = f"torch.cat({rows})[None]" if "packed" in storage else f"torch.stack({rows})"

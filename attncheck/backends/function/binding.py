@@ -206,8 +206,14 @@ def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) 
     for table in tables:
         for index, role in table.items():
             slot = slots[index]
-            if slot.name.lower() == "block_size" and is_paged:  # elsewhere it is the size of a tile
-                table[index] = "page_size"
+            if slot.name.lower() == "block_size" and (is_paged or "index_lists" in present):  # else it is a tile's
+                table[index] = "page_size" if is_paged else "list_block"
+            elif role == "k" and "v" not in present and present & {"v_dim", "latent_dim"}:
+                table[index] = "kv"
+            elif role in WINDOW_ROLES and "index_lists" in present:  # there it adds keys, and hides none
+                table[index] = None
+            elif role == "index_lists" and "cu_seqlens_k" in present and not is_paged and slot.name == "indices":
+                table[index] = "kv_indices"
             elif role == "kv_indices" and "cu_seqlens_k" not in present:  # a row for each sequence, then
                 table[index] = "page_table"
             elif role == "kv_lens" and "context" in slot.name and named_lens:
@@ -241,7 +247,7 @@ def _is_taken(role: str, taken: Collection[str], *, alone: bool) -> bool:
 def _place_inputs(slots: list[Slot], roles: dict[int, str], mentioned: list[str], label: str) -> None:
     """Inputs with unusual names are the first parameters that have no other role."""
     found = set(roles.values())
-    wanted = "" if "qkv" in found else "q" if "kv" in found else "qkv"
+    wanted = "" if found & {"qkv", "ckv"} else "q" if "kv" in found else "qkv"
     free = [i for i, s in enumerate(slots) if i not in roles and s.name not in mentioned and not s.constructor]
     for role in wanted:
         if role not in found:

@@ -40,8 +40,13 @@ WORDS: dict[str, tuple[str, ...]] = {
     "index_dtype": ("int32", "int64"),
     "q_offset": ("number", "tensor"),
     # How K and V share a tensor: on an axis after the tokens, the first or the second; side by side in each row; as
-    # alternating heads; or not at all, as a tuple.
-    "kv_join": ("tokens", "first", "second", "channels", "heads", "pair"),
+    # alternating heads; not at all, as a tuple; or with V a part of K.
+    "kv_join": ("tokens", "first", "second", "channels", "heads", "pair", "shared"),
+    "latent_sizes": ("deepseek", "any"),  # at which it shares K and V
+    # What an entry of an index list names: a key or block of its sequence, a slot of the pool, or a page's worth.
+    "list_unit": ("keys", "slots", "pages", "none"),
+    "list_layout": ("(bs)d", "(bs)hd", "h(bs)d", "bshd", "bhsd", "bsd"),  # `d` runs along a list
+    "sink_in_lse": ("yes", "no"),
     "k_words": ("no", "yes"),  # K's channels lie in words of 16 bytes: (pages, Hk, D / x, page, x)
     "arrays": ("torch", "numpy", "jax"),
     "as_cuda": ("no", "yes"),  # it runs on a CPU only if its tensors say that they are on a GPU
@@ -55,7 +60,7 @@ WORDS: dict[str, tuple[str, ...]] = {
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
 _DETAIL = re.compile(
     r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
-    r"|q_offset|kv_join|k_words|arrays|as_cuda|precision"
+    r"|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision"
 )
 BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns
@@ -74,9 +79,13 @@ _DEFAULTS = {
 }
 
 
+def form_of(storage: str) -> str:
+    """Returns the storage whose layouts this one has: a cache with a row for each sequence is a dense tensor."""
+    return "dense" if storage in ("padded", "indexed", "left_padded") else storage
+
+
 def storage_key(key: str, storage: str) -> str:
-    """Each storage has layouts of its own, except that padded tensors are dense ones."""
-    return key if storage in ("dense", "padded") else f"{storage}_{key}"
+    return key if form_of(storage) == "dense" else f"{storage}_{key}"
 
 
 class Conventions:

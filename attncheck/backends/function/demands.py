@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from attncheck.backends.function.near_names import near_role
 from attncheck.cases.axes import find_axis
 
-_AXES = ("batch", "heads", "kv_heads", "dim", "v_dim", "page_size", "q_len", "kv_len")
+_AXES = ("batch", "heads", "kv_heads", "dim", "v_dim", "page_size", "q_len", "kv_len", "topk")
 _LARGEST = 4096
 _NAME = r"(\w+\.(?:shape\[-1\]|size\(-1\))|\w+(?: size| dim(?:ension)?)?)"
 _DEMAND = re.compile(_NAME + r"\s*(?:[=!]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\d+)\b")

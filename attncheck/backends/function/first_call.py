@@ -19,7 +19,7 @@ from torch import Tensor
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS
-from attncheck.backends.function import addressing, forms, support
+from attncheck.backends.function import addressing, forms, serving, support
 from attncheck.backends.function.conventions import WORDS, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.demands import demanded_sizes
@@ -55,6 +55,8 @@ _CLUES = {
     "arrays": r"numpy|array|jax",
     "index_dtype": r"int64|long|index",
     "starts": "start",
+    "list_unit": "ind(ex|ices)",
+    "list_layout": "ind(ex|ices)|topk",
 }
 
 _Choice = Mapping[str, Any]
@@ -146,7 +148,7 @@ class CallSearch:
         return {
             "form": rank,
             **{key: values for key, values in self._choices.items() if key not in self.conventions.known},
-            "causal": ["none", "bottom_right"] if "causal" in self.binding else ["none"],
+            "causal": ["none", "bottom_right"] if self.binding.first("causal", "index_lists") else ["none"],
             "dtype": list(dict.fromkeys([like.case.dtype, *dtypes] if like else dtypes)),
             "dim": list(dict.fromkeys([like.case.dim, *dims] if like else dims)),
             "shape": _SHAPES,
@@ -248,6 +250,7 @@ class CallSearch:
         for role, value in always.items():
             if role in self.binding and conventions[f"idle_{role}"] == NEVER_OFF:
                 axes[role.removeprefix("padding_")] = value
+        axes |= serving.first_axes(self.binding, conventions, axes)
         demands = {axis: size for axis, (size, _) in choice["demands"].items()}
         if "kv_heads" in demands and "heads" not in demands:
             axes["heads"] = 2 * demands["kv_heads"]
@@ -265,6 +268,8 @@ class CallSearch:
     def _assumed(self, case: Case) -> Case:
         """Returns a case near this one within the declared limits; if there is none, the case itself."""
         assumed = Selector(self.declaration.assume)
+        if assumed.matches(case):
+            return case
         dims, dtypes = self.declaration.dims or _DIMS, self.declaration.dtypes or ("fp16", "bf16", "fp32")
         changes = itertools.product(
             ({}, *({"kv_heads": 0} | shape for shape in _SHAPES)),

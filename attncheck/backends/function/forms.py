@@ -32,10 +32,12 @@ def likely_layout(binding: Binding) -> str:
 
 def _pools(binding: Binding) -> list[str]:
     """Returns the layouts of a pool of pages. A wrong one can send a kernel out of bounds, so the order matters."""
+    if "ckv" in binding:  # its one head has no axis
+        return ["bs(hd)", "bshd", "(bs)hd", "(bs)(hd)"]
     name = binding[binding.first("k", "kv")].name
     indexed = re.findall(rf"\b{name}\.(?:stride\(|size\(|shape\[)(\d)", binding.target.source)
     rank = 1 + max(map(int, indexed), default=-1)
-    table = binding[binding.first("page_table", "kv_indices")].name.lower()
+    table = binding[binding.first("page_table", "kv_indices", "index_lists")].name.lower()
     if rank > 4 or (rank < 4 and "cache_dtype" in binding and "k_new" in binding):
         return ["bhds", "bshd", "bhsd", "(bs)hd"]
     lists_tokens = re.search("token|slot", table) and "page_size" not in binding
@@ -53,13 +55,19 @@ def forms(binding: Binding, storage: str) -> list[list[Form]]:
     four = [likely, "bshd" if likely == "bhsd" else "bhsd"]
     options = addressing.stored_options(binding, storage)
     if "paged" in options:
-        queries = [["(bs)hd"], four] if "packed_q" in options or "q_lens" in binding else [four, ["(bs)hd"]]
+        queries = (
+            [["(bs)hd"], four]
+            if "packed_q" in options or binding.first("q_lens", "index_lists", "ckv")
+            else [four, ["(bs)hd"]]
+        )
         if re.search("decod", getattr(binding.target.function, "__name__", "")) and "packed_q" not in options:
             queries.sort(key=len)
         return [[(q, kv) for kv in _pools(binding) for q in rank] for rank in queries]
     if "packed_k" in options:
         ranks = [["(bs)hd", "h(bs)d"], four] if storage == "packed" else [["(bs)hd", "h(bs)d"]]
         return [[(layout, layout) for layout in rank] for rank in ranks]
+    if "ckv" in binding:
+        return [[(q, kv) for q in rank for kv in ("bs(hd)", *four)] for rank in (four, ["(bs)hd"])]
     ranks = [[*four, "sbhd"], ["(bh)sd", "(bs)hd"], ["bskgd", "bkgsd"], ["(bhs)d"]]
     if "heads" in binding:
         ranks.insert(1, ["bs(hd)", "sb(hd)"])
@@ -91,9 +99,9 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
     found = {f"idle_{s.role}": _idle_values(s) for s in binding.slots if needs_idle_value(s)}
     if "idle_k_descale" in found:  # V's goes with K's
         found.pop("idle_v_descale", None)
-    indices = [slot for slot in binding.slots if slot.role in addressing.ROLES and slot.role != "k_new"]
+    indices = [slot for slot in binding.slots if slot.role in addressing.ROLES]
     paged = "paged" in storage
-    if "k_new" in binding and binding.first("kv_lens", "kv_indices"):
+    if binding.requires("k_new") and binding.first("kv_lens", "kv_indices"):
         is_prefix = "kv_lens" not in binding or re.search("cache|context", binding["kv_lens"].name)
         found["listed_keys"] = ["prefix", "all"] if is_prefix else ["all", "prefix"]
     if "starts" in binding:
@@ -104,8 +112,15 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
         found["q_offset"] = ["tensor", "number"] if "tensor" in binding["q_offset"].types else ["number", "tensor"]
     if "kv" in binding:
         found["kv_join"] = (
-            ["second", "first", "channels", "tokens", "pair", "heads"] if paged else list(WORDS["kv_join"])
+            ["second", "first", "channels", "tokens", "pair", "heads", "shared"] if paged else list(WORDS["kv_join"])
         )
+        if binding.first("v_dim", "latent_dim"):
+            found["kv_join"].sort(key=lambda word: word != "shared")
+    if "index_lists" in binding:
+        is_blocks = "list_block" in binding or "block" in binding["index_lists"].name
+        units = ["keys"] if not paged else ["pages", "keys"] if is_blocks else ["slots", "keys", "pages"]
+        found["list_unit"] = units if binding.requires("index_lists") else ["none", *units]
+        found["list_layout"] = sorted(WORDS["list_layout"], key=lambda layout: ("(bs)" in layout) != paged)
     if paged:
         found["k_words"] = ["yes", "no"]
     text = f"{binding.target.source} {' '.join(str(slot.parameter.annotation) for slot in binding.slots)}"

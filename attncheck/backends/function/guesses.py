@@ -11,7 +11,7 @@ from attncheck.backends.function.binding import Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
-from attncheck.backends.function.roles import ROLES
+from attncheck.backends.function.roles import PLAIN_OPTIONS, ROLES
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
@@ -19,7 +19,9 @@ _LOW_SCORE = -16.0  # beside which a sink of 0 takes all the weight
 _HIGH_SINK = 7.0  # which takes most of the weight from a probe's keys
 # For each option, changes to a case that give it a large effect. The first that the function can express is used.
 _LOUD: dict[str, list[dict[str, Any]]] = {
-    **{name: [{name: option.example}] for name, option in OPTIONS.items()},
+    **{name: [{name: option.example}] for name, option in OPTIONS.items() if name in PLAIN_OPTIONS},
+    "tree": [{"tree": "shared", "causal": side, "q_len": 16, "kv_len": 32} for side in ("bottom_right", "none")],
+    "shared_kv": [{"shared_kv": True, "dim": 576, "v_dim": 512, "heads": 16, "kv_heads": 1}],
     "causal": [{"causal": "bottom_right"}, {"causal": "top_left"}],
     "window": [
         {"window": window, "causal": side}

@@ -72,3 +72,19 @@ def _other_statistics(problem: Problem, lse: Tensor) -> list[Tensor]:
     q, k, v, _ = ref.operands(problem, lse.dtype)
     largest = ref.exact_forward(Block.whole(problem), q, k, v).scores.amax(-1)
     return [largest, largest / math.log(2), (lse - largest).exp()]
+
+
+def sink_in_lse(prober: Prober, conventions: Conventions, usual: Case) -> dict[str, str]:
+    """Finds whether the LSE leaves the sink out, as that of kernels for index lists may."""
+    if "sinks" not in prober.binding or "index_lists" not in prober.binding or usual.packed_queries:
+        return {}
+    if conventions.layout("lse", usual.storage) == "none":
+        return {}
+    case = usual.replace(sinks=True)
+    problem = prober.problem(case).replace(do=None)
+    try:
+        _, (_, lse, _) = prober.run(conventions, case, problem.replace(sinks=problem.sinks + 10), return_lse=True)
+    except Failed:
+        return {}
+    without = ref.truth(problem.replace(sinks=None)).lse
+    return {"sink_in_lse": "no"} if without is not None and distance(lse, without) < _LSE_FITS else {}

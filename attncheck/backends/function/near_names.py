@@ -48,6 +48,20 @@ def _either_order(first: str, second: str) -> str:
 
 # The first pattern that matches all of a name gives its role.
 _PATTERNS = {
+    "q_nope": r"q_(nope|latent|absorbed)",
+    "q_pe": r"q_(pe|rope|rot)",
+    "ckv": rf"(ckv|kv_c|k_nope|compressed_kv|kv_latent)(_{_POOL})?",
+    "kpe": rf"(kpe|k_pe|k_rope|k_rot)(_{_POOL})?",
+    "latent_dim": r"kv_lora_rank|(head_dim_)?ckv_dim|latent_dim",
+    "v_dim": r"d_v|v_(head_)?(dim|size)|head_(dim|size)_v",
+    "mla_flag": r"(is|has|use)_mla",
+    "index_lists": r"(sparse|topk|top_k|selected|block)_(kv_|token_|block_)?idx|idx",
+    "list_count": r"block_counts?|top_?k",
+    "flat_mask": r"custom_mask",
+    "flat_mask_offsets": r"(custom_)?mask_(indptr|offset)",
+    "tree_bias": r"qq_bias",
+    "tree": r"(tree|draft)_(attn_)?mask",
+    "leftpad": r"(cache_)?left_?pad(_k)?",
     "q": _either_order("q", f"({_NEW}|{_PLAIN})"),
     **{x: _either_order(x, f"({_POOL}|{_NEW}|{_PLAIN})") + f"|paged_{x}_{_POOL}" for x in "kv"},
     "kv": rf"(paged_)?kv_({_POOL}|packed|states?)|{_POOL}_kv|cache|k_v",

@@ -2,7 +2,7 @@
 
 from attncheck.backends.function import addressing, support
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import CRASHED, Conventions
+from attncheck.backends.function.conventions import CRASHED, Conventions, form_of
 from attncheck.backends.function.options import usual_window
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES, WINDOW_ROLES
 
@@ -69,7 +69,7 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
 def _facts(binding: Binding, conventions: Conventions) -> list[str]:
     facts = []
     for storage in addressing.storages(binding):
-        if storage != "padded" and storage not in conventions["refused"].split():
+        if storage == form_of(storage) and storage not in conventions["refused"].split():
             q, kv, out, lse = (conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse"))
             inputs = f"{storage} inputs {q}" if q == kv else f"{storage} q {q}, k and v {kv}"
             facts.append(f"{inputs}, output {out}, " + ("no LSE" if lse == "none" else f"LSE {lse}"))

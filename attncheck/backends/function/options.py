@@ -64,6 +64,7 @@ class OptionProbe:
             ),
             *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
+            ("shared K and V", self.case.shared_kv, self._latent_sizes),
             ("fp8", "k_descale" in binding and "v_descale" in binding, self._descales),
         ]
         for self.prober.topic, applies, step in steps:
@@ -228,6 +229,10 @@ class OptionProbe:
             self.prober.output(self.conventions, case, self.prober.problem(case))
         except Failed:
             self.conventions = self.conventions.without_role(role)
+
+    def _latent_sizes(self) -> None:
+        if self.prober.distance(self.conventions, self.case.replace(dim=96, v_dim=64)) < FITS:
+            self.conventions |= {"latent_sizes": "any"}
 
     def _dropout(self) -> None:
         """Gives up on a parameter that is None by default and that wants an `nn.Dropout`."""

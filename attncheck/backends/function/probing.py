@@ -14,11 +14,11 @@ from attncheck import ref
 from attncheck.attention.option import NEVER_OFF
 from attncheck.backends.function import addressing, advice, guesses, misfits, support
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, storage_key
+from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, form_of, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.forms import likely_layout
-from attncheck.backends.function.lse import find_lse
+from attncheck.backends.function.lse import find_lse, sink_in_lse
 from attncheck.backends.function.options import OptionProbe, usual_window
 from attncheck.backends.function.prober import Failed, Prober
 from attncheck.backends.function.roles import WINDOW_ROLES
@@ -95,6 +95,7 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     prober.topic = "the LSE"
     for case in cases:
         conventions |= find_lse(prober, conventions, case)
+    conventions |= sink_in_lse(prober, conventions, cases[0])
     prober.topic = "rows without keys"
     conventions |= _dead_rows(prober, conventions, cases[0], options.remarks)
     prober.topic = "the backward"
@@ -112,7 +113,7 @@ def _first_calls(prober: Prober, declaration: Declaration, label: str) -> tuple[
     calls: list[Found] = []
     failed: list[CallSearch] = []
     for storage in addressing.storages(prober.binding):
-        if storage != "padded":
+        if storage == form_of(storage):
             search = CallSearch(prober, conventions, storage, declaration)
             if found := search.run(calls[0] if calls else None):
                 conventions, calls = found.conventions, [*calls, found]

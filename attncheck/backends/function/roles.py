@@ -30,11 +30,12 @@ ONE_TENSOR = "q.new_ones(1).float()"
 _WORKSPACE_BYTES = 2**27  # as FlashInfer recommends
 _SCRATCH = "torch.full((batch * q_len, heads, splits, {}), math.nan, device=q.device)"
 # The options that every library takes in one form. Each is passed on as it is.
-PLAIN_OPTIONS = [name for name in OPTIONS if name not in ("causal", "window", "mask", "predicate", "bias")]
+_SPECIAL_OPTIONS = ("causal", "window", "mask", "predicate", "bias", "shared_kv", "index_lists", "list_block")
+PLAIN_OPTIONS = [name for name in OPTIONS if name not in _SPECIAL_OPTIONS]
 
 ROLES = {
     **dict.fromkeys(("q", "k", "v", "qkv", "kv", "out", "lse", "do", "dq", "dk", "dv"), Role("data")),
-    **dict.fromkeys(("k_new", "v_new"), Role("data", if_required=True)),
+    **dict.fromkeys(("k_new", "v_new", "q_nope", "q_pe", "ckv", "kpe", "qv"), Role("data")),
     "module": Role("data", "module"),
     # Options
     "causal": Role("flag", "True", "causal", ("False",)),
@@ -50,6 +51,17 @@ ROLES = {
     "mask": Role("tensor", idle=("None", "q.new_ones(batch, heads, q_len, kv_len, dtype=torch.bool)", NEVER_OFF)),
     "padding_mask": Role("tensor", idle=("None", NEVER_OFF)),
     "bias": Role("tensor", idle=("None", "q.new_zeros(batch, heads, q_len, kv_len)")),
+    # Serving
+    "mla_flag": Role("flag", "True", "shared_kv", ("False",)),
+    "index_lists": Role("tensor", "arranged_lists", "index_lists", ("None",)),
+    "list_block": Role("number", "list_block", "index_lists", ("1",)),
+    "list_count": Role("size", "index_lists.shape[-1]", "index_lists"),
+    "flat_mask": Role("tensor", "flat_tree", "tree", ("None",)),
+    "flat_mask_offsets": Role("tensor", "flat_tree_offsets", "tree", ("None",)),
+    "tree_bias": Role("tensor", "tree[0].float().log()", "tree", ("None",)),
+    "rotary_cos": Role("tensor", "rotary_cos", "rope", ("None",)),
+    "rotary_sin": Role("tensor", "rotary_sin", "rope", ("None",)),
+    "rotary_interleaved": Role("flag", "rotary_interleaved", "rope", ("False",)),
     # fp8
     **{f"{x}_descale": Role("number", f"{x}_descale", "descale", ("None", ONE_TENSOR, "1.0")) for x in "qkv"},
     "cache_dtype": Role("setting", "'fp8_e5m2' if 'e5m2' in str(k.dtype) else 'fp8'", "fp8", ("'auto'",)),
@@ -63,7 +75,8 @@ ROLES = {
     "kv_lens": Role("tensor", "listed_keys", "kv_lens"),
     "prefix_lens": Role("tensor", "kv_lens - q_lens", if_required=True),
     "page_table": Role("tensor", "table", "paged"),
-    "req_index": Role("tensor", "requests", if_required=True),
+    "req_index": Role("tensor", "requests", "requests"),
+    "leftpad": Role("tensor", "kv_leftpad", "left_padded", ("None",)),
     "kv_indices": Role("tensor", "kv_indices", "paged"),
     "last_page_len": Role("tensor", "((listed_keys - 1) % kv_len + 1) * (listed_keys > 0)", "paged"),
     # Sizes
@@ -78,6 +91,8 @@ ROLES = {
     "kv_heads": Role("size", "kv_heads"),
     "group": Role("size", "heads // kv_heads"),
     "dim": Role("size", "dim"),
+    "v_dim": Role("size", "v_dim"),
+    "latent_dim": Role("size", "v_dim"),
     # Modes
     "enable_gqa": Role("flag", "True", "gqa", ("False",)),
     "deterministic": Role("flag", "True", "deterministic", ("False",)),
@@ -100,7 +115,16 @@ ROLES = {
 
 # Roles that the table of names knows under another name.
 _RENAMED = {"seq_len": "q_len", "max_seqlen_q": "max_q_len", "max_seqlen_k": "max_kv_len", "max_seqlen": "max_len"}
-_AMBIGUOUS = ("b", "block_size", "chunk", "tile", "unknown", "unknown_flag")  # "b" is more often a bias
+_AMBIGUOUS = (
+    "b",
+    "leftpad",
+    "list_count",
+    "block_size",
+    "chunk",
+    "tile",
+    "unknown",
+    "unknown_flag",
+)  # "b" is more often a bias
 ROLE_OF_NAME = {
     spelling: _RENAMED.get(name, name)
     for spelling, name in spellings_of([*ROLES, *_RENAMED]).items()

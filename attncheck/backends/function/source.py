@@ -9,7 +9,7 @@ from inspect import Parameter
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS
-from attncheck.backends.function import addressing
+from attncheck.backends.function import addressing, serving
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, ROLES
@@ -22,7 +22,10 @@ _K_SIZES = _Q_SIZES | {"b": "kv_batch", "s": "kv_len", "h": "kv_heads"}
 _V_SIZES = _K_SIZES | {"d": "v_dim"}
 _MATRIX_INDEX = {"bhqk": "", "bqk": "[:, 0]", "qk": "[0, 0]", "hqk": "[0]", "bk": "[:, 0, 0]"}
 _FIELDS = list(dict.fromkeys([*(field.name for field in fields(Call) if field.name != "case"), *OPTIONS]))
-_INDEX_ROLES = (*addressing.ROLES, "req_index", "last_page_len")
+_INDEX_ROLES = (*addressing.ROLES, "req_index", "last_page_len", "index_lists")
+_OPTIONAL_DATA = {"lse": "lse", "k_new": "append", "v_new": "append", "qv": "shared_kv"}
+# The parts of q and k under shared K and V: the channels that are V's too, and the others.
+_PARTS = {"q_nope": ("q", ":v_dim"), "q_pe": ("q", "v_dim:"), "ckv": ("k", ":v_dim"), "kpe": ("k", "v_dim:")}
 _SCRATCH_SPLITS = 4  # where a case leaves the choice to a function that must be given room for the parts
 _JOINED = {
     "first": "torch.stack(({k}, {v}))",
@@ -31,6 +34,7 @@ _JOINED = {
     "channels": "torch.cat(({k}, {v}), -1)",
     "heads": "torch.stack(({k}, {v}), {head} + 1).flatten({head}, {head} + 1)",
     "pair": "({k}, {v})",
+    "shared": "{k}",
 }
 # For each library of arrays: its import, and a tensor `x` as one of its arrays.
 _ARRAYS = {
@@ -51,7 +55,15 @@ _MODULE = (
 )
 # Defaults that say "off", so that the parameter can be left out.
 _OFF = (None, 0, -1, (-1, -1), [-1, -1], (None, None))
-_NEUTRAL_DEFAULT = ("splits", "seed", "deterministic", "enable_gqa", "cache_dtype")  # whatever it is
+_NEUTRAL_DEFAULT = (
+    "splits",
+    "seed",
+    "deterministic",
+    "enable_gqa",
+    "cache_dtype",
+    "rotary_interleaved",
+    "list_block",
+)  # whatever it is
 
 
 def needs_idle_value(slot: Slot) -> bool:
@@ -174,7 +186,9 @@ class Writer:
 
     def _definitions(self) -> dict[str, str]:
         flags = {"causal": "causal" in self.options, "training": "dropout" in self.options}
-        return addressing.definitions(self.binding, self.conventions, self.storage) | {
+        return {
+            **addressing.definitions(self.binding, self.conventions, self.storage, append="append" in self.options),
+            **serving.definitions(self.conventions, self.storage),
             "module": _MODULE.format(**flags),
             "splits": str(self.splits or (_SCRATCH_SPLITS if "split_out" in self.binding else 1)),
             "split_width": "v_dim" if "split_lse" in self.binding else "v_dim + 1",
@@ -229,7 +243,8 @@ class Writer:
             return None
         role = ROLES[name]
         if role.kind == "data":
-            return self._data(name) if slot.required or name != "lse" or "lse" in self.options else None
+            option = _OPTIONAL_DATA.get(name)
+            return self._data(name) if slot.required or not option or option in self.options else None
         value = None
         if name in MATRIX_ROLES:
             value = self._matrix(name)
@@ -251,6 +266,13 @@ class Writer:
                 return f"torch.stack(({', '.join(parts.values())}), {len(axes) - 2})"
             head = next((index for index, axis in enumerate(axes) if "h" in axis), 0)
             return _JOINED[self.conventions["kv_join"]].format(**parts, after_tokens=len(axes) - 2, head=head)
+        if "qv" in self.binding and "shared_kv" in self.options:
+            name = {"qv": "q_nope", "q": "q_pe", "k": "kpe", "v": "ckv"}.get(name, name)
+        if name in _PARTS:
+            tensor, channels = _PARTS[name]
+            part = f"{tensor}[..., {channels}]"
+            part = f"({part}.contiguous() if {tensor}.is_contiguous() else {part})"
+            return layouts.into(self.layout["q" if tensor == "q" else "kv"], part)
         if name in ("k_new", "v_new"):
             return layouts.into(self.layout["q"], self._new_rows(name), keys=True)
         if name in ("k", "v"):
@@ -265,7 +287,9 @@ class Writer:
 
     def _keys(self, name: str) -> str:
         layout = self.layout["kv"]
-        if "k_new" in self.binding and not {"paged", "kv_lens"} & self.options:  # nothing else says where they end
+        if (
+            self.binding.requires("k_new") and not {"paged", "kv_lens"} & self.options
+        ):  # nothing else says where they end
             name += "[:, : kv_len - q_len]"
         source = layouts.into(layout, name, keys=True)
         if "paged" not in self.options or (layouts.memory_order(layout) == "bshd" and layout != "bhds"):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS, options_in
-from attncheck.backends.function import addressing
+from attncheck.backends.function import addressing, serving
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import Conventions
+from attncheck.backends.function.conventions import Conventions, form_of
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS, ROLES, WINDOW_ROLES
 from attncheck.cases import Case, Selector
@@ -40,6 +40,8 @@ def options_of(call: Call) -> tuple[str, ...]:
         "deterministic": call.case.deterministic,
         "training": call.dropout > 0 or call.do is not None,
         "lse": call.return_lse,
+        "append": call.k_new is not None,
+        "rope": call.rotary_cos is not None,
     }
     return tuple([name for name, is_used in used.items() if is_used])
 
@@ -66,7 +68,7 @@ def has_descales(binding: Binding, conventions: Conventions) -> bool:
 def decodes(binding: Binding, conventions: Conventions) -> bool:
     """Returns whether it takes one query for each sequence, in every storage that it can be called with."""
     refused = conventions["refused"].split()
-    storages = [s for s in addressing.storages(binding) if s.replace("padded", "dense") not in refused]
+    storages = [s for s in addressing.storages(binding) if form_of(s) not in refused]
     return all(addressing.only_decodes(binding, conventions, storage) for storage in storages)
 
 
@@ -85,6 +87,7 @@ def features(binding: Binding, conventions: Conventions) -> list[str]:
         "bias_grad": conventions["backward"] == "autograd" or (bias, conventions["backward"]) == ("bias", "custom"),
         "descale": has_descales(binding, conventions),
         **{role: role in binding for role in ("scale", *PLAIN_OPTIONS, "splits")},
+        **serving.features(binding, conventions),
     }
     for role in conventions["unconfirmed"].split():
         has[ROLES[role].option or role] = False
@@ -110,7 +113,7 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
         found[uneven] = "K's channels must fill words of 16 bytes"
     if conventions["alibi_shape"] == "head":
         found["alibi=batch"] = "takes one slope for each head"
-    if "qkv" in binding or ("kv" in binding and conventions["kv_join"] != "pair"):
+    if "qkv" in binding or ("kv" in binding and conventions["kv_join"] not in ("pair", "shared")):
         found["dim!=v_dim" + "; square=false; group>1" * ("qkv" in binding)] = "takes its inputs in one tensor"
     if "q_len" in binding and binding["q_len"].name.lower() in ("seq_len", "seqlen") and "kv_len" not in binding:
         found["q_len!=kv_len"] = "has one length for queries and keys"
@@ -124,7 +127,12 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
     for role in PLAIN_OPTIONS:
         if role in binding and conventions[f"idle_{role}"] == NEVER_OFF:
             found[f"{role}={write_value(DEFAULTS[role])}"] = f"always applies {binding[role].name}"
-    return found | _window_limits(binding, conventions) | _matrix_limits(binding, conventions)
+    return (
+        found
+        | serving.limits(binding, conventions)
+        | _window_limits(binding, conventions)
+        | _matrix_limits(binding, conventions)
+    )
 
 
 def _window_limits(binding: Binding, conventions: Conventions) -> dict[str, str]:
@@ -167,7 +175,7 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
     """Returns why the function's layouts and metadata have no room for the case, or ""."""
     q, kv = (layouts.groups(conventions.layout(tensor, case.storage)) for tensor in ("q", "kv"))
     options = addressing.stored_options(binding, case.storage)
-    if case.storage.replace("padded", "dense") in conventions["refused"].split():
+    if form_of(case.storage) in conventions["refused"].split():
         return f"could not be called with {case.storage} tensors when it was probed"
     if "bhs" in q and case.batch * case.heads != 1:
         return "takes one head of one sequence"
@@ -184,7 +192,10 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
             return "takes one query for each sequence"
     elif not case.square and addressing.has_one_set_of_offsets(binding, case.storage):
         return "has one set of offsets for queries and keys"
-    ends_with_queries = addressing.needs_prefix(binding) or ("q_offset" in binding and case.causal != "top_left")
+    has_drafts = case.tree != "none" and "tree" not in binding
+    ends_with_queries = (
+        addressing.needs_prefix(binding) or has_drafts or ("q_offset" in binding and case.causal != "top_left")
+    )
     if ends_with_queries and any(queries > keys for queries, keys in sequence_lengths(case)):
         return "its queries are the last tokens of their sequence"
     return ""

@@ -1,0 +1,88 @@
+"""Judges the field set, and prints a Markdown table: python benchmarks/field_set/run.py SITE OUT [NAME ...].
+
+SITE is the folder that fetch.py filled. Each function is run on a suite with `--write-contract`. The script of each
+bug is then run by itself, and the suite once more under the contract. OUT gets a folder for each function.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TABLES = tomllib.loads((Path(__file__).parent / "table.toml").read_text(encoding="utf-8"))
+JUDGED = ("pass", "fail", "error", "crash", "timeout")
+TIMED_OUT = "timed out"
+
+
+def execute(command, log, site, deadline):
+    """Returns the command's exit status."""
+    path = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
+    with log.open("w", encoding="utf-8") as output:
+        try:
+            seconds = max(deadline - time.monotonic(), 0)
+            environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+            options = {"stdout": output, "stderr": subprocess.STDOUT, "env": environment, "timeout": seconds}
+            return subprocess.run([sys.executable, *map(str, command)], check=False, **options).returncode
+        except subprocess.TimeoutExpired:
+            return TIMED_OUT
+
+
+def judge(name, backend, arguments, deadline):
+    """Returns the function's row of the table, which is saved in its folder too."""
+    folder, started = arguments.out / name, time.monotonic()
+    folder.mkdir(parents=True, exist_ok=True)
+    contract = folder / "contract.toml"
+    run = ["-m", "attncheck", "run", "--backend", backend, "--config", arguments.config, "--workers", 1]
+
+    def step(label, *command):
+        return execute(command, folder / f"{label}.txt", arguments.site, deadline)
+
+    row = {"name": name, "status": step("first", *run, "--out", folder / "first", "--write-contract", contract)}
+    row["seconds"] = round(time.monotonic() - started)
+    if row["status"] in (0, 1):
+        report = json.loads((folder / "first" / "report.json").read_text(encoding="utf-8"))
+        row["judged"] = sum(result["status"] in JUDGED for result in report["results"])
+        row["limits"] = [each["selector"] for each in report["findings"] if each["kind"] == "limit"]
+        row["bugs"] = []
+        for index, bug in enumerate(each for each in report["findings"] if each["kind"] == "bug"):
+            script = bug["example"].get("script")
+            status = step(f"script{index}", folder / "first" / script) if script else "no script"
+            row["bugs"].append({"selector": bug["selector"], "cause": bug["cause"], "script": status})
+        row["held"] = step("held", *run, "--out", folder / "held", "--contract", contract)
+    (folder / "row.json").write_text(json.dumps(row), encoding="utf-8")
+    return row
+
+
+def table_line(row):
+    bugs = [f"`{bug['selector'] or 'not isolated'}` (script: {bug['script']})" for bug in row.get("bugs", ())]
+    cells = (row["name"], row["status"], row["seconds"], row.get("judged", ""), len(row.get("limits", ())))
+    return "| " + " | ".join(map(str, (*cells, "; ".join(bugs).replace("|", "\\|"), row.get("held", "")))) + " |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("site", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("names", nargs="*", help="of the table's functions; by default, all of [field]")
+    parser.add_argument("--config", default="quick")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="functions that are judged at once")
+    parser.add_argument("--seconds", type=float, default=3600, help="for all of it")
+    arguments = parser.parse_args()
+    backends = TABLES["field"] | TABLES["serving"]
+    if unknown := [name for name in arguments.names if name not in backends]:
+        parser.error(f"table.toml has no {', '.join(unknown)}")
+    deadline = time.monotonic() + arguments.seconds
+    print("| Function | Exit | Seconds | Judged | Limits | Bugs | Exit under its contract |\n" + "|---" * 7 + "|")
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        names = arguments.names or TABLES["field"]
+        for row in pool.map(lambda name: judge(name, backends[name], arguments, deadline), names):
+            print(table_line(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
