@@ -68,7 +68,7 @@ class Found:
     conventions: Conventions
     distance: float
     keeps_dtype: bool = True
-    demands: Mapping[str, tuple[int, bool]] = field(default_factory=dict)  # as `demanded_sizes` gives them
+    demands: Mapping[str, int] = field(default_factory=dict)  # the sizes that its exceptions asked for
 
 
 class _GivenUp(Exception):
@@ -251,11 +251,9 @@ class CallSearch:
             if role in self.binding and conventions[f"idle_{role}"] == NEVER_OFF:
                 axes[role.removeprefix("padding_")] = value
         axes |= serving.first_axes(self.binding, conventions, axes)
-        demands = {axis: size for axis, (size, _) in choice["demands"].items()}
+        demands = choice["demands"]
         if "kv_heads" in demands and "heads" not in demands:
             axes["heads"] = 2 * demands["kv_heads"]
-        if fixed := ",".join(f"{axis}={size}" for axis, (size, only) in choice["demands"].items() if only):
-            conventions |= {"sizes": fixed}
         descale = "tensor" if support.has_descales(self.binding, conventions) else "none"
         case = Case(storage=self.storage, lengths="full", descale=descale, **axes | demands)
 

@@ -16,6 +16,7 @@ from attncheck.backends.function import addressing, advice, guesses, misfits, su
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, form_of, storage_key
 from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.demands import asserted_sizes
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.forms import likely_layout
 from attncheck.backends.function.lse import find_lse, sink_in_lse
@@ -30,10 +31,6 @@ from attncheck.cases import Case
 from attncheck.errors import UsageError
 
 _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
-_NAN_SPREADS = (
-    " A backward spreads their NaN to dK and dV, which fails all the same; --assume 'mask!=rows' leaves out the masks"
-    " that make such rows."
-)
 
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
@@ -90,6 +87,8 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     if guesses.always_has_a_sink(prober, conventions, cases[0]):
         conventions, cases = conventions | {"idle_sinks": NEVER_OFF}, [case.replace(sinks=True) for case in cases]
     conventions |= {"probe": cases[0].id}
+    if sizes := asserted_sizes(prober.binding.target.source, cases[0]):
+        conventions |= {"sizes": sizes}
     options = OptionProbe(prober, conventions, cases[0])
     conventions = guesses.confirm(prober, options.probe(), cases[0], options.remarks)
     prober.topic = "the LSE"
@@ -168,7 +167,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
     if "mask" in features and case.storage == "dense":
         variants.append(case.replace(mask="rows"))
     limits = support.limits(prober.binding, conventions, Declaration())
-    values, zero, finite = set[float](), True, True
+    values, zero = set[float](), True
     for variant in variants:
         if support.declined(prober.binding, conventions, limits, variant):
             continue
@@ -179,7 +178,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
             continue
         dead = ~ref.rows_with_keys(problem).expand(problem.shape[:3])
         rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float()
-        zero, finite = zero and not rows.any(), finite and bool(rows.isfinite().all())
+        zero = zero and not rows.any()
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())
@@ -188,8 +187,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
         found["dead_output"] = "any"  # transformers masks with a finite number, which leaves such rows undefined
     elif not zero and conventions["dead_output"] == "zero":
         remarks.append(
-            "A row without keys does not come out as zero, which fails. If such rows are never used, declare "
-            '@attncheck.backend(dead_output="any").' + ("" if finite else _NAN_SPREADS)
+            'Rows without keys are not zero. If they are never used, declare @attncheck.backend(dead_output="any").'
         )
     if not has_lse or "dead_lse" in conventions.known:
         return found
