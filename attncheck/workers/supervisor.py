@@ -3,10 +3,10 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from attncheck.backends.spec import BackendSpec
+from attncheck.backends.spec import BackendSpec, Fatal
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 from attncheck.results.model import BackendInfo, Environment, Result
@@ -29,6 +29,9 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 class Stopped(Exception):
     """The supervisor was stopped while it worked."""
+
+
+_MAX_FATAL_PROBES = 10
 
 
 @dataclass
@@ -126,17 +129,23 @@ class Supervisor:
         except WorkerDied as lost:
             raise UsageError(f"a worker could not start: {lost}\n{lost.log}".strip()) from None
 
-    def describe(self, spec: BackendSpec) -> BackendInfo:
+    def describe(self, spec: BackendSpec, on_probing: Callable[[str], None] | None = None) -> BackendInfo:
+        """Loads a backend. If a call of probing loses the worker, probing starts again without that call."""
         try:
+            if on_probing:
+                self.start(spec.name).on_probing = on_probing
             return self.ask(requests.Describe(spec.name, spec))
         except WorkerDied as lost:
             if spec.built_in:
                 return BackendInfo(spec.name, spec.text, unavailable=f"while it was loaded, {lost}")
-            if spec.conventions or not lost.inside:
-                raise UsageError(f"backend {spec.text} could not be loaded: {lost}\n{lost.log}".strip()) from None
+            call = lost.entry.probe if lost.entry else 0
+            is_hopeless = len(spec.fatal_probes) >= _MAX_FATAL_PROBES or self.health.given_up(spec.name)
+            if not call or call in spec.fatal_probes or is_hopeless:
+                step = "probed" if call else "loaded"
+                raise UsageError(f"backend {spec.text} could not be {step}: {lost}\n{lost.log}".strip()) from None
             self.health.hangs[spec.name] += lost.hung
-        # The cases will show where it crashes.
-        return self.describe(dataclasses.replace(spec, conventions={"probe": "crashed"}))
+            fatal = {**spec.fatal_probes, call: Fatal(str(lost), lost.hung)}
+        return self.describe(dataclasses.replace(spec, fatal_probes=fatal), on_probing)
 
     def try_inputs(self, backend: str, case: Case) -> None:
         """Raises `UsageError` if a file that the case names cannot be used."""

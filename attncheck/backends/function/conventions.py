@@ -40,8 +40,13 @@ WORDS: dict[str, tuple[str, ...]] = {
     "index_dtype": ("int32", "int64"),
     "q_offset": ("number", "tensor"),
     # How K and V share a tensor: on an axis after the tokens, the first or the second; side by side in each row; as
-    # alternating heads; or not at all, as a tuple.
-    "kv_join": ("tokens", "first", "second", "channels", "heads", "pair"),
+    # alternating heads; not at all, as a tuple; or with V a part of K.
+    "kv_join": ("tokens", "first", "second", "channels", "heads", "pair", "shared"),
+    "latent_sizes": ("deepseek", "any"),  # at which it shares K and V
+    # What an entry of an index list names: a key or block of its sequence, a slot of the pool, or a page's worth.
+    "list_unit": ("keys", "slots", "pages", "none"),
+    "list_layout": ("(bs)d", "(bs)hd", "h(bs)d", "bshd", "bhsd", "bsd"),  # `d` runs along a list
+    "sink_in_lse": ("yes", "no"),
     "k_words": ("no", "yes"),  # K's channels lie in words of 16 bytes: (pages, Hk, D / x, page, x)
     "arrays": ("torch", "numpy", "jax"),
     "as_cuda": ("no", "yes"),  # it runs on a CPU only if its tensors say that they are on a GPU
@@ -55,7 +60,7 @@ WORDS: dict[str, tuple[str, ...]] = {
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
 _DETAIL = re.compile(
     r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
-    r"|q_offset|kv_join|k_words|arrays|as_cuda|precision"
+    r"|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision"
 )
 BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns
@@ -66,7 +71,7 @@ _DEFAULTS = {
     "lse_item": "[1]",
     "dead_lse": "any",
     "probe": "",
-    "unconfirmed": "",  # roles of parameters with near names, whose effect was not the role's
+    "unconfirmed": "",  # roles that their parameters turned out not to have
     "sizes": "",  # a selector for the sizes that it asserts
     "refused": "",  # the storages in which it could not be called
     "bias": "additive",
@@ -74,9 +79,13 @@ _DEFAULTS = {
 }
 
 
+def form_of(storage: str) -> str:
+    """Returns the storage whose layouts this one has: a cache with a row for each sequence is a dense tensor."""
+    return "dense" if storage in ("padded", "indexed", "left_padded") else storage
+
+
 def storage_key(key: str, storage: str) -> str:
-    """Each storage has layouts of its own, except that padded tensors are dense ones."""
-    return key if storage in ("dense", "padded") else f"{storage}_{key}"
+    return key if form_of(storage) == "dense" else f"{storage}_{key}"
 
 
 class Conventions:
@@ -98,6 +107,9 @@ class Conventions:
 
     def __or__(self, changes: Mapping[str, str]) -> Conventions:
         return Conventions({**self.known, **changes})
+
+    def without_role(self, role: str) -> Conventions:
+        return self | {"unconfirmed": " ".join([*self["unconfirmed"].split(), role])}
 
     def layout(self, tensor: str, storage: str) -> str:
         """Of "q", "kv", "out" or "lse"; "none" if there is no LSE."""
@@ -155,4 +167,6 @@ def _is_valid(key: str, value: str) -> bool:
         return False
     if key.endswith("_item"):
         return bool(_ITEM.fullmatch(value))
+    if key.startswith("idle_") and "window" in key and value.isdigit():  # reports of format 1 have a wide number
+        return True
     return key not in WORDS or value in WORDS[key]  # one that this version does not know is never read

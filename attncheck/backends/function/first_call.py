@@ -11,7 +11,7 @@ import re
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -19,13 +19,14 @@ from torch import Tensor
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS
-from attncheck.backends.function import addressing, forms, support
+from attncheck.backends.function import addressing, forms, serving, support
 from attncheck.backends.function.conventions import WORDS, Conventions, storage_key
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.demands import demanded_sizes
-from attncheck.backends.function.prober import FITS, Failed, Fatal, Prober, closest, distance, tensors_in, truth
+from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, tensors_in, truth
 from attncheck.backends.function.roles import PLAIN_OPTIONS
 from attncheck.backends.refusal import describe
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import DEFAULTS
 from attncheck.errors import UsageError
@@ -54,6 +55,8 @@ _CLUES = {
     "arrays": r"numpy|array|jax",
     "index_dtype": r"int64|long|index",
     "starts": "start",
+    "list_unit": "ind(ex|ices)",
+    "list_layout": "ind(ex|ices)|topk",
 }
 
 _Choice = Mapping[str, Any]
@@ -65,6 +68,7 @@ class Found:
     conventions: Conventions
     distance: float
     keeps_dtype: bool = True
+    demands: Mapping[str, int] = field(default_factory=dict)  # the sizes that its exceptions asked for
 
 
 class _GivenUp(Exception):
@@ -79,6 +83,7 @@ class CallSearch:
         self.binding = prober.binding
         self.errors: list[tuple[Case, str, BaseException]] = []
         self.answers: list[Found] = []
+        self._choices = forms.choices(self.binding, storage)
         self._outcomes: dict[str, Found | BaseException] = {}
         self._seconds_left, self._deadline = SECONDS, math.inf
 
@@ -140,15 +145,14 @@ class CallSearch:
             *(["e4m3"] if support.has_descales(self.binding, self.conventions) else []),
         )
         dims = sorted(self.declaration.dims, key=lambda dim: abs(dim - _DIMS[0])) or _DIMS
-        others = forms.choices(self.binding, self.storage)
         return {
             "form": rank,
-            **{key: values for key, values in others.items() if key not in self.conventions.known},
-            "causal": ["none", "bottom_right"] if "causal" in self.binding else ["none"],
+            **{key: values for key, values in self._choices.items() if key not in self.conventions.known},
+            "causal": ["none", "bottom_right"] if self.binding.first("causal", "index_lists") else ["none"],
             "dtype": list(dict.fromkeys([like.case.dtype, *dtypes] if like else dtypes)),
             "dim": list(dict.fromkeys([like.case.dim, *dims] if like else dims)),
             "shape": _SHAPES,
-            "demands": [{}],
+            "demands": [dict(like.demands) if like else {}],
         }
 
     def _explore(self, space: Mapping[str, Sequence[Any]], start: _Choice) -> Found | None:
@@ -218,15 +222,17 @@ class CallSearch:
             return None
         identity = f"{case.id} {conventions.known}"
         if identity not in self._outcomes:
-            fatal = sum(isinstance(error, Fatal) for *_, error in self.errors)
-            if time.monotonic() > self._deadline or fatal >= _MAX_FATAL:
+            fatal = [error for *_, error in self.errors if isinstance(error, Fatal)]
+            if time.monotonic() > self._deadline or len(fatal) >= _MAX_FATAL or any(each.hung for each in fatal):
                 raise _GivenUp
             try:
                 self._outcomes[identity] = found = self._answer(case, conventions)
+                found.demands = choice["demands"]
                 self.answers.append(found)
             except Failed as failure:
                 self._outcomes[identity] = failure.error
-                self.errors.append((case, layout, failure.error))
+                if choice.get("arrays") in (None, self._choices["arrays"][0]):
+                    self.errors.append((case, layout, failure.error))
         return self._outcomes[identity]
 
     def _case(self, choice: _Choice, conventions: Conventions) -> tuple[Case, Conventions]:
@@ -244,11 +250,10 @@ class CallSearch:
         for role, value in always.items():
             if role in self.binding and conventions[f"idle_{role}"] == NEVER_OFF:
                 axes[role.removeprefix("padding_")] = value
-        demands = {axis: size for axis, (size, _) in choice["demands"].items()}
+        axes |= serving.first_axes(self.binding, conventions, axes)
+        demands = choice["demands"]
         if "kv_heads" in demands and "heads" not in demands:
             axes["heads"] = 2 * demands["kv_heads"]
-        if fixed := ",".join(f"{axis}={size}" for axis, (size, only) in choice["demands"].items() if only):
-            conventions |= {"sizes": fixed}
         descale = "tensor" if support.has_descales(self.binding, conventions) else "none"
         case = Case(storage=self.storage, lengths="full", descale=descale, **axes | demands)
 
@@ -261,6 +266,8 @@ class CallSearch:
     def _assumed(self, case: Case) -> Case:
         """Returns a case near this one within the declared limits; if there is none, the case itself."""
         assumed = Selector(self.declaration.assume)
+        if assumed.matches(case):
+            return case
         dims, dtypes = self.declaration.dims or _DIMS, self.declaration.dtypes or ("fp16", "bf16", "fp32")
         changes = itertools.product(
             ({}, *({"kv_heads": 0} | shape for shape in _SHAPES)),

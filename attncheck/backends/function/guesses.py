@@ -11,7 +11,7 @@ from attncheck.backends.function.binding import Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
-from attncheck.backends.function.roles import ROLES
+from attncheck.backends.function.roles import PLAIN_OPTIONS, ROLES
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
@@ -19,7 +19,9 @@ _LOW_SCORE = -16.0  # beside which a sink of 0 takes all the weight
 _HIGH_SINK = 7.0  # which takes most of the weight from a probe's keys
 # For each option, changes to a case that give it a large effect. The first that the function can express is used.
 _LOUD: dict[str, list[dict[str, Any]]] = {
-    **{name: [{name: option.example}] for name, option in OPTIONS.items()},
+    **{name: [{name: option.example}] for name, option in OPTIONS.items() if name in PLAIN_OPTIONS},
+    "tree": [{"tree": "shared", "causal": side, "q_len": 16, "kv_len": 32} for side in ("bottom_right", "none")],
+    "shared_kv": [{"shared_kv": True, "dim": 576, "v_dim": 512, "heads": 16, "kv_heads": 1}],
     "causal": [{"causal": "bottom_right"}, {"causal": "top_left"}],
     "window": [
         {"window": window, "causal": side}
@@ -47,16 +49,15 @@ def always_has_a_sink(prober: Prober, conventions: Conventions, case: Case) -> b
 
 def confirm(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> Conventions:
     """Returns the conventions, with the roles from near names that their effect does not bear out set aside."""
-    unconfirmed = []
     for slot in prober.binding.slots:
         prober.topic = f"what {slot.name} means"
         if slot.guessed and slot.role and not _has_its_effect(prober, conventions, case, slot):
-            unconfirmed.append(slot.role)
+            conventions = conventions.without_role(slot.role)
             remarks.append(
                 f"{slot.name} is named like {slot.role}, but does not act like it. If it should, declare "
                 f'@attncheck.backend(names={{"{slot.name}": "{slot.role}"}}) and it is judged so.'
             )
-    return conventions | ({"unconfirmed": " ".join(unconfirmed)} if unconfirmed else {})
+    return conventions
 
 
 def _has_its_effect(prober: Prober, conventions: Conventions, usual: Case, slot: Slot) -> bool:

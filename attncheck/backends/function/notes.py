@@ -2,10 +2,11 @@
 
 from attncheck.backends.function import addressing, support
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import CRASHED, Conventions
+from attncheck.backends.function.conventions import CRASHED, Conventions, form_of
 from attncheck.backends.function.options import usual_window
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES, WINDOW_ROLES
 
+_MAX_LISTED = 8
 _MATRIX = {
     "bool": "boolean, True is visible",
     "additive": "added to the scores",
@@ -26,8 +27,9 @@ def describe(binding: Binding, conventions: Conventions, declared: Conventions) 
     if conventions["window"] == "none":
         idle.append(binding.first(*WINDOW_ROLES))
     idle += conventions["unconfirmed"].split()
-    if untested := binding.untested + binding.unknown + [binding[role].name for role in idle if role]:
-        notes.append(f"Untested parameters: {', '.join(untested)}. --arg NAME=VALUE sets one.")
+    if untested := binding.unknown + [binding[role].name for role in idle if role] + binding.untested:
+        more = f" and {len(untested) - _MAX_LISTED} more" if len(untested) > _MAX_LISTED else ""
+        notes.append(f"Untested parameters: {', '.join(untested[:_MAX_LISTED])}{more}. --arg NAME=VALUE sets one.")
     return notes
 
 
@@ -67,7 +69,7 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
 def _facts(binding: Binding, conventions: Conventions) -> list[str]:
     facts = []
     for storage in addressing.storages(binding):
-        if storage != "padded" and storage not in conventions["refused"].split():
+        if storage == form_of(storage) and storage not in conventions["refused"].split():
             q, kv, out, lse = (conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse"))
             inputs = f"{storage} inputs {q}" if q == kv else f"{storage} q {q}, k and v {kv}"
             facts.append(f"{inputs}, output {out}, " + ("no LSE" if lse == "none" else f"LSE {lse}"))

@@ -14,25 +14,23 @@ from attncheck import ref
 from attncheck.attention.option import NEVER_OFF
 from attncheck.backends.function import addressing, advice, guesses, misfits, support
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, storage_key
+from attncheck.backends.function.conventions import BIND, CRASHED, Conventions, form_of, storage_key
 from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.demands import asserted_sizes
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.forms import likely_layout
-from attncheck.backends.function.lse import find_lse
+from attncheck.backends.function.lse import find_lse, sink_in_lse
 from attncheck.backends.function.options import OptionProbe, usual_window
-from attncheck.backends.function.prober import Failed, Fatal, Prober
+from attncheck.backends.function.prober import Failed, Prober
 from attncheck.backends.function.roles import WINDOW_ROLES
 from attncheck.backends.function.source import needs_idle_value
 from attncheck.backends.function.tf32 import uses_tf32
 from attncheck.backends.refusal import Origin, describe, origin_of
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
 _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
-_NAN_SPREADS = (
-    " A backward spreads their NaN to dK and dV, which fails all the same; --assume 'mask!=rows' leaves out the masks"
-    " that make such rows."
-)
 
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
@@ -89,11 +87,14 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     if guesses.always_has_a_sink(prober, conventions, cases[0]):
         conventions, cases = conventions | {"idle_sinks": NEVER_OFF}, [case.replace(sinks=True) for case in cases]
     conventions |= {"probe": cases[0].id}
+    if sizes := asserted_sizes(prober.binding.target.source, cases[0]):
+        conventions |= {"sizes": sizes}
     options = OptionProbe(prober, conventions, cases[0])
     conventions = guesses.confirm(prober, options.probe(), cases[0], options.remarks)
     prober.topic = "the LSE"
     for case in cases:
         conventions |= find_lse(prober, conventions, case)
+    conventions |= sink_in_lse(prober, conventions, cases[0])
     prober.topic = "rows without keys"
     conventions |= _dead_rows(prober, conventions, cases[0], options.remarks)
     prober.topic = "the backward"
@@ -111,7 +112,7 @@ def _first_calls(prober: Prober, declaration: Declaration, label: str) -> tuple[
     calls: list[Found] = []
     failed: list[CallSearch] = []
     for storage in addressing.storages(prober.binding):
-        if storage != "padded":
+        if storage == form_of(storage):
             search = CallSearch(prober, conventions, storage, declaration)
             if found := search.run(calls[0] if calls else None):
                 conventions, calls = found.conventions, [*calls, found]
@@ -166,7 +167,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
     if "mask" in features and case.storage == "dense":
         variants.append(case.replace(mask="rows"))
     limits = support.limits(prober.binding, conventions, Declaration())
-    values, zero, finite = set[float](), True, True
+    values, zero = set[float](), True
     for variant in variants:
         if support.declined(prober.binding, conventions, limits, variant):
             continue
@@ -177,7 +178,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
             continue
         dead = ~ref.rows_with_keys(problem).expand(problem.shape[:3])
         rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float()
-        zero, finite = zero and not rows.any(), finite and bool(rows.isfinite().all())
+        zero = zero and not rows.any()
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())
@@ -186,8 +187,7 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
         found["dead_output"] = "any"  # transformers masks with a finite number, which leaves such rows undefined
     elif not zero and conventions["dead_output"] == "zero":
         remarks.append(
-            "A row without keys does not come out as zero, which fails. If such rows are never used, declare "
-            '@attncheck.backend(dead_output="any").' + ("" if finite else _NAN_SPREADS)
+            'Rows without keys are not zero. If they are never used, declare @attncheck.backend(dead_output="any").'
         )
     if not has_lse or "dead_lse" in conventions.known:
         return found
