@@ -13,6 +13,8 @@ from torch import Tensor
 
 from attncheck import decoys
 from attncheck.attention.problem import GRADIENTS
+from attncheck.attention.units import DOT32
+from attncheck.budget.noise import units_of
 from attncheck.budget.precision import EAGER, Precision
 from attncheck.errors import UsageError, suggest
 from attncheck.expected import Expected
@@ -100,6 +102,29 @@ class Comparison:
         }
         return dict(zip(figures, torch.stack([x.double() for x in figures.values()]).tolist(), strict=True))
 
+    def reach_of_any_mean(self) -> Tensor | None:
+        """Returns how far from the true output any weighted mean of V can be, in the rows that have no other bound.
+
+        However wrong the scores are, the weights are positive and add up to 1. None if there are no such rows, or if
+        dropout, fp8 or a half-precision accumulator may lose much of that sum.
+        """
+        problem, budget, lse = self.expected.problem, self.expected.budget(self.precision), self.expected.truth.lse
+        loses_weight = problem.dropout or self.low_precision or self.precision.half_acc
+        if self.name != "out" or lse is None or loses_weight or not budget.any_unbounded:
+            return None
+        v, unused = problem.v.double(), ~problem.used_keys()[..., None, None]
+        low, high = (
+            (sign * v).masked_fill(unused, -math.inf).amax(1, keepdim=True).repeat_interleave(problem.group, 2) * sign
+            for sign in (-1, 1)
+        )
+        if problem.sinks is not None:  # the sink is a key whose value is 0
+            low, high = low.clamp(max=0), high.clamp(min=0)
+        units = units_of(problem, self.precision)
+        of_the_sum = units.p + units.operand + units.out + units.total + DOT32 * lse.abs().transpose(1, 2)[..., None]
+        slack = SIGMAS * (of_the_sum * torch.maximum(low.abs(), high.abs()) + units.out_tiny)
+        reach = torch.maximum(high - self.truth, self.truth - low) + slack
+        return reach.where(budget.unbounded_rows.transpose(1, 2)[..., None], math.inf)
+
     def worst(self) -> tuple[int, ...]:
         """Returns the position of the element that is furthest beyond its σ."""
         index = self.in_sigmas(self.precision).argmax()
@@ -157,6 +182,8 @@ def _default(c: Comparison, s: Settings) -> str:
     # Rounding moves values; it does not turn every one of them into an exact zero.
     if c.name == "out" and f["value_norm"] == 0 and _truth_is_resolved(c):
         return "is all zeros"
+    if (reach := c.reach_of_any_mean()) is not None and (beyond := int((c.error > reach).sum())):
+        return f"has {beyond:,} values that are no weighted mean of V, in rows whose scores are too large to resolve"
     return _percentage(c, s) if c.low_precision else ""
 
 

@@ -117,3 +117,14 @@ def test_a_case_that_zeros_would_pass_proves_nothing():
 def test_bad_rules(text, message):
     with pytest.raises(UsageError, match=message):
         Rule.parse(text)
+
+
+def test_a_row_without_a_bound_must_still_be_a_mean_of_v():
+    expected = Expected(build_problem(Case.parse("dtype=bf16,q_len=6,kv_len=40,values=huge")).replace(do=None))
+    unbounded = expected.budget(EAGER).unbounded_rows[0, 0]
+    assert unbounded.tolist() == [True, False, True] * 2
+    out = expected.truth.out.clone()
+    out[0, unbounded] = expected.baseline.out[0, unbounded].double()
+    assert Rule().passes("out", out, expected)
+    out[0, 0] = 0
+    assert not Rule().passes("out", out, expected)

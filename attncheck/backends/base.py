@@ -23,7 +23,7 @@ from attncheck.inputs import DTYPES, Call, Outputs
 # A kernel may turn these down with any clean exception.
 UNUSUAL_LAYOUTS = Selector(
     "layout=sbhd|broadcast|v_transposed|strided|unaligned|huge_batch|huge_seq|huge_head;"
-    "do_layout=strided|broadcast; scores=0"
+    "do_layout=strided|broadcast; layout_of!=all; scores=0"
 )
 _selector = functools.cache(Selector)
 

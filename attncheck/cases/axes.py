@@ -237,7 +237,7 @@ AXES: dict[str, Axis] = {
     "values": Axis(
         choice(
             "normal normal3 uniform peaked outliers low negative large rising sink equal_keys repeated one_hot"
-            " alternating",
+            " alternating huge",
             file=PATH + r"\.(safetensors|pt|npz)",
         ),
         "normal",
@@ -347,6 +347,32 @@ AXES: dict[str, Axis] = {
         is_mode=True,
     ),
     "ranks": Axis(integer_reader(2, 64), 4, needs=(lambda c: c.partition != "none", "a partition"), plainer=(2,)),
+    "layout_of": Axis(
+        choice("all q k v kv out mask table"),
+        "all",
+        {"out_buffer": lambda c: c.layout_of == "out"},
+        needs=(lambda c: c.layout != "contiguous", "a layout"),
+        conflicts=[
+            (
+                lambda c: c.layout in ("3d", "5d", "qkv", "broadcast", "v_transposed"),
+                "this layout is not that of one tensor",
+            ),
+            (lambda c: c.shared_kv and c.layout_of in ("v", "kv"), "a shared V has no layout of its own"),
+            (
+                lambda c: c.layout_of == "mask" and (c.mask == c.bias == "none" or c.bias_layout != "contiguous"),
+                "layout_of=mask needs a mask, or a bias without a layout of its own",
+            ),
+            (
+                lambda c: c.layout_of == "table" and not (c.paged or c.index_lists != "none"),
+                "layout_of=table needs a page table or index lists",
+            ),
+            (
+                lambda c: c.layout_of == "table" and c.layout not in ("sliced", "strided", "unaligned"),
+                "a table is sliced, strided or unaligned",
+            ),
+        ],
+        is_mode=True,
+    ),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

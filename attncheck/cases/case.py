@@ -178,6 +178,11 @@ class Case:
         """The channels that RoPE turns: by default all, or all that are not a shared V."""
         return self.rope_dim or self.dim - (self.v_dim if self.shared_kv else 0)
 
+    def layout_for(self, tensor: str) -> str:
+        """Returns the layout of "q", "k", "v", "out", "mask" or "table"."""
+        chosen = {"all": ("q", "k", "v"), "kv": ("k", "v")}.get(self.layout_of, (self.layout_of,))
+        return self.layout if tensor in chosen else "contiguous"
+
     @property
     def square(self) -> bool:
         """Whether every sequence has as many queries as keys, so that the two causal alignments agree."""

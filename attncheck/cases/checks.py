@@ -16,6 +16,7 @@ class Check:
     judges_gradients: bool = False  # it looks at them if there are any, so the reference must compute them
     is_direct: bool = False  # it judges one call made as the case says, and neither moves the inputs nor joins calls
     is_default: bool = False
+    is_optional: bool = False  # it asks more than most kernels promise, so it runs only where it is named
 
 
 def has_gradients(case: Case) -> bool:
@@ -34,6 +35,12 @@ def _repeatable(case: Case) -> bool:
 def _accepts_probes(case: Case) -> bool:
     """Returns whether V can be replaced by one-hot rows that reach the kernel unchanged."""
     return not case.empty and not (case.paged and case.pages == "shared")
+
+
+def _holds_any_value(case: Case) -> bool:
+    """Returns whether one element of an input can be made NaN or infinite, and reach the kernel as that."""
+    encoded = case.fp8 or case.cache != "none" or case.quantize != "none" or case.rope != "none"
+    return _repeatable(case) and _accepts_probes(case) and not encoded and case.layout != "broadcast"
 
 
 def _can_be_cut(case: Case) -> bool:
@@ -80,16 +87,18 @@ CHECKS = {
         judges_gradients=True,
     ),
     "refusal": Check("refusal:refusal", lambda c: _repeatable(c) and c.storage == "dense" and c.cache == "none"),
+    "nonfinite": Check("nonfinite:nonfinite", _holds_any_value, is_optional=True),
+    "corrupt": Check("corrupt:corrupt", lambda c: _repeatable(c) and c.storage != "dense", is_optional=True),
 }
 DEFAULT_CHECKS = tuple(name for name, check in CHECKS.items() if check.is_default)
 
 
 def read_checks(names: Iterable[str]) -> tuple[str, ...]:
-    """Returns the named checks, in the order in which they run. `all` names every one."""
+    """Returns the named checks, in the order in which they run. `all` names all but the optional ones."""
     words = {str(name).strip().lower() for name in names}
     if unknown := words - {*CHECKS, "all"}:
         raise UsageError(f"unknown check {min(unknown)!r}; {suggest(min(unknown), CHECKS)}")
-    return tuple(check for check in CHECKS if check in words or "all" in words)
+    return tuple(name for name, check in CHECKS.items() if name in words or ("all" in words and not check.is_optional))
 
 
 def checks_for(case: Case, requested: tuple[str, ...]) -> tuple[str, ...]:

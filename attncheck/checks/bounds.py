@@ -36,13 +36,17 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
         outputs = trial.execute(call)
     if neighbours and not torch.stack([(block == _ALL_ONES).all() for block in neighbours]).all():
         return Outcome("fail", "the call wrote outside the memory that it allocated")
+    got = gather(outputs, call, trial.problem)
+    if call.out_buffer is not None:  # the kernel is meant to write this
+        got.out = got.out.clone()
+        call.out_buffer.fill_(math.nan)
     if call.k_new is not None:
         _undo_append(call, trial.problem, unused)
     for (name, x), original in zip(watched, before, strict=True):
         if not same_bits(x, original):
             return Outcome("fail", f"the call overwrote {name}")
     context = "with NaN around the inputs and in recycled memory"
-    return trial.agrees(gather(outputs, call, trial.problem), usual, context)
+    return trial.agrees(got, usual, context)
 
 
 def _undo_append(call: Call, problem: Problem, unused: float) -> None:

@@ -10,16 +10,23 @@ from attncheck.inputs import Call, Outputs, gather
 
 _AWKWARD_LAYOUTS = ("strided", "unaligned", "v_transposed")
 
+Calls = Iterator[tuple[str, Call]]  # each with what is odd about it
+
 
 def refusal(trial: Trial) -> Outcome:
+    return refused_or_right(trial, _meaningless(trial), _unusual(trial))
+
+
+def refused_or_right(trial: Trial, meaningless: Calls, unusual: Calls) -> Outcome:
+    """Passes if every meaningless call raises, and every unusual one raises or gives the usual answer."""
     trial.require_right(trial.inference_outputs)
-    return first_failure(_variants(trial))
+    return first_failure(_variants(trial, meaningless, unusual))
 
 
-def _variants(trial: Trial) -> Iterator[Outcome]:
-    for what, call in _meaningless(trial):
+def _variants(trial: Trial, meaningless: Calls, unusual: Calls) -> Iterator[Outcome]:
+    for what, call in meaningless:
         yield Outcome("pass") if _attempt(trial, call) is None else Outcome("fail", f"accepts {what} without an error")
-    for what, call in _unusual(trial):
+    for what, call in unusual:
         if (outputs := _attempt(trial, call)) is None:
             continue
         outputs = Outputs(outputs.out.to(trial.inference_outputs.out))  # either input's dtype and device will do
@@ -41,7 +48,7 @@ def _attempt(trial: Trial, call: Call) -> Outputs | None:
         return None
 
 
-def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
+def _meaningless(trial: Trial) -> Calls:
     """Yields calls with no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
     case = trial.case
     if case.kv_len > 2 and not case.shared_kv:
@@ -52,7 +59,7 @@ def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
         yield "KV heads that do not divide the query heads", call.replace(k=call.k[:, :, 1:], v=call.v[:, :, 1:])
 
 
-def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
+def _unusual(trial: Trial) -> Calls:
     """Yields calls that a kernel may refuse, and that have the usual answer if it does not."""
     if not trial.case.fp8 and trial.case.dtype != "fp64":
         call = trial.store()

@@ -116,6 +116,7 @@ class Call:
     rotary_interleaved: bool = False  # pairs are neighbouring channels; otherwise they are r / 2 apart
     kv_rows: Tensor | None = None  # int32 (B,): each sequence's row of the cache
     kv_leftpad: Tensor | None = None  # int32 (B,): the unused slots before each sequence; `kv_lens` does not count them
+    out_buffer: Tensor | None = None  # shaped like the output, which the kernel is to write here
 
     if TYPE_CHECKING:  # the options that are not listed
 

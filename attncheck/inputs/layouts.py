@@ -33,6 +33,9 @@ class Allocator:
     guarded: bool = False
     buffers: list[Tensor] = field(default_factory=list)
 
+    def _filler_for(self, x: Tensor) -> float:
+        return self.filler if x.is_floating_point() else 1
+
     def copy(self, x: Tensor, order: str = "", *, room: Sequence[int] = (), offset: int = 0) -> Tensor:
         """Copies x into the leading corner of a new tensor of shape `room`, which starts `offset` elements in."""
         room = room or x.shape
@@ -43,7 +46,7 @@ class Allocator:
             return self.buffers[-1]
         buffer = torch.empty(math.prod(room) + offset + 2 * guard, dtype=x.dtype, device=x.device)
         if buffer.numel() > x.numel():
-            buffer.fill_(self.filler if x.is_floating_point() else 1)
+            buffer.fill_(self._filler_for(x))
         self.buffers.append(buffer)
         return buffer.as_strided(x.shape, strides, guard + offset).copy_(x)
 
@@ -56,6 +59,12 @@ class Allocator:
                 self._fused([q, k, v]) if q.shape[:2] == k.shape[:2] else [self.copy(q, "bshd"), *self._fused([k, v])]
             )
         return [self._one(layout, name, x, order) for name, x, order in zip("qkv", (q, k, v), native, strict=True)]
+
+    def alone(self, layout: str, x: Tensor, native: str, live: Tensor | None = None) -> Tensor:
+        """Copies one tensor into a layout. `live` is True at the first two indices of the rows that are in use."""
+        if layout in _HUGE_AXIS:
+            return _far_apart([x], _HUGE_AXIS[layout], [native], live)[0]
+        return self._one(layout, "q", x, native)
 
     def _one(self, layout: str, name: str, x: Tensor, native: str) -> Tensor:
         batch, length, heads, dim = x.shape
@@ -74,7 +83,7 @@ class Allocator:
         return self.copy(x, _ORDER_OF_LAYOUT.get(layout, native))
 
     def _every_other(self, x: Tensor, order: str) -> Tensor:
-        wide = torch.stack((x, torch.full_like(x, self.filler)), -1).flatten(-2)
+        wide = torch.stack((x, torch.full_like(x, self._filler_for(x))), -1).flatten(-2)
         return self.copy(wide, order)[..., ::2]
 
     def _fused(self, parts: list[Tensor]) -> list[Tensor]:
@@ -91,20 +100,23 @@ class Allocator:
                 return self.copy(do[:1, :1, :1, :1]).expand_as(do)
         return self.copy(do, native)
 
-    def table(self, x: Tensor) -> Tensor:
-        """Copies a 2-D tensor, contiguously."""
-        return self.copy(x[None, None], "bshd")[0, 0]
+    def table(self, x: Tensor, layout: str = "contiguous") -> Tensor:
+        """Copies a 2-D tensor."""
+        return self.alone(layout, x[None, None], "bshd")[0, 0]
 
-    def matrix(self, x: Tensor, *, permuted: bool = False) -> Tensor:
-        """Copies a mask or bias (B, H, Sq, Sk), contiguously or with its first two axes exchanged in memory."""
+    def matrix(self, x: Tensor, layout: str, *, permuted: bool = False) -> Tensor:
+        """Copies a mask or bias (B, H, Sq, Sk). `permuted` exchanges its first two axes in memory."""
+        if layout != "contiguous":  # its queries are the layout's sequence, and its keys the channels
+            return self.alone(layout, x.transpose(1, 2), "bhsd").transpose(1, 2)
         return self.copy(x, "sbhd" if permuted else "bshd")
 
 
-def _far_apart(tensors: list[Tensor], axis: int, orders: Sequence[str]) -> list[Tensor]:
+def _far_apart(tensors: list[Tensor], axis: int, orders: Sequence[str], live: Tensor | None = None) -> list[Tensor]:
     """Returns copies whose last index along `axis` lies past 2^31 elements, in one buffer that is mostly untouched.
 
     Where the axis has size 1, the next longer one takes its place. Strides themselves fit in 32 bits from size 3 on,
-    so that it is the product of index and stride that overflows.
+    so that it is the product of index and stride that overflows. With `live`, the last index in use takes the
+    place of the last one, which in a pool may be a spare page.
     """
     layouts, start = [], 0
     for x, order in zip(tensors, orders, strict=True):
@@ -115,7 +127,8 @@ def _far_apart(tensors: list[Tensor], axis: int, orders: Sequence[str]) -> list[
     # Every far stride is a multiple of `start`, the size of one slab of all three, so that the views never overlap.
     end = start
     for x, (far, strides, _) in zip(tensors, layouts, strict=True):
-        steps = max(x.shape[far] - 1, 1)
+        last = x.shape[far] - 1 if live is None or far > 1 else int(live.any(1 - far).nonzero().max())
+        steps = max(last, 1)
         strides[far] = -(-_INT32_RANGE // (steps * start)) * start
         end = max(end, (x.shape[far] - 1) * strides[far] + start)
     buffer = torch.empty(end, dtype=tensors[0].dtype, device=tensors[0].device)

@@ -68,7 +68,19 @@ def store(
 
     q_order, k_order = ("bshd" if placement.token_major else order for placement in placements)
     placed = queries.scatter(q, unused), filled.scatter(k, unused), filled.scatter(v, unused)
-    q, k, v = allocator.qkv(case.layout, *placed, native=(q_order, k_order, k_order))
+    orders = q_order, k_order, k_order
+    if case.layout_of == "all":
+        q, k, v = allocator.qkv(case.layout, *placed, native=orders)
+    else:
+        q, k, v = (
+            allocator.alone(case.layout_for(name), x, native, None if rows.used is None else rows.taken())
+            for name, x, native, rows in zip("qkv", placed, orders, (queries, keys, keys), strict=True)
+        )
+    if case.layout_of == "out" and not gradients:
+        blank = q.new_full((*q.shape[:3], problem.v.shape[-1]), allocator.filler, dtype=problem.out_dtype)
+        stored["out_buffer"] = _handed(allocator.alone(case.layout, blank, q_order), of_queries)
+    if case.layout_of == "table" and case.paged:
+        stored["page_table"] = allocator.table(stored["page_table"], case.layout)
     inputs = _handed(q, of_queries), _handed(k, of_keys), _handed(v, of_keys)
     is_large = problem.predicate is not None and problem.mask is None and math.prod(problem.shape) > _MAX_WRITTEN_MASK
     kind = CallWithLargeMask if is_large else Call
@@ -125,10 +137,13 @@ def _appended(
 
 def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
     call.scale, call.dropout = problem.scale, problem.dropout
+    layout = call.case.layout_for("mask")
     for option in problem.options:
         value = option.value
         if option.axes == "bhqk":
-            value = allocator.matrix(value, permuted=option.name == "bias" and call.case.bias_layout == "permuted")
+            value = allocator.matrix(
+                value, layout, permuted=option.name == "bias" and call.case.bias_layout == "permuted"
+            )
         elif option.by_query:
             value = _stored_lists(value, call, allocator)
         elif option.kind == "tensor":
@@ -136,7 +151,7 @@ def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
         setattr(call, option.name, value)
     if problem.predicate is not None and not isinstance(call, CallWithLargeMask):
         written = call.written_predicate()
-        call.mask = allocator.matrix(written if problem.mask is None else written & problem.mask)
+        call.mask = allocator.matrix(written if problem.mask is None else written & problem.mask, layout)
         call.predicate = problem.predicate if problem.mask is None else None
 
 
@@ -145,7 +160,8 @@ def _stored_lists(lists: Tensor, call: Call, allocator: Allocator) -> Tensor:
         entry = torch.arange(lists.shape[-1], device=lists.device)
         past = math.prod(call.rows[1].room) + entry % 3 // 2 * _FAR_PAST
         lists = torch.where((lists == HOLE) & (entry % 3 > 0), past.int(), lists)
-    return _handed(allocator.copy(call.rows[0].scatter(lists, 0), "bshd"), STORAGES[call.case.storage][0])
+    lists = allocator.alone(call.case.layout_for("table"), call.rows[0].scatter(lists, 0), "bshd")
+    return _handed(lists, STORAGES[call.case.storage][0])
 
 
 def with_batch_axis(name: str, call: Call) -> Tensor:
@@ -170,6 +186,8 @@ def gather(outputs: Outputs, call: Call, problem: Problem) -> Outputs:
         *batch, length, heads, _ = call.q.shape
         shapes["lse"] = torch.Size((*batch, heads, length))
 
+    if call.out_buffer is not None:
+        outputs = outputs.replace(out=call.out_buffer)
     gathered = {}
     for name, shape in shapes.items():
         x = _validated(name, getattr(outputs, name), shape, call, problem).detach()

@@ -75,6 +75,18 @@ def _large(x: Values) -> None:
     x.k[..., 0] = partner
 
 
+def _huge(x: Values) -> None:
+    """Two rows in three have logits near ±16,384, and one channel of V in eight stays far from 0.
+
+    Rounding may give such a row any weights, but a mean of V cannot come near 0 in those channels.
+    """
+    partner = 8 * _CARRIER
+    factors = [x.factor_for(logit, partner) for logit in (-16384, 0, 16384)]
+    x.q[..., 0] = x.q.new_tensor(factors)[x.positions(x.q) % len(factors)]
+    x.k[..., 0] = partner
+    x.v[..., ::8] += 16
+
+
 def _rising(x: Values) -> None:
     """Logits climb by 24 along the keys, so every tile brings a new maximum."""
     x.q[..., 0] = _CARRIER
@@ -137,6 +149,7 @@ FAMILIES: dict[str, Callable[[Values], None]] = {
     "low": lambda x: x.shift_logits(-16),  # far below a padding key's 0, yet still resolved by bf16 scores
     "negative": lambda x: x.shift_logits(-128),  # exp underflows in float32 unless the maximum is subtracted
     "large": _large,
+    "huge": _huge,
     "rising": _rising,
     "sink": _sink,
     "equal_keys": _equal_keys,

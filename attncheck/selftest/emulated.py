@@ -35,6 +35,7 @@ class Emulated(Backend):
         *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits", "shared_kv"),
         *("index_lists", "list_block", "ragged_mask", "ragged_bias", "tree", "score_mod", "append", "rope"),
         *("indexed", "left_padded", "e4m3_cache", "int8_cache", "mxfp8_cache", "nvfp4_cache", "partition"),
+        "out_buffer",
     )
     limits = {  # noqa: RUF012
         "cache!=none|int4|int4_g8|fp8|e4m3|int8|mxfp8|nvfp4; quantize!=none|e4m3": "does not know this quantised format"

@@ -171,11 +171,17 @@ class Kernel(Scorer):
     def returned_lse(self) -> Tensor:
         return self.result.lse
 
+    def out_buffer(self, buffer: Tensor, out: Tensor) -> Tensor:
+        """Writes the output into the caller's buffer, and returns that."""
+        return buffer.copy_(out)
+
     def forward(self) -> Outputs:
         self.prepare()
         out, lse = self.attend()
         self.result = Partial(rounded(out, self.dtype), lse)
         outputs = Outputs(self.store("q", out.to(self.dtype)))
+        if self.call.out_buffer is not None:
+            outputs.out = self.out_buffer(self.call.out_buffer, outputs.out)
         if self.call.return_lse:
             outputs.lse = self.store("q", self.returned_lse())[..., 0].transpose(-1, -2)
         return outputs

@@ -34,6 +34,8 @@ class Loader:
         self.keys = call.k.shape[1] if call.case.storage in ("dense", "padded") else call.max_kv_len
         self.row, self.key = self.arange(self.rows)[:, None], self.arange(self.keys)  # (R, 1) and (K,)
         self.q_len, self.kv_len = self.query_counts().view(-1, 1, 1, 1), self.key_counts().view(-1, 1, 1, 1)
+        if call.case.storage != "dense" and not torch.compiler.is_compiling():
+            self.validate_metadata()
 
     def validate(self) -> None:
         q, k, v = self.call.q, self.call.k, self.call.v
@@ -45,6 +47,21 @@ class Loader:
             raise Unsupported("Q, K and V must be on one device")
         if self.call.case.cache == "none" and not q.dtype == k.dtype == v.dtype:
             raise Unsupported("Q, K and V must have one dtype")
+
+    def validate_metadata(self) -> None:
+        call, keys = self.call, self.kv_len.flatten()
+        if (self.q_len < 0).any() or (keys < 0).any():
+            raise Unsupported("offsets must not fall")
+        if call.page_table is not None:
+            needed = self.arange(call.page_table.shape[1]) * call.k.shape[1] < keys[:, None]
+            if ((call.page_table < 0) | (call.page_table >= len(call.k)))[needed].any():
+                raise Unsupported("a page lies outside the pool")
+            room = call.page_table.shape[1] * call.k.shape[1]
+        else:
+            starts, room = self.key_starts(), call.k.shape[-3]
+            keys = keys + (self.left_padding() if starts is None else starts)
+        if (keys > room).any():
+            raise Unsupported("a sequence's keys lie outside their tensor")
 
     def arange(self, size: int) -> Tensor:
         return torch.arange(size, device=self.device)
@@ -68,6 +85,9 @@ class Loader:
     def left_padding(self) -> Tensor:
         return self.arange(self.batch) * 0 if self.call.kv_leftpad is None else self.call.kv_leftpad.long()
 
+    def page_table(self) -> Tensor:
+        return self.stored("page_table").long().clamp(0, len(self.call.k) - 1)
+
     def page_slots(self, table: Tensor, size: int) -> Index:
         return table[:, self.key // size], self.key % size
 
@@ -78,7 +98,7 @@ class Loader:
         """
         call = self.call
         if name in ("k", "v") and call.page_table is not None:
-            return self.page_slots(call.page_table.long(), call.k.shape[1])
+            return self.page_slots(self.page_table(), call.k.shape[1])
         if name in ("k", "v") and call.case.storage in ("indexed", "left_padded"):
             return self.cache_rows()[:, None], self.left_padding()[:, None] + self.key
         if name in ("k", "v"):

@@ -10,6 +10,7 @@ import torch
 
 from attncheck.backends.devices import read_device
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import load_suite
 from attncheck.errors import UsageError, suggest
 from attncheck.ref import true_float32
@@ -65,7 +66,8 @@ def run_selftest(
     """Counts faults caught and false alarms.
 
     The suite runs `repeat` times, with seeds from `seed` up, and a fault must be caught each time. `only` names
-    kernels or classes of the catalogue. `peers` adds the peers' rules, on this suite and on their own.
+    kernels or classes of the catalogue. `peers` adds the peers' rules, on this suite and on their own. Faults
+    that need an optional check count only if the suite has it.
     """
     if seed < 0 or repeat < 1:
         raise UsageError(f"the seed must be at least 0 and repeat at least 1, got {seed} and {repeat}")
@@ -75,6 +77,11 @@ def run_selftest(
     faults = [fault for fault in faults if fault.name not in needs_gpu]
     if not faults and not correct:
         raise UsageError(f"{', '.join(needs_gpu)} exists only on a GPU")
+    named = {check for work in suite.cases.values() for check in work.checks}
+    left_out = {name for name, check in CHECKS.items() if check.is_optional} - named
+    faults = [fault for fault in faults if fault.needs not in left_out]
+    if not faults and not correct:
+        raise UsageError(f"only an optional check shows these faults, and {suite.name} has none; use the suite invalid")
     plan = _Plan(faults, correct, target, range(seed, seed + repeat), progress)
     cases = {case: work.checks for case, work in suite.cases.items()}
     peer_rules = list(PEERS) if peers else []

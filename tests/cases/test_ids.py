@@ -46,7 +46,7 @@ def test_defaults_never_change():
         " descale=tensor quantize=none layout=contiguous do_layout=contiguous values=normal dropout=0.0"
         " deterministic=False splits=0 seed=0 tree=none score_mod=none shared_kv=False index_lists=none topk=16"
         " list_block=1 list_order=shuffled list_holes=end list_invalid=negative append=False rope=none rope_dim=0"
-        " partition=none ranks=4"
+        " partition=none ranks=4 layout_of=all"
     )
     assert Case().id == "dtype=fp32,q_len=128,kv_len=128,dim=32"
 

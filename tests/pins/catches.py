@@ -1,20 +1,23 @@
-"""For each fault of the self-test, a case and check of `standard` that catch it."""
+"""For each fault of the self-test, a case and check of `standard` or `invalid` that catch it."""
 
 import torch
 
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import load_suite
 from attncheck.checks import Trial, run_check
 from attncheck.selftest import run_selftest
 from attncheck.selftest.catalogue import CORRECT, FAULTS
 
 CPU_FAULTS = [name for name, fault in FAULTS.items() if not fault.gpu]
+SUITES = {"include": ["standard", "invalid"]}
 # These faults must be caught by this check, with these words in the reason, so that every check has a catch.
 WANTED = {
     "one-padding-key": ("forward", "out"),
     "lse-in-base2": ("lse", "lse"),
     "backward-other-alignment": ("backward", "dq"),
     "append-not-kept": ("append", "not written"),
+    "bf16-max-starts-at-sentinel": ("forward", "no weighted mean"),
     "heads-share-mask": ("dropout", "heads"),
     "window-one-long": ("mask", "hidden keys"),
     "plan-keeps-scale": ("determinism", "another scale"),
@@ -26,6 +29,7 @@ WANTED = {
     "seed-ignores-generator": ("checkpoint", "generator"),
     "short-v-accepted": ("refusal", "unequal length"),
 }
+OPTIONAL = {name for name, check in CHECKS.items() if check.is_optional}
 _SEEDS = 3  # a catch must hold under this many, so that it does not rest on one machine's rounding
 
 
@@ -48,6 +52,7 @@ def why_not_caught(name, case, check):
 def _caught_on(case, check, names):
     """Returns those of the faults that this check catches under every seed."""
     names = [name for name in names if WANTED.get(name, (check,))[0] == check]
+    names = [name for name in names if FAULTS[name].needs == check or not {FAULTS[name].needs, check} & OPTIONAL]
     if not names:
         return []
     report = run_selftest(config={"cases": [case.id], "checks": [check]}, only=names, peers=False)
@@ -56,8 +61,8 @@ def _caught_on(case, check, names):
 
 
 def current(known=None):
-    """Searches `standard` from its smallest case up. Catches in `known` that still hold are kept."""
-    cases = load_suite("standard").cases
+    """Searches the suites from their smallest case up. Catches in `known` that still hold are kept."""
+    cases = load_suite(SUITES).cases
     found = {}
     for name, catch in (known or {}).items():
         case, check = Case.parse(catch["case"]), catch["check"]

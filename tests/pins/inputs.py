@@ -12,7 +12,7 @@ _PROBLEM += " descales quantize independent_rows"
 _CALL = "q k v do lengths return_lse causal window chunk mask scale softcap bias alibi sinks dropout cu_seqlens_q"
 _CALL += " cu_seqlens_k kv_lens kv_starts page_table q_descale k_descale v_descale k_scale v_scale"
 # These count only where they are set, so that the checksums of ids without them stay the same.
-_OPTIONAL = "tree index_lists k_new v_new rotary_cos rotary_sin kv_rows kv_leftpad out"
+_OPTIONAL = "tree index_lists k_new v_new rotary_cos rotary_sin kv_rows kv_leftpad out_buffer"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

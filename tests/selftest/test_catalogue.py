@@ -64,8 +64,8 @@ def test_every_cpu_check_has_a_catch():
     assert {catch["check"] for catch in CATCHES.values()} == CHECKS.keys() - GPU_CHECKS
 
 
-def test_every_fault_has_a_catch_that_standard_runs():
-    planned = {(case.id, check) for case, work in load_suite("standard").cases.items() for check in work.checks}
+def test_every_fault_has_a_catch_that_a_shipped_suite_runs():
+    planned = {(case.id, check) for case, work in load_suite(catches.SUITES).cases.items() for check in work.checks}
     held = [name for name, catch in CATCHES.items() if (catch["case"], catch["check"]) in planned]
     assert held == catches.CPU_FAULTS, "run: python -m tests.pins catches"
 

@@ -61,6 +61,8 @@ def _allowed(c: Comparison) -> Tensor:
     own, fused = (c.expected.bound(c.name, p) for p in (c.precision, c.precision.replace(eager=False)))
     pytorch = Rule().settings["factor"] * max(c.figures["baseline_max"], c.figures["largest_sigma"])
     allowed = torch.minimum(SIGMAS * own, (SIGMAS * fused).clamp(min=pytorch))
+    if (reach := c.reach_of_any_mean()) is not None:
+        allowed = allowed.fmin(reach)
     return allowed.nan_to_num(_UNBOUNDED, _UNBOUNDED).double()
 
 

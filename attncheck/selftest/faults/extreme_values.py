@@ -30,6 +30,32 @@ class MaxStartsAtSentinel(Flash):
         return -1e4
 
 
+@fault("dtype=bf16")
+class Bf16MaxStartsAtSentinel(Flash):
+    """The same in bf16 alone, where such scores are too coarse for the budget to bound their rows."""
+
+    def first_max(self) -> float:
+        return -1e4 if self.call.q.dtype == torch.bfloat16 else -math.inf
+
+
+@fault(needs="nonfinite")
+class NanScoresHidden(Flash):
+    """A score that is NaN counts as hidden, as it does under a maximum that ignores NaN."""
+
+    def hide(self, scores: Tensor, visible: Tensor) -> Tensor:
+        return super().hide(scores, visible & ~scores.isnan())
+
+
+@fault(needs="nonfinite")
+class InfinityClamped(Flash):
+    """The output is clamped to the range of its dtype."""
+
+    def attend(self) -> Partial:
+        out, lse = super().attend()
+        limit = min(torch.finfo(self.dtype).max, torch.finfo(out.dtype).max)
+        return Partial(out.clamp(-limit, limit), lse)
+
+
 @fault("kv_len>128")
 class MaxFromFirstTile(Flash):
     """The maximum is set by the first tile that has a key, and never raised."""

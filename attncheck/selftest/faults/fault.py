@@ -11,9 +11,8 @@ from attncheck.selftest.emulated import Emulated
 from attncheck.selftest.kernel import Kernel
 
 K = TypeVar("K", bound=Kernel)
-Needs = Literal[
-    "", "lse", "backward", "append", "merge", "compile", "refusal"
-]  # the result or check that shows a fault
+# The result or check that shows a fault.
+Needs = Literal["", "lse", "backward", "append", "merge", "compile", "refusal", "nonfinite", "corrupt"]
 DROPOUT_CLASS = "Dropout"
 
 

@@ -44,6 +44,42 @@ class BackwardHeadOffsetInt32(Flash):
         return _with_int32(x, -2) if self.in_backward and name in ("q", "k", "v") else x
 
 
+@fault(f"{FAR},storage=paged|packed_paged", report="vllm-project/vllm/issues/4907")
+class PageOffsetInt32(Flash):
+    """The offset of a page is 32-bit, and that of a dense sequence is not."""
+
+    def stored(self, name: str) -> Tensor:
+        x = super().stored(name)
+        return _with_int32(x, -4) if name in ("k", "v") and self.call.case.paged else x
+
+
+@fault(f"{FAR},layout_of=mask")
+class MaskOffsetInt32(Flash):
+    """Offsets into the mask are 32-bit."""
+
+    def mask(self) -> Tensor | None:
+        mask = super().mask()
+        return None if mask is None else reread_terms(mask, lambda axis, part: part.int().long())
+
+
+@fault(f"{FAR},dim>64")
+class WideHeadOffsetInt32(Flash):
+    """The kernel for heads of over 64 channels has 32-bit offsets into V."""
+
+    def stored(self, name: str) -> Tensor:
+        x = super().stored(name)
+        return reread_terms(x, lambda axis, part: part.int().long()) if name == "v" and self.call.case.dim > 64 else x
+
+
+@fault("storage=paged|packed_paged,page_size<64,kv_len>64", report="sgl-project/sglang/issues/11985")
+class PageListCutShort(Flash):
+    """With pages of 32, 64 entries of the table are filled for every 4,096 keys, as if a page held 64."""
+
+    def page_slots(self, table: Tensor, size: int) -> Index:
+        filled = self.arange(table.shape[1]) < 64 * -(-self.keys // 4096)
+        return super().page_slots(table * filled if size == 32 else table, size)
+
+
 @fault("kv_len>=65536")
 class KeyCountUint16(Flash):
     """The number of keys is kept in 16 bits."""

@@ -104,6 +104,42 @@ class SharedDbiasOverwritten(Flash):
         super().add_dbias(dbias, ds[-1:] if len(dbias) == 1 else ds)
 
 
+@fault(STRIDED)
+class ContiguousPathChosenByQ(Flash):
+    """If Q is contiguous, so is K taken to be."""
+
+    def stored(self, name: str) -> Tensor:
+        x = super().stored(name)
+        return reread(x, dense_strides(x)) if name == "k" and self.call.q.is_contiguous() else x
+
+
+@fault("layout_of=out")
+class OutAssumedContiguous(Flash):
+    """The caller's buffer for the output is written as if it were contiguous."""
+
+    def out_buffer(self, buffer: Tensor, out: Tensor) -> Tensor:
+        buffer.as_strided(buffer.shape, dense_strides(buffer)).copy_(out)
+        return buffer
+
+
+@fault("layout_of=mask")
+class MaskAssumedContiguous(Flash):
+    """The mask's rows are taken to be as far apart as they are long."""
+
+    def mask(self) -> Tensor | None:
+        mask = super().mask()
+        return None if mask is None else reread(mask, dense_strides(mask))
+
+
+@fault("layout_of=table")
+class TableAssumedContiguous(Flash):
+    """The rows of the page table and of the index lists are taken to be as far apart as they are long."""
+
+    def stored(self, name: str) -> Tensor:
+        x = super().stored(name)
+        return reread(x, dense_strides(x)) if name in ("page_table", "index_lists") else x
+
+
 @fault("storage=gappy")
 class GapsIgnored(Flash):
     """Only the first of the key starts is read; the other sequences are taken to follow without gaps."""
@@ -136,3 +172,23 @@ class WideKReinterpreted(Flash):
             narrow = call.k.contiguous().view(call.q.dtype)
             self.call = call.replace(k=reread(narrow, dense_strides(call.k), shape=call.k.shape))
         super().validate()
+
+
+@fault(needs="corrupt")
+class MetadataUnchecked(Flash):
+    """Page numbers are clamped into the pool, and never checked."""
+
+    def validate_metadata(self) -> None:
+        if self.call.page_table is None:
+            super().validate_metadata()
+
+
+@fault(needs="corrupt")
+class UnusedTableEntriesFetched(Flash):
+    """The pages of every entry of the table are fetched, and one outside the pool spoils the sequence."""
+
+    def load(self, name: str) -> Tensor:
+        x, table = super().load(name), self.call.page_table
+        if name != "v" or table is None:
+            return x
+        return x.masked_fill((table != self.page_table()).any(1).view(-1, 1, 1, 1), torch.nan)

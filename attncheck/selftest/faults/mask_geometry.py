@@ -138,3 +138,15 @@ class MaskTileByEnds(Flash):
             return mask
         first = self.key // 32 * 32
         return mask | (mask[..., first] & mask[..., torch.clamp(first + 31, max=self.keys - 1)])
+
+
+@fault("causal=bottom_right")
+class FullTileOneKeyEarly(Flash):
+    """A tile of 64 by 64 goes without the causal mask if its first row sees all but its last key."""
+
+    def distance(self, keys: slice) -> Tensor:
+        distance = super().distance(keys)
+        if self.call.causal != "bottom_right":
+            return distance
+        is_corner = (distance == 1) & (self.row % 64 == 0) & (self.key[keys] % 64 == 63)
+        return distance.masked_fill(is_corner, 0)

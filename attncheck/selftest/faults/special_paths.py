@@ -152,3 +152,31 @@ class ScaleFromPaddedDim(Flash):
 
     def scale(self) -> float:
         return (-(-self.call.q.shape[-1] // 16) * 16) ** -0.5 if self.call.scale is None else super().scale()
+
+
+@fault("dtype=fp32,page_size>128", report="vllm-project/vllm/issues/438")
+class PageWiderThanWarp(Flash):
+    """One warp loads 512 bytes of each channel of a page of V, which in float32 is only 128 keys."""
+
+    def load(self, name: str) -> Tensor:
+        x, case = super().load(name), self.call.case
+        return x * (self.key % case.page_size < 128)[:, None] if name == "v" and case.dtype == "fp32" else x
+
+
+@fault("sinks=true,storage=paged,q_len>1", report="NVIDIA/TensorRT-LLM/issues/15739")
+class SinkForFirstDraftOnly(Flash):
+    """The kernel for a few queries over pages, without a window, gives the sink only to the first query."""
+
+    def add_sinks(self, part: Partial, sinks: Tensor) -> Partial:
+        case = self.call.case
+        is_draft = case.storage == "paged" and self.rows <= 16 and not case.windowed
+        return super().add_sinks(part, sinks.where(self.row == 0, -math.inf) if is_draft else sinks)
+
+
+@fault("mask!=none,q_len>1,q_len<=8")
+class FewQueriesShareMaskRow(Flash):
+    """The kernel for up to 8 queries reads the mask's first row for all of them."""
+
+    def mask(self) -> Tensor | None:
+        mask = super().mask()
+        return mask[:, :, :1] if mask is not None and self.rows <= 8 else mask
