@@ -22,13 +22,17 @@ TIMED_OUT = "timed out"
 def execute(command, log, site, deadline):
     """Returns the command's exit status."""
     path = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    if time.monotonic() > deadline:
+        return TIMED_OUT
+    command = [sys.executable, *map(str, command)]
     with log.open("w", encoding="utf-8") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
         try:
-            seconds = max(deadline - time.monotonic(), 0)
-            environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
-            options = {"stdout": output, "stderr": subprocess.STDOUT, "env": environment, "timeout": seconds}
-            return subprocess.run([sys.executable, *map(str, command)], check=False, **options).returncode
+            return process.wait(deadline - time.monotonic())
         except subprocess.TimeoutExpired:
+            process.terminate()  # which leaves a partial report
+            process.wait()
             return TIMED_OUT
 
 

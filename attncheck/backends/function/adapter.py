@@ -220,7 +220,12 @@ class Function(Backend):
         # Code that knows nothing of a whole class of calls cannot broadcast, reshape or index their tensors.
         if origin in (Origin.MISMATCH, Origin.NATIVE) or isinstance(error, IndexError | ValueError):
             classes = [axes for selector, axes in _UNFORESEEN.items() if Selector(selector).matches(case)]
-            if any(self._raises_on_probe(case, axes) for axes in classes if not self._claims(axes)):
+            gradients = _from_backward(error)
+            if gradients and self._backward_never_runs:
+                return ""
+            if any(
+                self._raises_on_probe(case, axes, gradients=gradients) for axes in classes if not self._claims(axes)
+            ):
                 return describe(error)
         return ""
 
