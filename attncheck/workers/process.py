@@ -2,20 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
-import json
+import math
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import cast
 
 from attncheck.disk import explained
@@ -25,13 +21,13 @@ from attncheck.workers import phase
 from attncheck.workers.messages import Broken, Done, Emit, Loaded, Probing, Refused, Setup
 from attncheck.workers.phase import Phase, PhaseCell
 from attncheck.workers.requests import Answer, Request
+from attncheck.workers.template import NUMBER, template_for
 
 FIRST_CALL_FACTOR = 4  # times the timeout, for a call that may compile
 _HARNESS_SECONDS = 3600.0  # for the harness's own steps, such as the reference of a long case
 _POLL_SECONDS = 0.1
 _LOG_TAIL = 4000  # bytes
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-_BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.workers.main import main; main()"
 
 
 @dataclass
@@ -52,14 +48,40 @@ class WorkerDied(Exception):
         return WorkerDied, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
-@functools.cache
-def _spawner() -> ThreadPoolExecutor:
-    """Returns the one thread that starts workers. Linux ends a worker when the thread that started it ends."""
-    return ThreadPoolExecutor(1, "attncheck-spawner")
+class _Watched:
+    """A worker's process, known through what its watcher writes. Every method may be called from any thread."""
+
+    def __init__(self, news: int) -> None:
+        self._news, self._lock = open(news, "rb", buffering=0), threading.Lock()  # noqa: SIM115
+        self._numbers: list[int] = []  # its id, and then its exit status
+
+    def _read(self, count: int, seconds: float | None) -> int | None:
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        while True:
+            with self._lock:
+                while len(self._numbers) < 2 and wait([self._news.fileno()], 0):
+                    data = self._news.read(NUMBER.size)
+                    self._numbers += NUMBER.unpack(data) if data else [-signal.SIGKILL if self._numbers else 0]
+                if len(self._numbers) == 2:
+                    self._news.close()
+                if len(self._numbers) >= count:
+                    return self._numbers[count - 1]
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(_POLL_SECONDS / 20)
+
+    @property
+    def pid(self) -> int | None:
+        """None until it has started; 0 if it never will."""
+        return self._read(1, 0)
+
+    def status(self, seconds: float | None = 0) -> int | None:
+        """Returns its exit status, or None if it is still there after this long."""
+        return self._read(2, seconds)
 
 
 class WorkerProcess:
-    """A worker is a fresh interpreter, never a fork. It has a pipe of its own, so a kernel's prints go to a log."""
+    """A worker is forked from a template. It has a pipe of its own, so a kernel's prints go to a log."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
@@ -67,23 +89,13 @@ class WorkerProcess:
         with explained("write", "a worker's temporary file"):
             cell = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             cell.write(bytes(phase.SIZE))
-        ours, theirs = socket.socketpair()
+        (ours, theirs), (self._output, log), (news, watcher) = socket.socketpair(), os.pipe(), os.pipe()
         with theirs, cell:
-            self._cell, shared = PhaseCell(cell.fileno()), [theirs.fileno(), cell.fileno()]
-            self._process = (
-                _spawner()
-                .submit(
-                    subprocess.Popen,
-                    [sys.executable, "-P", "-c", _BOOT, json.dumps(sys.path), *map(str, shared), str(os.getpid())],
-                    env={**os.environ, **env},
-                    pass_fds=shared,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,  # Ctrl-C is for the parent to handle, and the group can be ended as one
-                )
-                .result()
-            )
+            self._cell, self._template = PhaseCell(cell.fileno()), template_for(env)
+            self._template.fork([theirs.fileno(), cell.fileno(), log, watcher])
+        os.close(log)
+        os.close(watcher)
+        self._process = _Watched(news)
         self._pipe = Connection(ours.detach())
         self._log = b""
         self._log_reader = threading.Thread(target=self._read_log, name="attncheck-log", daemon=True)
@@ -92,14 +104,13 @@ class WorkerProcess:
 
     def _read_log(self) -> None:
         """Keeps only the end of what the worker prints, so that no amount of it can fill a disk."""
-        assert self._process.stdout
-        with self._process.stdout as stream:
-            while chunk := os.read(stream.fileno(), 2**16):
+        with open(self._output, "rb", buffering=0) as stream:
+            while chunk := stream.read(2**16):
                 self._log = (self._log + chunk)[-_LOG_TAIL:]
 
     def is_up(self) -> bool:
         """Returns whether the worker has finished its imports or has died. If neither, it first waits a moment."""
-        if not (up := self._cell.read().serial > 0 or self._process.poll() is not None):
+        if not (up := self._cell.read().serial > 0 or self._process.status() is not None):
             time.sleep(_POLL_SECONDS)
         return up
 
@@ -134,7 +145,7 @@ class WorkerProcess:
         """
         seen, since = None, 0.0
         while not self._pipe.poll(_POLL_SECONDS):
-            if self._process.poll() is not None and not self._pipe.poll():
+            if self._process.status() is not None and not self._pipe.poll():
                 raise EOFError
             if (notice := self._cell.read()) != seen:
                 seen, since = notice, time.monotonic()
@@ -145,33 +156,34 @@ class WorkerProcess:
                 raise self._lost(f"no answer within {limit:.3g} s", hung=True)
 
     def _cause_of_death(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode
+        code = self._process.status(5)
         if code is None or code >= 0:
             return f"the process exited with status {code}"
         return f"the process died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
 
     def _lost(self, reason: str, *, hung: bool = False) -> WorkerDied:
-        notice, killed = self._cell.read(), -(self._process.poll() or 0) in _OUTSIDE_SIGNALS
-        if hung:  # the worker's fault handler then writes where it is stuck
-            self._process.send_signal(signal.SIGUSR1)
+        notice, killed = self._cell.read(), -(self._process.status() or 0) in _OUTSIDE_SIGNALS
+        if hung and (pid := self._process.pid):  # the worker's fault handler then writes where it is stuck
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
             time.sleep(0.1)
-        self.kill()
-        self._process.wait()
+        self.close()
         self._log_reader.join(1)  # a daemon that the kernel started may hold the pipe open
         log = self._log.decode(errors="replace").partition("\nExtension modules:")[0]
-        self.close()
         return WorkerDied(reason, hung, notice.phase.inside, notice.entry, log, killed)
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""
         if self.alive:
             self.alive = False
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._pipe.fileno())) as pipe:
+                pipe.shutdown(socket.SHUT_RDWR)  # one that has yet to start then ends by itself
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                if pid := self._process.pid:
+                    os.killpg(pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.kill()
-        self._process.wait()
+        if self._process.pid:
+            self._process.status(None)
         self._pipe.close()

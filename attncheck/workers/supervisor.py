@@ -251,8 +251,8 @@ class Supervisor:
 
     def close(self) -> None:
         self.stop()
-        for worker in self._workers.values():
-            worker.close()
+        while self._workers:  # their templates end once nothing refers to them
+            self._workers.popitem()[1].close()
 
 
 def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Emit) -> None:
