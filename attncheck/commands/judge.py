@@ -1,4 +1,4 @@
-"""`attncheck judge`."""
+"""Defines the options of `attncheck judge`."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Reading users' tensor files without running code from them."""
+"""Reads users' tensor files without running code from them."""
 
 import pickle
 import re
@@ -24,11 +24,11 @@ _MAX_ENTRIES, _MAX_DEPTH = 2**20, 16
 _BORROWED = {str(dtype).removeprefix("torch."): dtype for name, dtype in DTYPES.items() if name not in ("fp32", "fp16")}
 _NOT_LOADED = "which could run code and are not loaded"
 
-Key = tuple[str, ...]  # the way to an entry through nested dicts and lists
+Key = tuple[str, ...]  # the path to an entry through nested dicts and lists
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    """The file's tensors on the CPU, by their innermost key. Of several under one key, the outermost."""
+    """Returns the file's tensors on the CPU, by their innermost key. If a key repeats, the outermost tensor wins."""
     tensors: dict[str, Tensor] = {}
     for key, x in sorted(load_entries(path).items(), key=lambda entry: len(entry[0])):
         if isinstance(x, Tensor):
@@ -37,7 +37,7 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_entries(path: Path) -> dict[Key, Any]:
-    """The file's tensors and plain values, such as safetensors' metadata. A bare tensor is named after the file."""
+    """Returns the file's tensors and plain values, metadata included. A bare tensor is named after the file."""
     kind = path.suffix.lower()
     try:
         kind = _checked_format(path)
@@ -55,7 +55,7 @@ def load_entries(path: Path) -> dict[Key, Any]:
 
 
 def from_array(array: np.ndarray[Any, Any]) -> Tensor:
-    """A copy of the array, whatever its byte order and strides."""
+    """Returns a copy of the array as a tensor, whatever its byte order and strides."""
     if array.dtype.name in _BORROWED:
         return from_array(array.view(f"i{array.itemsize}")).view(_BORROWED[array.dtype.name])
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
@@ -65,7 +65,7 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def _checked_format(path: Path) -> str:
-    """The suffix that the content calls for; failing that, the file's own."""
+    """Returns the suffix of the format that the content shows, or else the file's own suffix."""
     size = path.stat().st_size
     if not path.is_file():
         raise UsageError("is not a regular file")
@@ -136,7 +136,7 @@ def _cause(error: Exception, kind: str) -> str:
         return "has a pickle protocol that torch cannot load safely; save it without pickle_protocol"
     if "TorchScript" in text:
         return "is a TorchScript program; save plain tensors"
-    # The readers' advice on pickles is to switch their protection off.
+    # A message about pickles is not passed on, since it advises loading the file unsafely.
     detail = "" if "pickle" in repr(error).lower() else f" ({text.partition('. ')[0][:200]})"
     return f"is truncated, damaged or not a {kind} file{detail}"
 
@@ -153,7 +153,7 @@ def _check_nesting(content: object) -> None:
 
 
 def _is_container(x: object) -> bool:
-    """A list of numbers is one value, such as a window or offsets."""
+    """Returns whether x holds entries of its own. A list of numbers, such as a window, is one value."""
     if isinstance(x, list | tuple):
         return any(_is_container(item) or (isinstance(item, Tensor) and item.ndim > 0) for item in x)
     return isinstance(x, dict)

@@ -1,4 +1,4 @@
-"""The user's own tensors: judging them, and capturing them from a model."""
+"""Judges a user's own tensors, and captures them from a model."""
 
 from attncheck.judge.assertion import assert_attention_close
 from attncheck.judge.capturing.recorder import capture

@@ -1,4 +1,4 @@
-"""`attncheck judge`: one call with one or more outputs, or the calls of a folder or file."""
+"""Implements `attncheck judge` for one call with one or more outputs, and for a folder or file of calls."""
 
 import os
 import re
@@ -31,7 +31,7 @@ from attncheck.tolerance import Verdict
 
 Show = Callable[[str], None]
 
-# Options without which the problem is another one. A key that is nearly one of them is not passed over.
+# These options change the answer, so a key that looks like a misspelling of one is an error.
 _DECISIVE = {*KEYWORDS, "scale", "page_table", "layout", "cu_seqlens_q", "cu_seqlens_k", *DESCALES}
 
 
@@ -64,7 +64,7 @@ def judge_files(request: JudgeOptions, show: Show) -> bool:
 
 
 def _in_order(path: Path) -> list[str]:
-    """layer2 comes before layer10."""
+    """Returns a sort key under which layer2 comes before layer10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
@@ -75,7 +75,7 @@ class _Session:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device.index or 0)
         self.backends: dict[str, Backend] = {}
-        if request.backends and self.device.type == "cpu":  # a GPU's driver can be there and torch not use it
+        if request.backends and self.device.type == "cpu":  # the CPU may be chosen on a machine with a GPU
             os.environ.setdefault("TRITON_INTERPRET", "1")
         for spec in request.backends:
             try:
@@ -141,7 +141,7 @@ class _Session:
         return reading, judgements
 
     def _arguments(self, saved: Saved) -> tuple[Arguments, Arguments]:
-        """The call, and its outputs by name. A replay takes the place of the outputs in the file."""
+        """Returns the call's arguments, and its outputs by name. A replay replaces the outputs in the file."""
         request = self.request
         named = read_arguments({name: load_one(text, name) for name, text in request.files.items()})
         given = saved.arguments | named | self.options

@@ -1,4 +1,4 @@
-"""What several outputs of one call say about each other."""
+"""Compares several outputs of one call."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from attncheck.judge.judgement import Judgement
 
 
 def conclusion(judgements: Sequence[Judgement]) -> str:
-    """Which output is wrong, or that they differ by convention or only by rounding."""
+    """Returns a sentence that says which output is wrong, or that they differ by convention or only by rounding."""
     right, wrong = ([f for f in judgements if f.ok == ok] for ok in (True, False))
     if not wrong:
         gap = _largest_difference(right)
@@ -41,7 +41,7 @@ def _all(judgements: Sequence[Judgement]) -> str:
 
 
 def _verb(judgements: Sequence[Judgement], verb: str) -> str:
-    return verb + "s" * (len(judgements) == 1)
+    return f"{verb}s" if len(judgements) == 1 else verb
 
 
 def _largest_difference(judgements: Sequence[Judgement]) -> float:

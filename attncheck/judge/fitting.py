@@ -1,4 +1,4 @@
-"""Fitting a user's problem to what can fairly be judged, and saying what that leaves out."""
+"""Removes from a user's problem what cannot be judged, and says what was removed."""
 
 import math
 from collections.abc import Iterator
@@ -19,9 +19,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def hidden_rows(problem: Problem) -> Tensor | None:
-    """bool (B, Sq, H): queries whose every key a finite mask hides; None if there are none.
+    """Returns bool (B, Sq, H): the queries whose keys are all hidden by a finite mask; None if there are none.
 
-    Their scores drown in the mask's rounding, so one right kernel gives the mean of V and another the plain softmax.
+    Adding the mask rounds their scores away, so one correct kernel gives the mean of V and another the plain softmax.
     """
     if problem.bias is None or not ((masked := problem.bias <= FINITE_MASK) & problem.bias.isfinite()).any():
         return None
@@ -58,7 +58,7 @@ class Fitted:
         )
 
     def judged_part(self, got: Outputs) -> Outputs:
-        """`got`, with the truth in place of the gradients that undefined rows reach."""
+        """Returns `got`, with the truth in place of the gradients that undefined rows reach."""
         if self._tainted is None:
             return got
         problem, truth = self.expected.problem, self.expected.truth.tensors()
@@ -69,7 +69,7 @@ class Fitted:
 
 
 def doubts(problem: Problem) -> Iterator[str]:
-    """What makes a pass on this problem mean less than it seems."""
+    """Yields warnings about the inputs that limit what a pass shows."""
     for name in "qkv":
         if bad := int((~getattr(problem, name).isfinite()).sum()):
             yield f"{name} holds {count(bad, 'NaN or infinite value')}; whatever they reach is not judged"

@@ -1,4 +1,4 @@
-"""The verdict on one output of a user's call, in words."""
+"""Judges one output of a user's call, and puts the verdict into words."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ from attncheck.report.failure import Line, as_text, measured
 from attncheck.text import count, figure, one_line
 from attncheck.tolerance import Answer, Rule, Verdict, judge
 
-# The diagnosis's causes on which two right libraries can differ.
+# Causes that are conventions: two correct libraries can differ on them.
 _CONVENTIONS = {"causal_alignment", "window_off_by_one", "scale", "ignored_scale", "bias_before_scale", "inverted_mask"}
 _CONVENTIONS |= {"axes_swapped", "v_transposed", "k_transposed", "round_robin_heads", "lse_base_2", "empty_rows"}
-_NEAR = 0.3  # an output whose relative distance from a truth is greater is not worth computing that truth's budget
+_NEAR = 0.3  # relative distance from a candidate's truth; beyond it, the candidate's budget is not computed
 _MAX_CPU_SCORES = 2**36  # 64 heads of 32,768 tokens
 
 
@@ -69,7 +69,7 @@ class Judge:
         self._fitted: dict[tuple[torch.dtype, bool], Fitted] = {}
 
     def judgement(self, name: str, got: Outputs, given: Arguments | None = None) -> Judgement:
-        """`given` holds the output as the user described it, which may be the mistake."""
+        """Judges `got`. With the user's arguments as `given`, a failure is tried under other descriptions too."""
         try:
             return self._judgement(name, got, given)
         except (MemoryError, RuntimeError) as error:
@@ -88,14 +88,14 @@ class Judge:
             name, verdict, list(_figures(verdict, self.rule)), got, expected, warnings=list(doubts(self.problem))
         )
         if verdict.ok:
-            self._weigh(judgement, expected)
+            self._check_strength(judgement, expected)
         elif self.explains:
             self._explain(judgement, got, expected, given)
         judgement.lines += [("note", note) for note in fitted.notes]
         return judgement
 
-    def _weigh(self, judgement: Judgement, expected: Expected) -> None:
-        """Warns of a pass that proves nothing."""
+    def _check_strength(self, judgement: Judgement, expected: Expected) -> None:
+        """Marks a pass that proves nothing, and notes the rows that the budget does not limit."""
         if not expected.judged("out").any():
             judgement.empty, judgement.lines = True, []
             judgement.warnings.append("this proves nothing: no element of the output could be judged")
@@ -144,7 +144,7 @@ def _figures(verdict: Verdict, rule: Rule) -> Iterator[Line]:
     for name, m in verdict.measurements.items():
         if not m.ok and m.sigmas is None:
             yield name, verdict.failures[name]
-        elif not m.ok:  # the figures say all that the budget's own reason does
+        elif not m.ok:  # a reason that only cites the budget would repeat the figures
             over_budget = (m.sigmas or 0) > rule.settings.get("sigmas", torch.inf)
             yield name, measured(m) if over_budget else f"{verdict.failures[name]}; {measured(m)}"
         elif m.sigmas is not None:
@@ -153,7 +153,7 @@ def _figures(verdict: Verdict, rule: Rule) -> Iterator[Line]:
 
 
 def describe(problem: Problem) -> str:
-    """The sizes as they were read, so that a wrong layout shows."""
+    """Returns the sizes and options as they were read, so that a wrong layout shows."""
     batch, heads, q_len, kv_len = problem.shape
     sizes = f"batch={batch},q_len={q_len},kv_len={kv_len},heads={heads},kv_heads={problem.k.shape[2]}"
     options = {"causal": problem.causal != "none" and problem.causal, "scale": problem.scale}

@@ -1,4 +1,4 @@
-"""The layouts of a user's tensors, and their views as (B, S, H, D)."""
+"""Reads the layouts of a user's tensors, and views the tensors as (B, S, H, D)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ def read_layout(name: str, value: Any) -> str:
 
 
 def arranged(name: str, x: Tensor, layout: str) -> Tensor:
-    """x as (B, S, H, D): a view, unless it has groups that cannot be merged with its heads."""
+    """Returns x as (B, S, H, D). That is a view, unless it has groups that cannot be merged with its heads."""
     if x.ndim != len(layout):
         raise UsageError(f"{name} has shape {tuple(x.shape)}, but layout {layout} is {spelled(layout)}")
     letters = layout.replace("t", "s").replace("g", "h")
@@ -48,7 +48,7 @@ class Layouts:
         return cls(q, arguments.get("kv_layout", kv), arguments.get("out_layout", q))
 
     def arrange(self, name: str, x: Tensor, heads: int = 0) -> Tensor:
-        """`heads` lets an output have them merged into its last axis, as models do before the projection."""
+        """Returns x as (B, S, H, D). Given `heads`, an output may have its heads merged into its last axis."""
         layout = self.q if name in ("q", "dq") else self.out if name in ("out", "do") else self.kv
         if heads and name in ("out", "do") and x.ndim == len(layout) - 1 > 1 and not x.shape[-1] % heads:
             merged = layout.replace("h", "").replace("d", "hd")
@@ -56,7 +56,7 @@ class Layouts:
         return arranged(name, x, layout)
 
     def scores(self, name: str, x: Tensor, q: Tensor) -> Tensor:
-        """A mask or bias with four axes. Its leading axes are those of `q` as given, with the heads last."""
+        """Returns a mask or bias as (B, H, Sq, Sk). As given, its batch and head axes are those of `q`."""
         if "g" in self.q and x.ndim > 2:
             groups = tuple(q.shape[self.q.index(letter)] for letter in "kg")
             x = x[(None,) * (5 - x.ndim)]

@@ -1,4 +1,4 @@
-"""Mistakes in how a call was described, found by reading the same tensors in other ways."""
+"""Finds mistakes in how a call was described, by reading the same tensors in other ways."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Rereading:
 
 
 def read(given: Arguments, *, outputs: bool = True) -> Reading:
-    """The reading of a call. If its shapes contradict each other but fit another layout, the error names that."""
+    """Reads a call. If its shapes contradict each other but fit another layout, the error names that layout."""
     try:
         return _complete(given, outputs)
     except UsageError as error:
@@ -73,7 +73,7 @@ def _layouts(given: Arguments) -> Iterator[Rereading]:
 
 
 def rereadings(given: Arguments, problem: Problem) -> Iterator[Rereading]:
-    """Other descriptions of the same tensors, the likeliest first."""
+    """Yields other descriptions of the same tensors, the likeliest first."""
     square = all(queries == keys for queries, keys in problem.lengths)
     alignments = [c for c in _CAUSAL if c != problem.causal and not (square and "none" not in (c, problem.causal))]
     for causal in sorted(alignments, key=lambda c: c == "none"):

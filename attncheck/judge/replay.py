@@ -1,4 +1,4 @@
-"""Running a backend on a user's inputs, under the strides that they had."""
+"""Runs a backend on a user's inputs, under the strides that they had."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from attncheck.judge.reading import Reading
 
 
 def replay(backend: Backend, reading: Reading, strides: Mapping[str, Sequence[int]]) -> Outputs:
-    """The backend's outputs in the problem's shapes, with gradients if the call has a dO. Raises as `Trial` does."""
+    """Returns the backend's outputs in the problem's shapes, with gradients if there is a dO. Raises like `Trial`."""
     problem, given = reading.problem, reading.given
     if problem.dropout:
         raise Unsupported("a replay would draw another dropout mask")
@@ -47,7 +47,7 @@ def _narrowed(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _case(problem: Problem, reading: Reading) -> Case:
-    """The case whose support a backend declares or declines. Its values play no part."""
+    """Returns a case with the problem's sizes and options, to ask whether a backend supports them."""
     batch, heads, q_len, kv_len = problem.shape
     axes: dict[str, Any] = {"scale": problem.scale}
     for option in problem.options:
@@ -79,7 +79,7 @@ def _case(problem: Problem, reading: Reading) -> Case:
 
 
 def _restrided(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """The same values in fresh memory under these strides, with zeros between them."""
+    """Returns the same values in fresh memory under these strides, with zeros between them."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=False))
     if len(strides) != x.ndim or min(strides) < 0 or span * x.element_size() > MAX_BYTES:
         raise UsageError(f"the saved strides {list(strides)} do not suit a tensor of shape {tuple(x.shape)}")

@@ -1,4 +1,4 @@
-"""Finding the calls in users' files, whatever their keys and nesting."""
+"""Finds the calls in users' files, whatever their keys and nesting."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ class Saved:
 
 @contextmanager
 def located(source: object) -> Iterator[None]:
-    """Errors inside name the file that they are about."""
+    """Prefixes a `UsageError` with the file that it is about, unless it names that file already."""
     try:
         yield
     except UsageError as error:
@@ -41,18 +41,19 @@ def located(source: object) -> Iterator[None]:
 
 
 def listed(keys: list[str]) -> str:
-    return ", ".join(keys[:_SHOWN_KEYS]) + ", ..." * (len(keys) > _SHOWN_KEYS) or "nothing"
+    shown = [*keys[:_SHOWN_KEYS], "..."] if len(keys) > _SHOWN_KEYS else keys
+    return ", ".join(shown) or "nothing"
 
 
 def load_call(path: Path, *more: Path) -> Saved:
-    """The one call in these files."""
+    """Returns the one call that these files hold together."""
     entries = {key: x for file in (path, *more) for key, x in load_entries(file).items()}
     with located(path.parent if more else path):
         return _call(entries, path)
 
 
 def load_calls(path: Path) -> list[Saved]:
-    """Each part of the file that has its own q, k, v and output is a call, and they share what is outside them all."""
+    """Returns a call for each part of the file that has its own q, k, v and output. They share all other entries."""
     entries = _without_prefixes(load_entries(path))
     roots = _roots(entries)
     parts = {root: {key: x for key, x in entries.items() if key[: len(root)] == root} for root in roots}
@@ -71,7 +72,7 @@ def load_calls(path: Path) -> list[Saved]:
 
 
 def load_one(text: str, name: str) -> Tensor:
-    """The tensor that `FILE` or `FILE:KEY` gives for an argument: the file's only one, or the one of that name."""
+    """Returns the tensor that `FILE` or `FILE:KEY` names. With no key, that is the only one or the one so named."""
     file, _, wanted = (text, "", "") if Path(text).exists() or ":" not in text else text.rpartition(":")
     tensors = {key: x for key, x in load_entries(Path(file)).items() if isinstance(x, Tensor)}
     if wanted:
@@ -89,7 +90,7 @@ def load_one(text: str, name: str) -> Tensor:
 
 
 def _without_prefixes(entries: dict[Key, Any]) -> dict[Key, Any]:
-    """Flat formats nest by a prefix, as in "layers.0.attn.q". It counts if a q, a k and a v share it."""
+    """Splits flat keys such as "layers.0.attn.q" into a prefix and a name, where a q, a k and a v share the prefix."""
     if _queries(entries):
         return entries
     found: dict[str, set[str | None]] = {}
@@ -112,7 +113,7 @@ def _queries(entries: Mapping[Key, Any]) -> list[Key]:
 
 
 def _roots(entries: Mapping[Key, Any]) -> list[Key]:
-    """For each of the outermost q's, the largest part of the file that holds no other."""
+    """Returns, for each of the outermost q's, the key of the largest part of the file that holds no other q."""
     depth = min(map(len, _queries(entries)), default=0)
     queries = [key for key in _queries(entries) if len(key) == depth]
     for length in range(1, depth):
@@ -129,7 +130,7 @@ def _is_output(entry: tuple[Key, Any]) -> bool:
 
 
 def _call(entries: dict[Key, Any], path: Path) -> Saved:
-    """An inner key counts as if it were at the top, unless the same key is further out."""
+    """Reads entries as one call. A nested key counts as a top-level one, unless the same key is further out."""
     depth = min(map(len, _queries(entries)), default=0)
     aside = {key[:-1] for key in _queries(entries) if len(key) > depth}  # as "grads" is, with a q of its own
     saved = Saved(unread={".".join(key): x for key, x in entries.items() if key[:-1] in aside})

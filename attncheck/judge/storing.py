@@ -1,4 +1,4 @@
-"""The files in which attncheck stores calls.
+"""Writes and describes the files in which attncheck stores calls.
 
 Format 1 is a safetensors file whose tensors have the names of `assert_attention_close`'s arguments, in (batch,
 sequence, head, dim). Its metadata entry "attncheck" is JSON: the `Header` below. A capture is a folder of such files,
@@ -41,7 +41,7 @@ class Header(_Versioned, omit_defaults=True):
 class Manifest(_Versioned):
     complete: bool = False  # False until the capture has ended
     calls: int = 0
-    skipped: dict[str, int] = {}  # why, to how many calls
+    skipped: dict[str, int] = {}  # the number of calls that were left out, by reason
 
 
 Versioned = TypeVar("Versioned", bound=_Versioned)
@@ -57,12 +57,12 @@ def decode(text: str | bytes, kind: type[Versioned], path: Path) -> Versioned:
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """A contiguous copy on the CPU."""
+    """Returns a contiguous copy on the CPU."""
     return x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def write(path: Path, arguments: Arguments, header: Header) -> None:
-    """Writes the whole file or nothing. The tensors are snapshots."""
+    """Writes the whole file or nothing. The tensors must come from `snapshot`."""
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     header.options = {name: x for name, x in arguments.items() if name not in tensors and x is not None}
     write_atomically(path, save(tensors, {HEADER: msgspec.json.encode(header).decode()}))

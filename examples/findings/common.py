@@ -1,4 +1,4 @@
-"""What the scripts in this folder share: inputs, a float64 reference and a runner. None of them uses attncheck."""
+"""Gives the scripts in this folder their inputs, a float64 reference and a runner. None of them uses attncheck."""
 
 import os
 import subprocess

@@ -9,7 +9,7 @@ FLASH, EFFICIENT, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTEN
 
 
 def sdpa(kernel, q, k, v, **options):
-    """On (B, S, H, D)."""
+    """Calls one SDPA kernel on tensors in (B, S, H, D)."""
     with sdpa_kernel(kernel):
         tensors = (x.transpose(1, 2) for x in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(*tensors, **options).transpose(1, 2)

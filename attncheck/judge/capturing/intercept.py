@@ -1,4 +1,4 @@
-"""Getting between a model and its attention functions, and knowing which layer is calling."""
+"""Intercepts a model's attention calls, and tracks which layer makes them."""
 
 import functools
 import inspect
@@ -26,7 +26,7 @@ _FLASH_FUNCTIONS = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_wit
 
 
 class Layers:
-    """The name of the innermost running module, as the outermost one knows it."""
+    """Tracks the running modules, and names the innermost one by its path from the outermost."""
 
     def __init__(self) -> None:
         self._running: list[nn.Module] = []
@@ -53,7 +53,7 @@ class Layers:
 
 
 class TorchCalls(TorchFunctionMode):
-    """Sees torch's own attention functions, under whatever name the model holds them."""
+    """Intercepts torch's own attention functions, however the model imported them."""
 
     def __init__(self, record: Record, skip: Callable[[str], None]) -> None:
         super().__init__()
@@ -133,7 +133,7 @@ def own_function(function: Function, record: Record, layouts: Mapping[str, str])
 
 
 def flash_functions() -> set[Function]:
-    """Those of the FlashAttention packages that are already imported."""
+    """Returns the attention functions of the FlashAttention packages that are already imported."""
     modules = [vars(sys.modules[name]) for name in _FLASH_MODULES if sys.modules.get(name)]
     return {names[name] for names in modules for name in _FLASH_FUNCTIONS if inspect.isfunction(names.get(name))}
 

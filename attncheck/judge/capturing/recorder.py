@@ -1,4 +1,4 @@
-"""`capture`: saving a running model's attention calls."""
+"""Implements `capture`, which saves a running model's attention calls."""
 
 import os
 import re
@@ -78,7 +78,7 @@ class CallRecorder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The manifest is created exclusively, so that two processes cannot capture into one folder."""
+        """Claims the folder by creating its manifest, so that two processes cannot capture into it."""
         manifest = self.folder / MANIFEST
         taken = UsageError(
             f"{self.folder} already holds a capture or tensor files; choose another folder, or delete it"
@@ -137,7 +137,7 @@ class CallRecorder:
         return result
 
     def _inputs(self, given: Arguments, header: Header) -> tuple[Layouts, Arguments]:
-        """Copies of the inputs in (B, S, H, D), taken before the call can change them."""
+        """Returns copies of the inputs in (B, S, H, D), taken before the call can change them."""
         if not set("qkv") <= set(given):
             raise UsageError(f"{header.function} has no parameters that are named like q, k and v")
         if given.get("dropout"):
@@ -155,6 +155,6 @@ class CallRecorder:
         q, v = arguments["q"], arguments["v"]
         self.size += sum(x.nbytes for x in arguments.values() if isinstance(x, Tensor))
         self.size += q.shape[:3].numel() * v.shape[3] * max(q.element_size(), 2)  # the output
-        if self.size > self.max_bytes:  # it stays over, so that a capture has no gaps
+        if self.size > self.max_bytes:  # smaller calls are then left out too, so a capture has no gaps
             raise UsageError(f"past the limit of max_bytes={self.max_bytes:,}")
         return layouts, {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
