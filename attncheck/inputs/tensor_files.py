@@ -15,14 +15,17 @@ from torch import Tensor
 
 from attncheck.attention.formats import DTYPES
 from attncheck.errors import UsageError, is_out_of_memory
+from attncheck.inputs.pickles import PickledArray, load_pickle, load_torch
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy")
+PICKLE_SUFFIXES = (".pkl", ".pickle")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy", *PICKLE_SUFFIXES)
 MAX_BYTES = 16 * 2**30  # of one file, unpacked
 # A pickle can refer to one list many times, so a file of a few bytes can hold endless entries.
 _MAX_ENTRIES, _MAX_DEPTH = 2**20, 16
 # Dtypes that numpy knows only through ml_dtypes, as JAX's arrays have them.
 _BORROWED = {str(dtype).removeprefix("torch."): dtype for name, dtype in DTYPES.items() if name not in ("fp32", "fp16")}
 _NOT_LOADED = "which could run code and are not loaded"
+_TENSORS = Tensor | np.ndarray | PickledArray
 
 Key = tuple[str, ...]  # the path to an entry through nested dicts and lists
 
@@ -37,15 +40,16 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_entries(path: Path) -> dict[Key, Any]:
-    """Returns the file's tensors and plain values, metadata included. A bare tensor is named after the file."""
+    """Returns the file's tensors and plain values, metadata included. A bare value is named after the file."""
     kind = path.suffix.lower()
     try:
         kind = _checked_format(path)
         content = _read(path, kind)
         _check_nesting(content)
-        if not isinstance(content, Tensor) and not _is_container(content):
+        is_bare = isinstance(content, _TENSORS | int | float | str)
+        if not is_bare and not _is_container(content):
             raise UsageError(f"holds a {type(content).__name__}; save a tensor or a dict of tensors")
-        entries = dict(_flattened(content, (path.stem,) if isinstance(content, Tensor) else ()))
+        entries = {key: _converted(key, x) for key, x in _flattened(content, (path.stem,) if is_bare else ())}
         _check_tensors({".".join(key): x for key, x in entries.items() if isinstance(x, Tensor)})
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
@@ -73,7 +77,7 @@ def _checked_format(path: Path) -> str:
         raise UsageError("the file is empty")
     with path.open("rb") as file:
         start = file.read(32)
-    kind = path.suffix.lower().replace(".pth", ".pt")
+    kind = path.suffix.lower().replace(".pth", ".pt").replace(".pickle", ".pkl")
     if start.startswith(b"\x93NUMPY"):
         kind = ".npy"
     elif start[8:9] == b"{" and start[5:8] == bytes(3):  # the length of a JSON header, and its start
@@ -82,10 +86,8 @@ def _checked_format(path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
             kind = ".pt" if any(name.endswith("data.pkl") for name in archive.namelist()) else ".npz"
-    elif start.startswith(b"\x80") and b"\x8a\x0a" not in start:  # torch's older format pickles a long number first
-        raise UsageError(f"holds pickled objects, {_NOT_LOADED}; save tensors with torch.save")
     elif start.startswith(b"\x80"):
-        kind = ".pt"
+        kind = ".pt" if b"\x8a\x0a" in start else ".pkl"  # torch's older format pickles a long number first
     elif start.startswith(b"version https://git-lfs"):
         raise UsageError("is a Git LFS pointer; fetch its content with `git lfs pull`")
     if kind not in SUFFIXES:
@@ -103,22 +105,32 @@ def _read(path: Path, kind: str) -> object:
     if kind == ".safetensors":
         with safe_open(path, "pt") as file:
             return (file.metadata() or {}) | {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if kind == ".pt":
+    if kind in (".pt", ".pkl"):
         # The warnings are about pickle protocols, and come before the error that matters.
         with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
-            return torch.load(stream, map_location="cpu", weights_only=True)
+            return load_torch(stream) if kind == ".pt" else load_pickle(stream)
     if kind == ".npy":
-        return from_array(np.load(path, allow_pickle=False))
+        return np.load(path, allow_pickle=False)
     with np.load(path, allow_pickle=False) as archive:
         return {name: _member(archive, name) for name in archive.files}
 
 
 def _member(archive: Mapping[str, Any], name: str) -> object:
     try:
-        array = archive[name]
-        return array.astype(str).tolist() if array.dtype.kind in "SU" else from_array(array)
+        return archive[name]
     except ValueError as error:
-        raise UsageError(f"{name!r} {error if isinstance(error, UsageError) else _cause(error, '.npy')}") from None
+        raise UsageError(f"{name!r} {_cause(error, '.npy')}") from None
+
+
+def _converted(key: Key, x: Any) -> Any:
+    """Returns a numpy array as a tensor, or as text. Any other value stays as it is."""
+    x = x.array if isinstance(x, PickledArray) else x
+    if not isinstance(x, np.ndarray):
+        return x
+    try:
+        return x.astype(str).tolist() if x.dtype.kind in "SU" else from_array(x)
+    except UsageError as error:
+        raise UsageError(f"{'.'.join(key)!r} {error}") from None
 
 
 def _cause(error: Exception, kind: str) -> str:
@@ -130,8 +142,7 @@ def _cause(error: Exception, kind: str) -> str:
     if "Object arrays" in text:
         return f"holds pickled objects, {_NOT_LOADED}; numpy pickles None, dicts and ragged lists"
     if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL ([\w.]{1,100})", text)):
-        advice = "convert numpy's values with torch.as_tensor" if "numpy" in named[1] else "save plain tensors"
-        return f"holds pickled objects ({named[1]}), {_NOT_LOADED}; {advice}"
+        return f"holds pickled objects ({named[1]}), {_NOT_LOADED}; save plain tensors"
     if "Unsupported operand 149" in text:  # the opcode that opens a pickle of protocol 4 or later
         return "has a pickle protocol that torch cannot load safely; save it without pickle_protocol"
     if "TorchScript" in text:
@@ -155,7 +166,7 @@ def _check_nesting(content: object) -> None:
 def _is_container(x: object) -> bool:
     """Returns whether x holds entries of its own. A list of numbers, such as a window, is one value."""
     if isinstance(x, list | tuple):
-        return any(_is_container(item) or (isinstance(item, Tensor) and item.ndim > 0) for item in x)
+        return any(_is_container(item) or (isinstance(item, _TENSORS) and getattr(item, "ndim", 1) > 0) for item in x)
     return isinstance(x, dict)
 
 

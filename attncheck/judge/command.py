@@ -1,7 +1,6 @@
 """Implements `attncheck judge` for one call with one or more outputs, and for a folder or file of calls."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,14 +15,13 @@ from attncheck.backends.spec import BackendSpec
 from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
-from attncheck.inputs.tensor_files import SUFFIXES
 from attncheck.judge.arguments import DESCALES, KEYWORDS, RESULTS, Arguments, name_of, read_arguments, resembled
 from attncheck.judge.comparing import conclusion
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.reading import Reading
 from attncheck.judge.replay import replay
-from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located
+from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located, tensor_files_in
 from attncheck.judge.storing import MANIFEST, Manifest, decode
 from attncheck.loading import prefer_siblings
 from attncheck.text import count, figure, one_line
@@ -54,18 +52,11 @@ def judge_files(request: JudgeOptions, show: Show) -> bool:
     if not path.is_dir():
         calls = load_calls(path)
         return session.one(calls[0]) if len(calls) == 1 else session.several(((path, call) for call in calls), [])
-    files = sorted((p for p in path.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != "."), key=_in_order)
-    if not files:
-        raise UsageError(f"{path}: holds no file ending in {', '.join(SUFFIXES)}")
+    files = tensor_files_in(path)
     if set("qkv") <= {name_of(file.stem) for file in files}:
         return session.one(load_call(*files))
     notes = list(_manifest_notes(path, len(files)))
     return session.several(((file, call) for file in files for call in load_calls(file)), notes)
-
-
-def _in_order(path: Path) -> list[str]:
-    """Returns a sort key under which layer2 comes before layer10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
 class _Session:

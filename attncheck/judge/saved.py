@@ -10,13 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from attncheck.errors import UsageError, suggest
-from attncheck.inputs.tensor_files import Key, load_entries
+from attncheck.inputs.tensor_files import PICKLE_SUFFIXES, SUFFIXES, Key, load_entries
 from attncheck.judge.arguments import Arguments, name_of, read_arguments, recognise
 from attncheck.judge.storing import FORMAT, HEADER, Header, decode
 
 _ANOTHER_OUTPUT = re.compile(r"(?:out|o|output|attn_output)(?:\d+|_\w+)|\w+_(?:out|o|output)|ref|expected|actual", re.I)
 _NEVER_OPTIONS = ("format", "layer", "name")  # safetensors' own metadata, and labels
 _SEPARATOR = re.compile(r"[./_]")
+_GRADIENT = re.compile(r"(.*[./]|.*?_|)(q|k|v|o|out|query|key|value|output|bias|sinks)\.grad", re.I)
+_POSITIONS = ("q", "k", "v", "out")  # of tensors that have no names
 _SHOWN_KEYS = 20
 
 
@@ -45,16 +47,30 @@ def listed(keys: list[str]) -> str:
     return ", ".join(shown) or "nothing"
 
 
+def tensor_files_in(folder: Path) -> list[Path]:
+    """Returns a folder's tensor files, with layer2 before layer10.
+
+    Pickles hold all sorts of things, so beside other tensor files only those that are named like an argument count.
+    """
+    files = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+    if not files:
+        raise UsageError(f"{folder}: holds no file ending in {', '.join(SUFFIXES)}")
+    pickles = {path for path in files if path.suffix.lower() in PICKLE_SUFFIXES}
+    if len(pickles) < len(files):
+        files = [path for path in files if path not in pickles or name_of(path.stem.removesuffix(".grad"))]
+    return sorted(files, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
+
+
 def load_call(path: Path, *more: Path) -> Saved:
     """Returns the one call that these files hold together."""
-    entries = {key: x for file in (path, *more) for key, x in load_entries(file).items()}
+    entries = _named({key: x for file in (path, *more) for key, x in load_entries(file).items()})
     with located(path.parent if more else path):
         return _call(entries, path)
 
 
 def load_calls(path: Path) -> list[Saved]:
     """Returns a call for each part of the file that has its own q, k, v and output. They share all other entries."""
-    entries = _without_prefixes(load_entries(path))
+    entries = _without_prefixes(_named(load_entries(path)))
     roots = _roots(entries)
     parts = {root: {key: x for key, x in entries.items() if key[: len(root)] == root} for root in roots}
     with located(path):
@@ -87,6 +103,23 @@ def load_one(text: str, name: str) -> Tensor:
             f"{file}: cannot tell which tensor is {wanted or name}; it holds {listed(held)}. Name one as FILE:KEY"
         )
     return tensors[chosen[0]]
+
+
+def _named(entries: dict[Key, Any]) -> dict[Key, Any]:
+    """Renames keys such as "q.grad" to "dq", and names the tensors of a (q, k, v, out) tuple if nothing is called q."""
+    names: dict[Key, str] = {}
+    for key in entries:
+        if match := _GRADIENT.fullmatch(key[-1]):
+            names[key] = f"{match[1]}d{name_of(match[2])}"
+    if not _queries(_without_prefixes(entries)):
+        for *outer, last in entries:
+            if last in ("0", "arr_0"):  # numpy.savez numbers its arguments so
+                keys = [(*outer, f"{last[:-1]}{index}") for index in range(len(_POSITIONS))]
+                found = [key for key in keys if isinstance(entries.get(key), Tensor)]
+                if found == keys or (not outer and found == keys[:3]):
+                    names |= zip(found, _POSITIONS, strict=False)
+    renamed = {key: (*key[:-1], name) for key, name in names.items() if (*key[:-1], name) not in entries}
+    return {renamed.get(key, key): x for key, x in entries.items()}
 
 
 def _without_prefixes(entries: dict[Key, Any]) -> dict[Key, Any]:

@@ -223,7 +223,7 @@ def test_damaged_and_huge_files(call, tmp_path, monkeypatch, suffix):
         (lambda c: c | {"casual": True}, "call.pt: unknown key 'casual'; did you mean 'causal'"),
         (lambda c: c | {"sliding_window": 4}, "did you mean 'window'"),
         (lambda c: {"a": c, "b": {"q": -c["q"]}}, r"both 'a\.q' and 'b\.q'"),
-        (lambda c: c | {"scale": np.float64(0.5)}, r"pickled objects \(numpy"),
+        (lambda c: c | {"path": Path()}, r"pickled objects \(pathlib"),
         (lambda c: c | {"mask": c["q"].to(torch.float8_e4m3fn)}, "call.pt: mask has dtype torch.float8_e4m3fn"),
         (lambda c: c | {"mask": torch.ones(1, dtype=torch.cfloat)}, "mask has dtype torch.complex64"),
         (lambda c: c | {"mask": functools.reduce(lambda x, _: [x, x], range(40), 1)}, "nested over 16 deep"),
