@@ -61,6 +61,9 @@ def judge(
         list[str] | None,
         typer.Option("--backend", "-b", help="Replay the inputs through NAME or file.py:function, and judge that."),
     ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A captured argument that does not change the result.")
+    ] = None,
     arg: options.Args = None,
     device: options.Device = "auto",
     rule: options.Rule = "",
@@ -92,5 +95,7 @@ def judge(
         "rule": rule or None,
         "precision": precision,
     }
-    conforms = judge_files(JudgeOptions(path, files, output or (), call, specs, device), typer.echo)
+    conforms = judge_files(
+        JudgeOptions(path, files, output or (), call, specs, device, options.words(ignore)), typer.echo
+    )
     raise typer.Exit(0 if conforms else 1)

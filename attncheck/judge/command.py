@@ -1,7 +1,7 @@
 """Implements `attncheck judge` for one call with one or more outputs, and for a folder or file of calls."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,13 @@ from attncheck.checks.trial import BackendError
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 from attncheck.judge.arguments import DESCALES, KEYWORDS, RESULTS, Arguments, name_of, read_arguments, resembled
+from attncheck.judge.captured import Notes, as_meant, undecided, unread_in_words
 from attncheck.judge.comparing import conclusion
 from attncheck.judge.judgement import Judge, Judgement, describe, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.reading import Reading
 from attncheck.judge.replay import replay
 from attncheck.judge.saved import Saved, listed, load_call, load_calls, load_one, located, tensor_files_in
-from attncheck.judge.storing import MANIFEST, Manifest, decode
 from attncheck.loading import prefer_siblings
 from attncheck.text import count, figure, one_line
 from attncheck.tolerance import Verdict
@@ -41,6 +41,7 @@ class JudgeOptions:
     options: Mapping[str, Any] = field(default_factory=dict)  # they override those in the files
     backends: Sequence[BackendSpec] = ()
     device: str = "auto"
+    ignored: Sequence[str] = ()  # arguments of a captured function that do not change its result
 
 
 def judge_files(request: JudgeOptions, show: Show) -> bool:
@@ -51,11 +52,11 @@ def judge_files(request: JudgeOptions, show: Show) -> bool:
         return session.one(Saved())
     if not path.is_dir():
         calls = load_calls(path)
-        return session.one(calls[0]) if len(calls) == 1 else session.several(((path, call) for call in calls), [])
+        return session.one(calls[0]) if len(calls) == 1 else session.several(((path, call) for call in calls), Notes())
     files = tensor_files_in(path)
     if set("qkv") <= {name_of(file.stem) for file in files}:
         return session.one(load_call(*files))
-    notes = list(_manifest_notes(path, len(files)))
+    notes = Notes(path, len(files))
     return session.several(((file, call) for file in files for call in load_calls(file)), notes)
 
 
@@ -75,10 +76,11 @@ class _Session:
                 raise UsageError(f"backend {spec.name} is not available: {error}") from None
 
     def one(self, saved: Saved) -> bool:
+        notes = Notes()
         with located(self.request.path):
-            reading, judgements = self._judge(saved, explain=True)
-        self.show(one_line(" ".join(filter(None, (saved.header.layer, describe(reading.problem))))))
-        for note in _notes(saved):
+            description, judgements = self._judge(saved, notes, explain=True)
+        self.show(one_line(" ".join(filter(None, (saved.header.layer, description)))))
+        for note in notes.lines(counted=False):
             self.show(note)
         for judgement in judgements:
             self.show(f"\n{judgement}")
@@ -86,19 +88,18 @@ class _Session:
             self.show(f"\n{one_line(conclusion(judged))}")
         return _all_conform(judgements)
 
-    def several(self, calls: Iterable[tuple[Path, Saved]], remarks: list[str]) -> bool:
+    def several(self, calls: Iterable[tuple[Path, Saved]], notes: Notes) -> bool:
         if self.request.files or self.request.outputs:
             raise UsageError(
                 f"{self.request.path}: holds several calls, each with its own tensors; options that name a tensor go"
                 " with one call"
             )
-        notes = dict.fromkeys(remarks)
         everything: list[Judgement] = []
         first_bad, bad, total = "", 0, 0
         for file, saved in calls:
             total, part = total + 1, f":{saved.part}" if saved.part else ""
             with located(f"{file}{part}"):
-                _, judgements = self._judge(saved, explain=not bad)
+                _, judgements = self._judge(saved, notes, explain=not bad)
             layer = saved.header.layer or saved.part or file.stem
             for judgement in judgements:
                 self.show(
@@ -108,28 +109,40 @@ class _Session:
             if wrong := [judgement for judgement in judgements if not judgement.ok]:
                 heading = one_line(f"The first bad layer is {layer}, in {file}")
                 first_bad, bad = first_bad or "\n".join([heading, *map(str, wrong)]), bad + 1
-            notes |= dict.fromkeys(_notes(saved))
             everything += judgements
-        skipped = sum(judgement.empty for judgement in everything)
-        tally = f"{bad:,} of {count(total, 'call')} failed" + (f"; {skipped:,} not judged" if skipped else "")
-        self.show("\n".join(["", *notes, f"{tally}.", *(["", first_bad] if first_bad else [])]))
+        skipped = sum(judgement.empty for judgement in everything) + notes.left_out
+        tally = f"{bad:,} of {count(total + notes.left_out, 'call')} failed" + (
+            f"; {skipped:,} not judged" if skipped else ""
+        )
+        self.show("\n".join(["", *notes.lines(), f"{tally}.", *(["", first_bad] if first_bad else [])]))
         return _all_conform(everything)
 
-    def _judge(self, saved: Saved, *, explain: bool) -> tuple[Reading, list[Judgement]]:
+    def _judge(self, saved: Saved, notes: Notes, *, explain: bool) -> tuple[str, list[Judgement]]:
+        """Returns a description of the call, and the judgement of each output and each replay."""
         given, outputs = self._arguments(saved)
+        if "out" in saved.outputs and "window" not in self.options:
+            given = as_meant(given | on_device({"out": saved.outputs["out"]}, self.device), saved.header)
+        notes.add(saved, given)
+        unread = unread_in_words(saved.header, self.request.ignored)
         judgements: list[Judgement] = []
         judge = None
         for name, out in outputs.items():
             # The LSE and the gradients belong to the first output.
             call = {key: x for key, x in given.items() if judge is None or key not in RESULTS} | {"out": out}
-            reading = read(call)
-            judge = judge or Judge(reading, explain=explain)
-            judgements.append(judge.judgement(name, reading.outputs(), call))
+            try:
+                reading = read(call)
+            except UsageError as error:
+                if not unread:
+                    raise
+                return "", [undecided(name, str(error), unread)]
+            judge = judge or Judge(reading, explain=explain and not unread)
+            found = judge.judgement(name, reading.outputs(), call)
+            judgements.append(undecided(name, found.verdict.reason, unread) if unread and not found.ok else found)
         for spec in self.request.backends:
             prefer_siblings(spec.text)
             reading = read(given, outputs=False)
             judgements.append(_replayed(spec.name, self.backends[spec.name], reading, saved, explain=explain))
-        return reading, judgements
+        return describe(reading.problem), judgements
 
     def _arguments(self, saved: Saved) -> tuple[Arguments, Arguments]:
         """Returns the call's arguments, and its outputs by name. A replay replaces the outputs in the file."""
@@ -174,6 +187,11 @@ def _replayed(name: str, backend: Backend, reading: Reading, saved: Saved, *, ex
 def _all_conform(judgements: list[Judgement]) -> bool:
     if not all(judgement.ok for judgement in judgements):
         return False
+    if number := sum(judgement.is_undecided for judgement in judgements):
+        raise UsageError(
+            f"{count(number, 'call')} could not be judged because of arguments that were not read; if an argument"
+            " does not change the result, pass --ignore NAME"
+        )
     if unjudged := sorted({f.name for f in judgements} - {f.name for f in judgements if not f.empty}):
         raise UsageError(f"nothing of {' or '.join(unjudged)} could be judged")
     return True
@@ -184,20 +202,3 @@ def _summary(judgement: Judgement, label: str) -> str:
     text = judgement.verdict.reason or (f"worst {figure(max(sigmas))} sigma" if sigmas and not judgement.empty else "")
     remarks = [remark for kind, remark in judgement.lines if judgement.ok and kind in ("reason", "note")]
     return one_line(f"{judgement.status}  {label}  {'; '.join(filter(None, (text, *remarks, *judgement.warnings)))}")
-
-
-def _notes(saved: Saved) -> Iterator[str]:
-    unread = [f"keys that were not read: {listed(list(saved.unread))}"] if saved.unread else []
-    return (one_line(f"note: {note}", 500) for note in (*saved.header.notes, *unread))
-
-
-def _manifest_notes(folder: Path, files: int) -> Iterator[str]:
-    if not (path := folder / MANIFEST).is_file():
-        return
-    manifest = decode(path.read_bytes(), Manifest, path)
-    if not manifest.complete:
-        yield "note: the capture was cut short"
-    elif manifest.calls != files:
-        yield f"note: {count(manifest.calls, 'call')} were captured, and the folder holds {files:,}"
-    for why, number in manifest.skipped.items():
-        yield one_line(f"note: {count(number, 'call')} not captured: {why}")

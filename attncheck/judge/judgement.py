@@ -35,6 +35,7 @@ class Judgement:
     convention: str = ""  # under which a failed output conforms, if there is one
     warnings: list[str] = field(default_factory=list)
     empty: bool = False  # nothing was judged, or the pass proves nothing
+    is_undecided: bool = False  # it would have failed, but arguments that were not read may be the reason
 
     @property
     def ok(self) -> bool:
@@ -112,7 +113,7 @@ class Judge:
     def _explain(self, judgement: Judgement, got: Outputs, expected: Expected, given: Arguments | None) -> None:
         if given is not None and "out" in judgement.verdict.failures:
             for other in rereadings(given, self.problem):
-                if self._conforms(given | other.changes):
+                if self.conforms(given | other.changes):
                     judgement.convention = str(other)
                     judgement.lines.append(("cause", f"the output conforms with {other}"))
                     return
@@ -126,7 +127,8 @@ class Judge:
             hint = "only rows that see no key are wrong (they should be 0); if they are padding, pass ignore_rows"
             judgement.lines.append(("hint", hint))
 
-    def _conforms(self, given: Arguments) -> bool:
+    def conforms(self, given: Arguments) -> bool:
+        """Returns whether the output conforms if the call is described by these arguments instead."""
         if (reading := try_reading(given)) is None:
             return False
         out = reading.outputs().out

@@ -36,12 +36,17 @@ class Header(_Versioned, omit_defaults=True):
     options: dict[str, Any] = {}
     strides: dict[str, list[int]] = {}  # in elements, as the tensors had them when they were passed
     notes: list[str] = []
+    unread: dict[str, str] = {}  # unknown arguments that may have changed the result, with their values in words
+    alternatives: list[dict[str, Any]] = []  # other options that the function may have meant by the same arguments
+    no_gradients: str = ""  # why the call has no gradients, if it might have had some
+    backward_after: int = 0  # how many calls the capture held when the gradients came
 
 
 class Manifest(_Versioned):
     complete: bool = False  # False until the capture has ended
     calls: int = 0
     skipped: dict[str, int] = {}  # the number of calls that were left out, by reason
+    notes: list[str] = []
 
 
 Versioned = TypeVar("Versioned", bound=_Versioned)

@@ -1,68 +1,140 @@
-"""Intercepts a model's attention calls, and tracks which layer makes them."""
+"""Intercepts a model's attention calls."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from attncheck.errors import UsageError
+from attncheck.judge.capturing import conventions, transformers
+from attncheck.judge.capturing.invocation import Entries, Function, Invocation, Translation
 
-Function = Callable[..., Any]
-Record = Callable[[str, Mapping[str, Any], Callable[[], Any]], Any]  # the function's name, its arguments, the call
+Translate = Callable[[Entries], Translation]
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
-_SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-_SDPA_LAYOUTS = {2: "sd", 3: "hsd", 4: "bhsd", 5: "bkgsd"}
 _FLASH_MODULES = ("flash_attn", "flash_attn_interface", "flash_attn.cute")
 _FLASH_FUNCTIONS = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache")
 
 
-class Layers:
-    """Tracks the running modules, and names the innermost one by its path from the outermost."""
+class Interceptor(TorchFunctionMode):
+    """Hands each attention call to `record`, with whether compiled code made it. `record` makes the call.
 
-    def __init__(self) -> None:
-        self._running: list[nn.Module] = []
+    As a mode it sees torch's own functions, however the model imported them. Other functions are replaced by name.
+    """
 
-    @property
-    def current(self) -> str:
-        if not self._running:
-            return ""
-        names = {id(module): name for name, module in self._running[0].named_modules()}
-        known = (names.get(id(module)) for module in reversed(self._running))
-        return next(filter(None, known), type(self._running[-1]).__name__)
-
-    @contextmanager
-    def tracked(self) -> Iterator[None]:
-        def leave(module: nn.Module, *_: object) -> None:
-            if self._running and self._running[-1] is module:
-                self._running.pop()
-
-        with (
-            register_module_forward_pre_hook(lambda module, _: self._running.append(module)),
-            register_module_forward_hook(leave, always_call=True),
-        ):
-            yield
-
-
-class TorchCalls(TorchFunctionMode):
-    """Intercepts torch's own attention functions, however the model imported them."""
-
-    def __init__(self, record: Record, skip: Callable[[str], None]) -> None:
+    def __init__(self, record: Callable[[Invocation, bool], Any], skip: Callable[[str], None]) -> None:
         super().__init__()
         self._record, self._skip = record, skip
+        self._stance, self._lock = ExitStack(), threading.Lock()
+        self._is_active = False
+        self._calls_under_way = 0
+        self.never_called: dict[Function, str] = {}  # of the user's functions, with their names
+
+    @contextmanager
+    def active(self, functions: Sequence[Function], layouts: Mapping[str, str]) -> Iterator[None]:
+        def translate_own(entries: Entries) -> Translation:
+            if not transformers.has_its_signature(entries):
+                return conventions.own_function(layouts, entries)
+            translation = transformers.translate(None, entries)
+            translation.entries["out_layout"] = layouts.get("out_layout", "bshd")
+            return translation
+
+        with ExitStack() as stack:
+            known = dict.fromkeys(_flash_functions(), conventions.flash_attention)
+            for function in functions:
+                self.never_called[function] = _name(function)
+                if not stack.enter_context(self._replacing(function, known.pop(function, translate_own))):
+                    self._require_registered(function)
+            for function, translate in known.items():
+                stack.enter_context(self._replacing(function, translate))
+            for function in transformers.eager_functions():
+                stack.enter_context(_replaced(_globals(), function, self._from_registry(function, "eager")))
+            stack.enter_context(transformers.watched_registry(self._from_registry))
+            stack.enter_context(self._stance)
+            stack.enter_context(self)
+            self._is_active = True
+            self._count_calls(0)
+            stack.callback(setattr, self, "_is_active", False)
+            yield
+
+    def _require_registered(self, function: Function) -> None:
+        if not transformers.is_registered(function):
+            raise UsageError(
+                f"capture cannot reach {_name(function)}: it is no module's global; define it at the top of a module"
+            )
+
+    def _count_calls(self, change: int) -> None:
+        """Keeps compilation off outside the intercepted functions: a compiled graph makes no calls that Python sees."""
+        with self._lock:
+            self._calls_under_way += change
+            self._stance.close()
+            if self._is_active and not self._calls_under_way:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+    @contextmanager
+    def _as_without_capture(self) -> Iterator[None]:
+        """Lets an intercepted function compile as it always does, so that its real kernel is judged."""
+        with ExitStack() as stack:
+            if _get_current_function_mode() is self:
+                stack.enter_context(_pop_mode_temporarily())
+            self._count_calls(1)
+            stack.callback(self._count_calls, -1)
+            yield
+
+    def _watching(self, function: Function, parameters: Sequence[str], translate: Translate, **more: Any) -> Function:
+        def uncaptured(*args: Any, **kwargs: Any) -> Any:
+            with self._as_without_capture():
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def watching(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_active:
+                return function(*args, **kwargs)
+            self.never_called.pop(function, None)
+            return self._recorded(Invocation(_name(function), uncaptured, args, kwargs, parameters, translate, **more))
+
+        return watching
+
+    def _from_registry(self, function: Function, implementation: str) -> Function:
+        return self._watching(
+            function, transformers.PARAMETERS, functools.partial(transformers.translate, implementation)
+        )
+
+    @contextmanager
+    def _replacing(self, function: Function, translate: Translate) -> Iterator[int]:
+        """Replaces a function in every module that holds it, and gives the number of such places."""
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"capture cannot read the parameters of {function!r}; wrap it in a Python function"
+            ) from None
+        positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        with _replaced(_globals(), function, self._watching(function, positional, translate, defaults=defaults)) as n:
+            yield n
+
+    def _recorded(self, invocation: Invocation, own_compilations: int = 0) -> Any:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        compilations = sum(frame.f_code.co_name == "compile_wrapper" for frame in frames)
+        return self._record(invocation, compilations > own_compilations)
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _SDPA:
             return self._sdpa(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "flex_attention":
+            call = Invocation(func.name(), func, args, kwargs, conventions.FLEX_PARAMETERS, conventions.flex_attention)
+            return self._recorded(call, own_compilations=1)  # even eager FlexAttention goes through torch.compile
         if func is not functional.multi_head_attention_forward:
             return func(*args, **kwargs)
         if kwargs.get("need_weights", True):
@@ -72,22 +144,16 @@ class TorchCalls(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _sdpa(self, *args: Any, **kwargs: Any) -> Any:
-        entries = dict(zip(_SDPA_PARAMETERS, args, strict=False)) | kwargs
-        call = functools.partial(_SDPA, *args, **kwargs)
-        if not isinstance(q := entries.get("query"), Tensor):
-            return call()
-        entries["layout"] = _SDPA_LAYOUTS.get(q.ndim, "bhsd")
-        entries["is_causal"] = "top_left" if entries.get("is_causal") else "none"
-        if (variant := getattr(entries.get("attn_mask"), "variant", None)) is not None:  # torch's CausalBias
-            entries |= {"attn_mask": None, "is_causal": variant.name}
-        if torch.amp.is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type):
-            dtype = torch.get_autocast_dtype(q.device.type)  # what the kernel receives
-            entries |= {name: x.to(dtype) for name, x in entries.items() if _is_autocast(x)}
-        return self._record("scaled_dot_product_attention", entries, call)
+        call = Invocation(_SDPA.__name__, _SDPA, args, kwargs, conventions.SDPA_PARAMETERS, conventions.sdpa)
+        return self._recorded(call) if isinstance(call.entries.get("query"), Tensor) else call.run({})
 
 
-def _is_autocast(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+def _name(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _globals() -> list[dict[str, Any]]:
+    return [vars(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]
 
 
 @contextmanager
@@ -103,45 +169,7 @@ def _replaced(namespaces: list[dict[str, Any]], old: Function, new: Function) ->
             names[name] = old
 
 
-@contextmanager
-def _watched(
-    function: Function, record: Record, conventions: Callable[[dict[str, Any]], Mapping[str, Any]]
-) -> Iterator[None]:
-    """Replaces a function in every module that holds it, so that it does not matter how it was imported."""
-    name = getattr(function, "__name__", type(function).__name__)
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        raise UsageError(f"capture cannot read the parameters of {function!r}; wrap it in a Python function") from None
-
-    @functools.wraps(function)
-    def watching(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        entries = bound.arguments | bound.kwargs
-        return record(name, conventions(entries), lambda: function(*args, **kwargs))
-
-    modules = [vars(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]
-    with _replaced(modules, function, watching) as places:
-        if not places:
-            raise UsageError(f"capture cannot reach {name}: it is no module's global; define it at the top of a module")
-        yield
-
-
-def own_function(function: Function, record: Record, layouts: Mapping[str, str]) -> AbstractContextManager[None]:
-    return _watched(function, record, lambda entries: entries | dict(layouts))
-
-
-def flash_functions() -> set[Function]:
+def _flash_functions() -> set[Function]:
     """Returns the attention functions of the FlashAttention packages that are already imported."""
     modules = [vars(sys.modules[name]) for name in _FLASH_MODULES if sys.modules.get(name)]
     return {names[name] for names in modules for name in _FLASH_FUNCTIONS if inspect.isfunction(names.get(name))}
-
-
-def flash_function(function: Function, record: Record) -> AbstractContextManager[None]:
-    def conventions(entries: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(used := entries.get("cache_seqlens"), int):
-            entries["cache_seqlens"] = [used] * len(entries["q"])
-        return entries | {"causal": "bottom_right" if entries.get("causal") else "none"}
-
-    return _watched(function, record, conventions)

@@ -2,28 +2,36 @@
 
 import os
 import re
-import sys
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from attncheck.disk import write_atomically
 from attncheck.errors import UsageError
 from attncheck.inputs.tensor_files import SUFFIXES
-from attncheck.judge.arguments import Arguments, read_arguments, recognise
-from attncheck.judge.capturing import intercept
-from attncheck.judge.layouts import Layouts
-from attncheck.judge.storing import FORMAT, MANIFEST, Header, Manifest, snapshot, write
+from attncheck.judge.arguments import name_of, read_arguments
+from attncheck.judge.capturing.copying import CopiedCall
+from attncheck.judge.capturing.gradients import GradientTap
+from attncheck.judge.capturing.intercept import Interceptor
+from attncheck.judge.capturing.invocation import Invocation
+from attncheck.judge.capturing.layers import Layers
+from attncheck.judge.storing import FORMAT, MANIFEST, Header, Manifest
 
 MAX_BYTES = 2 * 2**30
 _LONGEST_NAME = 120  # characters of a layer's name in a file name
+_COMPILED = (
+    "compiled code was not judged: capture ran it eagerly. To judge a compiled attention function, list it in"
+    " functions= and call it from code that is not compiled"
+)
 
 
 @contextmanager
@@ -34,32 +42,30 @@ def capture(
     functions: Sequence[Callable[..., Any]] = (),
     layout: str = "bshd",
     out_layout: str | None = None,
+    gradients: bool = False,
 ) -> Iterator[None]:
-    """Saves the attention calls made inside the `with` block into `folder`, for `attncheck judge`.
+    """Saves the attention calls made inside the `with` block into `folder`, for `attncheck judge` and `diff`.
 
-    It sees `scaled_dot_product_attention` however it was imported, `nn.MultiheadAttention` with `need_weights=False`,
-    and flash_attn's functions. `functions` adds your own, whose tensors are in `layout` (and `out_layout`). Once
-    `max_bytes` are saved, later calls are left out, with a warning.
+    It sees every attention implementation of transformers, `scaled_dot_product_attention` and `flex_attention` however
+    they were imported, `nn.MultiheadAttention` with `need_weights=False`, and flash_attn's functions. `functions` adds
+    your own, whose tensors are in `layout` (and `out_layout`). With `gradients`, the backward adds dO and the gradients
+    to each call. Once `max_bytes` are saved, later calls are left out, with a warning.
 
     Raises `UsageError` if the folder already holds a capture, or if no call was saved.
     """
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
         raise UsageError(f"max_bytes must be a positive number, got {max_bytes!r}")
     layouts = read_arguments({"layout": layout, "out_layout": out_layout})
-    layers = intercept.Layers()
-    recorder = CallRecorder(Path(folder), max_bytes, layers)
-    with ExitStack() as stack:
-        for function in [functions] if callable(functions) else functions:
-            stack.enter_context(intercept.own_function(function, recorder.record, layouts))
-        for function in intercept.flash_functions():
-            stack.enter_context(intercept.flash_function(function, recorder.record))
-        stack.enter_context(recorder.claimed())
-        stack.enter_context(layers.tracked())
-        if "torch._dynamo" in sys.modules:  # a compiled graph makes no calls that Python can see
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(intercept.TorchCalls(recorder.record, recorder.skip))
+    recorder = CallRecorder(Path(folder).absolute(), max_bytes, gradients=gradients)
+    interceptor = Interceptor(recorder.record, recorder.skip)
+    listed = [functions] if callable(functions) else functions
+    with recorder.claimed(), recorder.layers.tracked(), interceptor.active(listed, layouts):
         yield
-    left_out = "; ".join(f"{why} ({number:,})" for why, number in recorder.skipped.items())
+        recorder.notes += [
+            f"{name} is listed in functions= and was not judged: it was never called through a module's global"
+            for name in interceptor.never_called.values()
+        ]
+    left_out = "; ".join([*(f"{why} ({number:,})" for why, number in recorder.skipped.items()), *recorder.notes])
     if not recorder.calls:
         advice = "name the model's attention function in functions=, or select its SDPA implementation"
         raise UsageError(
@@ -70,11 +76,14 @@ def capture(
 
 
 class CallRecorder:
-    def __init__(self, folder: Path, max_bytes: int, layers: intercept.Layers) -> None:
-        self.folder, self.max_bytes, self.layers = folder, max_bytes, layers
+    def __init__(self, folder: Path, max_bytes: int, *, gradients: bool) -> None:
+        self.folder, self.max_bytes, self.gradients = folder, max_bytes, gradients
         self.calls, self.size = 0, 0
         self.skipped: Counter[str] = Counter()
-        self._inside = False
+        self.notes: list[str] = []
+        self.layers = Layers(self._note_unseen)
+        self._lock = threading.Lock()
+        self._tapped_layers: set[str] = set()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -97,64 +106,78 @@ class CallRecorder:
             complete = True
         finally:
             if self.calls:
-                final = Manifest(FORMAT, complete, self.calls, dict(self.skipped))
+                final = Manifest(FORMAT, complete, self.calls, dict(self.skipped), self.notes)
                 write_atomically(manifest, msgspec.json.encode(final))
             else:
                 manifest.unlink()
 
     def skip(self, why: str) -> None:
-        self.skipped[why] += 1
+        self.layers.note_call()
+        with self._lock:
+            self.skipped[why] += 1
 
-    def record(self, function: str, entries: Mapping[str, Any], call: Callable[[], Any]) -> Any:
+    def _note_unseen(self, module: nn.Module) -> None:
+        self.skip(f"{type(module).__name__} called no attention function that capture knows; name one in functions=")
+
+    def record(self, invocation: Invocation, is_compiled: bool) -> Any:
         """Makes the call and saves it. A call that cannot be saved is counted, and never disturbs the model."""
-        if self._inside:  # a captured function calls another
-            return call()
-        header = Header(FORMAT, self.layers.current, function)
+        if self.layers.is_inside_call:  # a captured function calls another
+            return invocation.run({})
+        if not set("qkv") <= {name_of(key) for key, x in invocation.entries.items() if isinstance(x, Tensor)}:
+            self.skip(f"{invocation.name} has no parameters that are named like q, k and v")
+            return invocation.run({})
+        self.layers.is_inside_call = True
         try:
-            given, rest = recognise(entries)
-            layouts, arguments = self._inputs(given, header)
+            header = Header(FORMAT, self.layers.note_call(), invocation.name, notes=[_COMPILED] if is_compiled else [])
+            return invocation.run({}) if self._is_repeated(header.layer) else self._save(invocation, header)
+        finally:
+            self.layers.is_inside_call = False
+
+    def _is_repeated(self, layer: str) -> bool:
+        """Returns whether checkpointing is repeating a saved call. The reentrant kind has its gradients only then."""
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        return is_in_backward and (not self.gradients or layer in self._tapped_layers)
+
+    def _save(self, invocation: Invocation, header: Header) -> Any:
+        try:
+            self._reserve(0)
+            with torch.no_grad():
+                call = CopiedCall(invocation, header)
+            differentiable = call.differentiable(invocation.entries) if torch.is_grad_enabled() else {}
+            self._reserve(call.size * (2 if self.gradients and differentiable else 1))
         except UsageError as error:
             self.skip(str(error))
-            return call()
-        if unread := [name for name, x in rest.items() if isinstance(x, Tensor)]:
-            header.notes.append(f"arguments that were not captured: {', '.join(unread)}")
-        self._inside = True
-        try:
-            result = call()
-        finally:
-            self._inside = False
+            return invocation.run({})
+        tap = GradientTap(differentiable) if self.gradients and differentiable else None
+        result = invocation.run(tap.inputs if tap else {})
         out = result[0] if isinstance(result, tuple | list) and result else result
         try:
-            if not isinstance(out := given.get("out") if out is None else out, Tensor):
-                raise UsageError(f"{function} returns no tensor")
-            arguments["out"] = snapshot(layouts.arrange("out", out, arguments["q"].shape[2]))
+            call.add_output(out)
         except UsageError as error:
             self.skip(str(error))
             return result
-        name = re.sub(r"[^\w.]+", "_", header.layer or function, flags=re.ASCII)[-_LONGEST_NAME:]
-        write(self.folder / f"{self.calls:05d}-{name}.safetensors", arguments, header)
-        self.calls += 1
+        if tap and isinstance(out, Tensor) and out.requires_grad:
+            tap.on_gradients = partial(self._add_gradients, call)
+            self._tapped_layers.add(header.layer)
+            result, header.no_gradients = tap.after(result), "no backward reached the call"
+        elif tap:
+            header.no_gradients = "the output does not require grad, though the inputs do"
+        elif self.gradients:
+            header.no_gradients = "the inputs do not require grad"
+        elif differentiable:
+            header.no_gradients = "capture saves them only with gradients=True"
+        name = re.sub(r"[^\w.]+", "_", header.layer or header.function, flags=re.ASCII)[-_LONGEST_NAME:]
+        with self._lock:
+            call.write(self.folder / f"{self.calls:05d}-{name}.safetensors")
+            self.calls += 1
         return result
 
-    def _inputs(self, given: Arguments, header: Header) -> tuple[Layouts, Arguments]:
-        """Returns copies of the inputs in (B, S, H, D), taken before the call can change them."""
-        if not set("qkv") <= set(given):
-            raise UsageError(f"{header.function} has no parameters that are named like q, k and v")
-        if given.get("dropout"):
-            raise UsageError("dropout is on, so the output cannot be judged; call model.eval()")
-        if any(torch._C._functorch.is_functorch_wrapped_tensor(given[name]) for name in "qkv"):
-            raise UsageError("calls under torch.func transforms are not captured")
-        layouts = Layouts.of(given)
-        arguments = {name: x for name, x in given.items() if not name.endswith("layout") and name not in ("out", "lse")}
-        arguments |= {name: layouts.arrange(name, given[name]) for name in "qkv"}
-        arguments |= {name: layouts.scores(name, given[name], given["q"]) for name in ("mask", "bias") if name in given}
-        header.strides = {name: list(arguments[name].stride()) for name in "qkv"}
-        for name in {"mask", "bias"} & set(arguments):  # an expanded mask is saved at its own size
-            x = arguments[name]
-            arguments[name] = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
-        q, v = arguments["q"], arguments["v"]
-        self.size += sum(x.nbytes for x in arguments.values() if isinstance(x, Tensor))
-        self.size += q.shape[:3].numel() * v.shape[3] * max(q.element_size(), 2)  # the output
+    def _reserve(self, size: int) -> None:
+        with self._lock:
+            self.size += size
         if self.size > self.max_bytes:  # smaller calls are then left out too, so a capture has no gaps
             raise UsageError(f"past the limit of max_bytes={self.max_bytes:,}")
-        return layouts, {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+
+    def _add_gradients(self, call: CopiedCall, gradients: dict[str, Tensor] | None) -> None:
+        call.header.backward_after = self.calls
+        call.add_gradients(gradients)
