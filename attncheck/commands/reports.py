@@ -12,10 +12,14 @@ Baseline = Annotated[Path | None, Option(metavar="REPORT", help="Compare with th
 
 
 def diff(
-    old: Annotated[Path, Argument(help="A run's folder or report.json.")],
-    new: Annotated[Path, Argument(help="The later run's folder or report.json.")],
+    old: Annotated[Path, Argument(help="A run's folder or report.json, or a capture.")],
+    new: Annotated[Path, Argument(help="The later run's folder or report.json, or another capture.")],
 ) -> None:
-    """Compare two runs. Exits 1 if the new one regressed."""
+    """Compare two runs or two captures. Exits 1 if the new run regressed, or if the captures differ."""
+    if any((path / "capture.json").is_file() for path in (old, new)):
+        from attncheck.judge.diffing.command import diff_captures
+
+        raise typer.Exit(0 if diff_captures(old, new, typer.echo) else 1)
     from attncheck.report.terminal import print_diff
     from attncheck.results.diff import diff as compare
     from attncheck.results.store import load_report

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -59,6 +60,15 @@ def decode(text: str | bytes, kind: type[Versioned], path: Path) -> Versioned:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, TypeError, RecursionError) as error:
         raise UsageError(f"{path}: its description is damaged: {error}") from None
+
+
+def read_header(path: Path) -> Header:
+    """Returns a stored call's header, without reading its tensors."""
+    try:
+        with safe_open(path, "pt") as file:
+            return decode((file.metadata() or {})[HEADER], Header, path)
+    except (SafetensorError, OSError, KeyError):
+        raise UsageError(f"{path}: is damaged, or is not a call that attncheck saved") from None
 
 
 def snapshot(x: Tensor) -> Tensor:
