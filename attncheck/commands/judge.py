@@ -9,6 +9,8 @@ import typer
 from typer.core import TyperCommand
 
 from attncheck.commands import options
+from attncheck.commands.export import judge_export
+from attncheck.errors import UsageError
 
 
 class JudgeCommand(TyperCommand):
@@ -30,7 +32,7 @@ def _tensor(what: str, *names: str) -> Any:
 def judge(
     path: Annotated[
         Path | None,
-        typer.Argument(metavar="[FILE_OR_DIR]", help="A .safetensors, .pt or .npz with q, k, v and out, or a capture."),
+        typer.Argument(metavar="[FILE_OR_DIR]", help="A file with q, k, v and out, a capture, or an export."),
     ] = None,
     q: Annotated[str | None, _tensor("The queries.", "--q")] = None,
     k: Annotated[str | None, _tensor("The keys.", "--k")] = None,
@@ -68,6 +70,7 @@ def judge(
     device: options.Device = "auto",
     rule: options.Rule = "",
     precision: Annotated[str | None, typer.Option(help="Roundings allowed: eager (default), fused, +tf32...")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where an export's reports go.")] = None,
 ) -> None:
     """Judge your own tensors: is a difference rounding, a convention or a bug? Options override what a file says."""
     if backend and (device == "cpu" or not (shutil.which("nvidia-smi") or shutil.which("rocm-smi"))):
@@ -92,9 +95,15 @@ def judge(
         "max_seqlen_q": max_seqlen_q,
         "max_seqlen_k": max_seqlen_k,
         "dtype": dtype,
-        "rule": rule or None,
-        "precision": precision,
     }
+    if path and (path / "export.json").is_file():
+        given = files | call | {"output": output, "backend": backend, "ignore": ignore, "arg": arg}
+        if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value is not None]:
+            raise UsageError(f"{flags[0]} does not go with an export, whose cases have their own options")
+        judge_export(path, out, device=device, rule=rule, precision=precision or "")
+    if out:
+        raise UsageError("--out is for the reports of an export; to name an output tensor, use --output")
+    call |= {"rule": rule or None, "precision": precision}
     conforms = judge_files(
         JudgeOptions(path, files, output or (), call, specs, device, options.words(ignore)), typer.echo
     )

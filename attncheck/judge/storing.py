@@ -27,11 +27,11 @@ MANIFEST = "capture.json"
 HEADER = "attncheck"
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     format: int
 
 
-class Header(_Versioned, omit_defaults=True):
+class Header(Versioned, omit_defaults=True):
     layer: str = ""
     function: str = ""
     options: dict[str, Any] = {}
@@ -43,20 +43,20 @@ class Header(_Versioned, omit_defaults=True):
     backward_after: int = 0  # how many calls the capture held when the gradients came
 
 
-class Manifest(_Versioned):
+class Manifest(Versioned):
     complete: bool = False  # False until the capture has ended
     calls: int = 0
     skipped: dict[str, int] = {}  # the number of calls that were left out, by reason
     notes: list[str] = []
 
 
-Versioned = TypeVar("Versioned", bound=_Versioned)
+_Kind = TypeVar("_Kind", bound=Versioned)
 
 
-def decode(text: str | bytes, kind: type[Versioned], path: Path) -> Versioned:
+def decode(text: str | bytes, kind: type[_Kind], path: Path, newest: int = FORMAT) -> _Kind:
     try:
-        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise UsageError(f"{path}: has format {found}, and this attncheck reads up to {FORMAT}; upgrade attncheck")
+        if (found := msgspec.json.decode(text, type=Versioned).format) > newest:
+            raise UsageError(f"{path}: has format {found}, and this attncheck reads up to {newest}; upgrade attncheck")
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, TypeError, RecursionError) as error:
         raise UsageError(f"{path}: its description is damaged: {error}") from None
