@@ -18,7 +18,12 @@ class BackendEntry:
 
 
 # Adapter file to the package that it imports, where the two differ.
-_PACKAGES = {"flash_attn_2": "flash_attn", "flash_attn_4": "flash_attn", "sage": "sageattention"}
+_PACKAGES = {
+    "flash_attn_2": "flash_attn",
+    "flash_attn_4": "flash_attn",
+    "sage": "sageattention",
+    "onnx_runtime": "onnxruntime",
+}
 
 _UNTESTED = {
     "flash-attn-2": "untested but for bf16 at dims 33 to 64",
@@ -84,5 +89,11 @@ LIBRARIES: dict[str, BackendEntry] = {
         {"jax-xla": "Xla", "jax-cudnn": "JaxCudnn"},
         "pip install jax, or 'jax[cuda13]' for a GPU",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",  # it would take three quarters of the GPU's memory
+    ),
+    **_library(
+        "onnx_runtime",
+        {"onnx-attention": "Attention", "onnx-mha": "MultiHeadAttention", "onnx-gqa": "GroupQueryAttention"},
+        "pip install 'onnxruntime>=1.32' onnx",
+        ORT_DISABLE_TELEMETRY="1",
     ),
 }
