@@ -189,7 +189,7 @@ def judged(folder):
 
 def compared(a, b):
     comparison = CaptureDiff(a, b, torch.device("cpu"))
-    return comparison.first_difference(), comparison.drift
+    return comparison.first_difference(), max(comparison.drift.steepest, comparison.backward_drift.steepest)
 
 
 def missed(model, ids, bug, clean, folder):
@@ -220,11 +220,11 @@ def survey(name, dtype, tokens, scratch):
             bugs = bugs_for(implementation)
             misses = {bug: missed(model, ids[:1], bug, eager / "train", own / str(n)) for n, bug in enumerate(bugs)}
         lines = [line for folder in folders for line in judged(folder)[0]]
-        differences, drifts = zip(*(compared(eager / folder.name, folder) for folder in folders), strict=True)
+        differences, growths = zip(*(compared(eager / folder.name, folder) for folder in folders), strict=True)
         alarms = [line for line in lines if not line.startswith("PASS")] + list(filter(None, differences))
         sigmas = max(float(match[1]) for line in lines if (match := re.search(r"worst (\S+) sigma", line)))
         row = [name, dtype, implementation, len(lines), len(alarms), f"{sigmas:.2f}"]
-        row += [f"{max(d.steepest for d in drifts):.1f}", f"{sum(not m for m in misses.values())} of {len(bugs)}"]
+        row += [f"{max(growths):.1f}", f"{sum(not m for m in misses.values())} of {len(bugs)}"]
         print("|", " | ".join(map(str, row)), "|", flush=True)
         for problem in (*alarms, *(f"{bug}: {wrong}" for bug, wrong in misses.items() if wrong)):
             print("   ", str(problem)[:400], file=sys.stderr)

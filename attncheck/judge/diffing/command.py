@@ -19,6 +19,9 @@ from attncheck.text import count, one_line
 # Rounding differences grow from layer to layer, and no bound on them is known. Tensors differ beyond rounding if their
 # distance is this many times the largest one so far, or the dtype's step. docs/your-model.md has the measured growth.
 JUMP = 8.0
+# Inputs that differ by δ flip about that share of a ReLU's slopes, which moves a gradient by √δ. This is the part of √δ
+# that counts as usual for dO.
+_FLIPPED = 0.25
 _SAME_FAULT = 0.25  # distance between the errors of two wrong results, below which they are wrong in one way
 
 Place = tuple[str, int]  # a layer, and the number of its earlier calls
@@ -47,11 +50,11 @@ class Drift:
 
     def __init__(self) -> None:
         self.largest = 0.0
-        self.steepest = 0.0  # the largest distance over its allowance, times `JUMP`
+        self.steepest = 0.0  # the largest factor by which a distance has exceeded the usual one
 
-    def beyond(self, distances: Mapping[str, float], epsilon: float) -> str:
+    def beyond(self, distances: Mapping[str, float], least: float) -> str:
         """Returns the distances that are beyond rounding, in words. If there are none, it takes them all in."""
-        usual = max(self.largest, epsilon)
+        usual = max(self.largest, least)
         if jumps := [f"{name} {_size(x)}" for name, x in distances.items() if not x <= JUMP * usual]:
             return f"{', '.join(jumps)}, where rounding so far explains {usual:.2g}"
         self.steepest = max([self.steepest, *(x / usual for x in distances.values())])
@@ -73,7 +76,8 @@ class CaptureDiff:
                 raise UsageError(
                     f"{folder} is not a capture, since it has no {MANIFEST}; give two captures or two runs"
                 )
-        self.drift, self.compared = Drift(), 0
+        self.drift, self.backward_drift, self.compared = Drift(), Drift(), 0
+        self._is_padding_in_loss = False
         self._device, self._remarks = device, Counter[str]()
         files = [tensor_files_in(folder) for folder in (a, b)]
         self._notes = [Notes(folder, len(own)) for folder, own in zip((a, b), files, strict=True)]
@@ -118,11 +122,12 @@ class CaptureDiff:
             notes.add(side.saved)
         if found := self._before_the_kernel(pair) or self._in_the_kernel(pair, ("out",)):
             return found
-        self.drift.take_in(pair.results("out"))
+        self.drift.take_in(pair.outputs())
         if pair.a.problem.do is not None or pair.b.problem.do is not None:
             time = max(pair.a.saved.header.backward_after, pair.b.saved.header.backward_after), -index
             fault = self._in_the_kernel(pair, GRADIENTS)
-            heapq.heappush(waiting, _Backward(time, place, pair.epsilon, pair.results("do", "dq", "dk", "dv"), fault))
+            self._is_padding_in_loss |= pair.has_gradient_in_padding()
+            heapq.heappush(waiting, _Backward(time, place, pair.epsilon, pair.output_gradients(), fault))
         return None
 
     def _before_the_kernel(self, pair: Pair) -> Difference | None:
@@ -154,11 +159,12 @@ class CaptureDiff:
         return Difference("the kernel", text, [str(side.explained()) for side in sides])
 
     def _in_backward(self, backward: _Backward) -> Difference | None:
-        incoming = {name: x for name, x in backward.distances.items() if name == "do"}
-        if jump := self.drift.beyond(incoming, backward.epsilon):
+        forward = max(self.drift.largest, backward.epsilon)
+        if self._is_padding_in_loss:
+            self._remarks["whose dO was not compared: the loss depends on padding rows, which differ"] += 1
+        elif jump := self.backward_drift.beyond(backward.distances, max(forward, _FLIPPED * forward**0.5)):
             hint = "No later layer's attention differs, so look at the loss and at the backward between them."
             return Difference("an input", jump, [hint])
-        self.drift.take_in(backward.distances)
         return backward.fault
 
     def notes(self) -> Iterator[str]:
@@ -187,7 +193,11 @@ def diff_captures(a: Path, b: Path, show: Callable[[str], None]) -> bool:
         show(one_line(line))
     if found is None:
         calls, largest = count(comparison.compared, "call"), comparison.drift.largest
-        how = f"tensors differ by at most {largest:.2g} of their norm" if largest else "their tensors are equal"
+        how = (
+            f"inputs and outputs differ by at most {largest:.2g} of their norm"
+            if largest
+            else "their inputs and outputs are equal"
+        )
         show(f"\nNo difference beyond rounding in {calls}: {how}.")
         return True
     where, difference = found

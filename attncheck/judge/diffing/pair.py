@@ -176,15 +176,17 @@ class Pair:
             found[name] = distance(a, b, self._seen_keys[..., None, None])
         return found
 
-    def results(self, *names: str) -> dict[str, float]:
-        """Returns the distances between those of these results, or dO, that both sides have in one shape."""
-        a, b = (side.got.tensors() | {"do": side.problem.do} for side in (self.a, self.b))
-        found = {}
-        for name in names:
-            ours, theirs = a.get(name), b.get(name)
-            if ours is not None and theirs is not None and ours.shape == theirs.shape:
-                found[name] = (self._on_rows if name in ("out", "do", "dq") else distance)(ours, theirs)
-        return found
+    def outputs(self) -> dict[str, float]:
+        return {"out": self._on_rows(self.a.got.out, self.b.got.out)}
+
+    def output_gradients(self) -> dict[str, float]:
+        a, b = self.a.problem.do, self.b.problem.do
+        return {} if a is None or b is None else {"do": self._on_rows(a, b)}
+
+    def has_gradient_in_padding(self) -> bool:
+        """Returns whether the loss depends on a padding row in which the two outputs differ."""
+        differing = (self.a.got.out != self.b.got.out) & ~self._rows[..., None, None]
+        return any(do is not None and bool(do[differing].any()) for do in (self.a.problem.do, self.b.problem.do))
 
     def _on_rows(self, a: Tensor, b: Tensor) -> float:
         return distance(a, b, self._rows[..., None, None])
