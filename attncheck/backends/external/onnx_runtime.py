@@ -13,14 +13,16 @@ from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
 _CONTRIB = "com.microsoft"
-_OPSET, _IR_VERSION = 25, 10  # opset 25 gave Attention its window
+_IR_VERSION = 10
+# Attention has a window from opset 25 on. There, ONNX Runtime 1.32 runs the standard's definition and not its kernel.
+_KERNEL_OPSET, _WINDOW_OPSET = 24, 25
 _FATAL = 4  # a log level: every error is raised too
 _ONE_MASK = {"mask!=none,bias!=none": "takes a mask or a bias, not both"}
 _Signature = tuple[tuple[Any, int] | None, ...]  # each input's numpy dtype and rank; None for one that is left out
 
 
 @functools.lru_cache(maxsize=64)
-def _session(operator: str, domain: str, signature: _Signature, outputs: int, **attributes: Any) -> Any:
+def _session(operator: str, domain: str, opset: int, signature: _Signature, outputs: int, **attributes: Any) -> Any:
     import onnxruntime
     from onnx import helper
 
@@ -39,7 +41,7 @@ def _session(operator: str, domain: str, signature: _Signature, outputs: int, **
         [value(name, *form) for name, form in inputs.items()],
         [value(name, inputs["input0"][0], None) for name in results],
     )
-    opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(_CONTRIB, 1)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_CONTRIB, 1)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _FATAL
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
@@ -57,7 +59,7 @@ def _by_query_and_key(x: Tensor | None, call: Call) -> Tensor | None:
 
 class _Operator(Backend):
     operator: str
-    domain = _CONTRIB
+    domain, _opset = _CONTRIB, _KERNEL_OPSET
     devices = ("cpu",)
     dtypes: tuple[str, ...] = ("fp32", "fp16")
     limits = {  # noqa: RUF012
@@ -67,7 +69,7 @@ class _Operator(Backend):
     }
     backward_limits = FORWARD_ONLY
     check_limits = dict.fromkeys(("stream", "graph", "compile", "checkpoint"), "does not run inside torch")
-    refusals = ("INVALID_ARGUMENT", "NOT_IMPLEMENTED")
+    refusals = ("INVALID_ARGUMENT", "NOT_IMPLEMENTED", "scale must be greater than 0")
     packages = ("onnxruntime", "onnx")
 
     def setup(self) -> None:
@@ -80,7 +82,8 @@ class _Operator(Backend):
         signature = tuple(None if x is None else (x.dtype, x.ndim) for x in arrays)
         attributes |= {"scale": call.scale, "softcap": call.softcap or None}
         given = {name: value for name, value in attributes.items() if value is not None}
-        session = _session(self.operator, self.domain, signature, outputs, **given)
+        self._opset = _WINDOW_OPSET if given.keys() & {"left_window_size", "right_window_size"} else _KERNEL_OPSET
+        session = _session(self.operator, self.domain, self._opset, signature, outputs, **given)
         feed = {f"input{index}": x for index, x in enumerate(arrays) if x is not None}
         return torch.from_numpy(session.run(["output0"], feed)[0])
 
@@ -106,6 +109,9 @@ class Attention(_Operator):
             right_window_size=None if call.is_causal else right,
         )
         return Outputs(out.transpose(1, 2))
+
+    def dispatched(self) -> str:
+        return f"opset {self._opset}"
 
 
 class MultiHeadAttention(_Operator):
