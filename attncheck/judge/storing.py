@@ -40,6 +40,7 @@ class Header(Versioned, omit_defaults=True):
     unread: dict[str, str] = {}  # unknown arguments that may have changed the result, with their values in words
     alternatives: list[dict[str, Any]] = []  # other options that the function may have meant by the same arguments
     no_gradients: str = ""  # why the call has no gradients, if it might have had some
+    after_routing: bool = False  # a mixture of experts ran earlier in the same forward pass
     backward_after: int = 0  # how many calls the capture held when the gradients came
 
 

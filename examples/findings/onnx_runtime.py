@@ -44,7 +44,7 @@ def qkv(q_len, products):
 
 
 def unidirectional_last_query():
-    """MultiHeadAttention masks top-left but leaves the last query out, which shows if there are more keys than queries."""
+    """MultiHeadAttention masks top-left, but not its last query. That shows if there are more keys than queries."""
     for q_len in (2, 3):
         q, k, v = qkv(q_len, [0] * 6)
         print(f"{q_len} queries, 6 keys\n", run("MultiHeadAttention", [q, k, v], num_heads=1, unidirectional=1))
@@ -92,7 +92,7 @@ def opset_25_is_expanded():
 
 
 def negative_scale():
-    """Attention's kernel refuses a negative scale. The standard takes the scale's square root, so opset 25 gives NaN."""
+    """Attention's kernel refuses a negative scale. The standard takes its square root, so opset 25 gives NaN."""
     inputs = [x[None] for x in qkv(1, [0, 4])]
     print("opset 25        ", run("Attention", inputs, opset=25, scale=-0.5))
     print("ONNX's reference", run("Attention", inputs, 1, ReferenceEvaluator, scale=-0.5))

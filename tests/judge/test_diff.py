@@ -97,6 +97,29 @@ def test_the_first_difference_and_its_reason(clean, tmp_path, change, where, rea
     assert status == 1 and f"beyond rounding is in {where}.\nThe reason is {reason}" in text
 
 
+class Dense(nn.Module):
+    def __init__(self, tokens):
+        super().__init__()
+        self.tokens = tokens
+
+    def forward(self, x):
+        return x * (1 + 3 * (torch.arange(24)[:, None] < self.tokens)).to(x.dtype)
+
+
+class SparseMoe(Dense):
+    pass
+
+
+@pytest.mark.parametrize(("between", "tokens", "status"), [(Dense, 2, 1), (SparseMoe, 2, 0), (SparseMoe, 12, 1)])
+def test_a_few_tokens_may_differ_only_after_a_mixture_of_experts(tmp_path, between, tokens, status):
+    for name, changed in (("a", 0), ("b", tokens)):
+        with torch.no_grad(), capture(tmp_path / name):
+            model = nn.Sequential(Layer(0, "sdpa"), between(changed), Layer(1, "sdpa"))
+            model(normal(1, 4, 24, 16, dtype=torch.bfloat16))
+    result = diff(tmp_path / "a", tmp_path / "b")
+    assert result[0] == status and ("other experts" in result[1]) == (status == 0)
+
+
 def test_the_wrong_kernel_is_named_with_its_cause_on_either_side(clean, tmp_path):
     status, text = diff(run(tmp_path, fault="forward"), clean)
     assert status == 1 and "out is wrong in A" in text and "cause" in text and "scale" in text

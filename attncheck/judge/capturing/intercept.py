@@ -56,8 +56,6 @@ class Interceptor(TorchFunctionMode):
                     self._require_registered(function)
             for function, translate in known.items():
                 stack.enter_context(self._replacing(function, translate))
-            for function in transformers.eager_functions():
-                stack.enter_context(_replaced(_globals(), function, self._from_registry(function, "eager")))
             stack.enter_context(transformers.watched_registry(self._from_registry))
             stack.enter_context(self._stance)
             stack.enter_context(self)

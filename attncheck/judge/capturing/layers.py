@@ -1,5 +1,6 @@
 """Tracks which module of a model is running."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+_ROUTER = re.compile("Mo[eE]|Router|Experts")  # in the name of a module's class
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Layers(threading.local):
         self._running: list[_Running] = []
         self._names: dict[nn.Module, str] = {}
         self.is_inside_call = False
+        self.has_routed = False  # a mixture of experts has run since the outermost module began
 
     def note_call(self) -> str:
         """Notes that the running modules have made a call, and returns the innermost one's path from the outermost."""
@@ -40,6 +44,7 @@ class Layers(threading.local):
 
     def _enter(self, module: nn.Module, *_: object) -> None:
         if not torch.compiler.is_compiling():
+            self.has_routed = bool(self._running and (self.has_routed or _ROUTER.search(type(module).__name__)))
             self._running.append(_Running(module, self.is_inside_call))
 
     def _leave(self, module: nn.Module, *_: object) -> None:

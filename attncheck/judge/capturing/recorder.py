@@ -129,6 +129,7 @@ class CallRecorder:
         self.layers.is_inside_call = True
         try:
             header = Header(FORMAT, self.layers.note_call(), invocation.name, notes=[_COMPILED] if is_compiled else [])
+            header.after_routing = self.layers.has_routed
             return invocation.run({}) if self._is_repeated(header.layer) else self._save(invocation, header)
         finally:
             self.layers.is_inside_call = False

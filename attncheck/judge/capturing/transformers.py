@@ -43,14 +43,6 @@ def is_registered(function: Function) -> bool:
     return _registry() is not None and function in sys.modules[_registry().__module__].ALL_ATTENTION_FUNCTIONS.values()
 
 
-def eager_functions() -> set[Function]:
-    """Returns the eager functions of the imported models, if this transformers calls them without its registry."""
-    if _registry() is None or hasattr(_registry(), "get_interface"):
-        return set()
-    models = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("transformers.models.")]
-    return {names["eager_attention_forward"] for names in models if "eager_attention_forward" in names}
-
-
 @contextmanager
 def watched_registry(watch: Callable[[Function, str], Function]) -> Iterator[None]:
     """Makes the registries give `watch(function, implementation)` in place of each function."""
@@ -58,7 +50,7 @@ def watched_registry(watch: Callable[[Function, str], Function]) -> Iterator[Non
         if (registry := _registry()) is not None:
             item, interface = registry.__getitem__, getattr(registry, "get_interface", None)
             stack.enter_context(patch.object(registry, "__getitem__", lambda self, key: watch(item(self, key), key)))
-            if interface:
+            if interface:  # before version 5, eager functions bypass the registry and may read options off the module
 
                 def get_interface(self: Any, attn_implementation: str, default: Function) -> Function:
                     return interface(self, attn_implementation, watch(default, "eager"))

@@ -22,6 +22,7 @@ JUMP = 8.0
 # Inputs that differ by δ flip about that share of a ReLU's slopes, which moves a gradient by √δ. This is the part of √δ
 # that counts as usual for dO.
 _FLIPPED = 0.25
+_REROUTED = 0.25  # the share of tokens that rounding may have sent to other experts
 _SAME_FAULT = 0.25  # distance between the errors of two wrong results, below which they are wrong in one way
 
 Place = tuple[str, int]  # a layer, and the number of its earlier calls
@@ -135,8 +136,12 @@ class CaptureDiff:
             return Difference("an input", sizes)
         if arguments := "; ".join(pair.exact_arguments()):
             return Difference("an argument", arguments)
-        if inputs := self.drift.beyond(pair.inputs(), pair.epsilon):
-            hint = "No earlier call differs, so look at what makes them: tokens, weights, RoPE, the cache or routing."
+        inputs = self.drift.beyond(pair.inputs(), pair.epsilon)
+        if inputs and pair.a.saved.header.after_routing and not self.drift.beyond(pair.inputs(_REROUTED), pair.epsilon):
+            self._remarks["whose inputs differ in a few tokens, which rounding may have sent to other experts"] += 1
+            self.drift.take_in(pair.inputs())
+        elif inputs:
+            hint = "No earlier call differs, so look at what makes them: tokens, weights, RoPE or the cache."
             return Difference("an input", inputs, [hint])
         if tensors := self.drift.beyond(pair.tensor_arguments(), pair.epsilon):
             return Difference("an argument", tensors)

@@ -165,31 +165,39 @@ class Pair:
             found[" or ".join(names)] = distance(terms[0], terms[1], self._visible[0] & self._visible[1])
         return found
 
-    def inputs(self) -> dict[str, float]:
-        """Returns the distances between q, k and v. It does not matter whether grouped heads were repeated."""
-        found = {"q": self._on_rows(self.a.problem.q, self.b.problem.q)}
+    def inputs(self, spared: float = 0.0) -> dict[str, float]:
+        """Returns the distances between q, k and v, without the `spared` share of the tokens that differ most.
+
+        It does not matter whether grouped heads were repeated.
+        """
+        found = {"q": _on_tokens(self.a.problem.q, self.b.problem.q, self._rows, spared)}
         for name in "kv":
             a, b = (
                 getattr(side.problem, name)[:, keys].repeat_interleave(side.problem.group, 2)
                 for side, keys in zip((self.a, self.b), self._keys, strict=True)
             )
-            found[name] = distance(a, b, self._seen_keys[..., None, None])
+            found[name] = _on_tokens(a, b, self._seen_keys, spared)
         return found
 
     def outputs(self) -> dict[str, float]:
-        return {"out": self._on_rows(self.a.got.out, self.b.got.out)}
+        return {"out": _on_tokens(self.a.got.out, self.b.got.out, self._rows)}
 
     def output_gradients(self) -> dict[str, float]:
         a, b = self.a.problem.do, self.b.problem.do
-        return {} if a is None or b is None else {"do": self._on_rows(a, b)}
+        return {} if a is None or b is None else {"do": _on_tokens(a, b, self._rows)}
 
     def has_gradient_in_padding(self) -> bool:
         """Returns whether the loss depends on a padding row in which the two outputs differ."""
         differing = (self.a.got.out != self.b.got.out) & ~self._rows[..., None, None]
         return any(do is not None and bool(do[differing].any()) for do in (self.a.problem.do, self.b.problem.do))
 
-    def _on_rows(self, a: Tensor, b: Tensor) -> float:
-        return distance(a, b, self._rows[..., None, None])
+
+def _on_tokens(a: Tensor, b: Tensor, tokens: Tensor, spared: float = 0.0) -> float:
+    """Returns the distance of two tensors (B, S, H, D) on some tokens (B, S), less the share that differs most."""
+    a, b = a[tokens].double(), b[tokens].double()
+    gaps = (a - b).flatten(1).norm(dim=1).nan_to_num(0, 0)  # a token that is not finite is never spared
+    kept = gaps.argsort(descending=True)[math.ceil(spared * len(gaps)) :]
+    return distance(a[kept], b[kept])
 
 
 def _both(name: str, a: object, b: object) -> str:
