@@ -13,6 +13,7 @@ from torch import Tensor
 from attncheck.attention.formats.floats import FloatFormat
 from attncheck.attention.option import Mask, Modifier, Option
 from attncheck.attention.options import OPTIONS, options_in
+from attncheck.attention.rotary import Rotary
 
 ALL = slice(None)
 
@@ -39,6 +40,7 @@ class Problem:
     descales: tuple[Tensor, Tensor, Tensor] | None = None  # of q, k, v: float32 (1,) or (B, Hk); value = code * descale
     quantize: torch.dtype | None = None  # the kernel rounds q, k and v to this dtype itself
     ignore_rows: Tensor | None = None  # bool, broadcasts to (B, Sq, H): rows of the output that are not judged
+    rotary: Rotary | None = None  # the kernel applies this RoPE itself; q and k hold the results, in float64
     independent_rows: bool = False  # a promise that no rows nearly repeat, which makes the budget cheaper
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, **more: Any) -> None:
@@ -56,7 +58,7 @@ class Problem:
 
     @cached_property
     def options(self) -> list[Option]:
-        """Those that are on, in the order in which they are applied."""
+        """The options that are on, in the order in which they are applied."""
         return options_in(self._given)
 
     @cached_property
@@ -73,6 +75,14 @@ class Problem:
 
     def without(self, *options: Option) -> Problem:
         return self.replace(**{option.name: option.off for option in options})
+
+    def with_values(self, v: Tensor) -> Problem:
+        """Returns the problem with another V. Where K and V are shared, K's leading channels change with it."""
+        return self.replace(v=v, k=torch.cat((v, self.k[..., v.shape[-1] :]), -1) if self.shared_kv else self.k)
+
+    def with_keys(self, k: Tensor) -> Problem:
+        """Returns the problem with another K. Where K and V are shared, V changes with it."""
+        return self.replace(k=k, v=k[..., : self.v.shape[-1]] if self.shared_kv else self.v)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -97,7 +107,7 @@ class Problem:
 
     @cached_property
     def lengths(self) -> list[tuple[int, int]]:
-        """(queries, keys) of each sequence."""
+        """The number of queries and of keys in each sequence."""
         batch, _, q_len, kv_len = self.shape
         return list(zip(self.q_lens or (q_len,) * batch, self.kv_lens or (kv_len,) * batch, strict=True))
 
@@ -135,6 +145,7 @@ class Problem:
             diagonals=self.diagonals and tuple(offset + shift for offset in self.diagonals[batch]),
             keep=None if self.keep is None else self.keep.expand(self.shape)[batch, :, rows, keys],
             descales=self.descales and tuple(x[batch] if x.ndim == 2 else x for x in self.descales),
+            rotary=self.rotary and self.rotary.part(batch, rows, keys),
             ignore_rows=None if ignored is None else ignored.expand(self.q.shape[:3])[batch, rows],
             **{option.name: option.part(batch, rows, keys) for option in self.options},
         )
@@ -171,7 +182,7 @@ class Outputs:
     out: Tensor
     lse: Tensor | None = None  # natural log
     dq: Tensor | None = None
-    dk: Tensor | None = None
+    dk: Tensor | None = None  # where K and V are shared, this is dK + dV and there is no `dv`
     dv: Tensor | None = None
     dbias: Tensor | None = None
     dsinks: Tensor | None = None

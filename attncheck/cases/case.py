@@ -15,7 +15,13 @@ _MODE_AXES = [name for name, axis in AXES.items() if axis.is_mode]
 _DIAGONAL_AXES = [name for name, axis in AXES.items() if axis.has_diagonal]
 _NEEDS = {name: axis.needs[0] for name, axis in AXES.items() if axis.needs}
 _CONFLICTS = {name: axis.conflicts for name, axis in AXES.items() if axis.conflicts}
-_DRAWN_MASKS = ("random", "padding", "leading", "rows")  # the others are functions, and are not written out
+_DRAWN_MASKS = (
+    "random",
+    "scattered",
+    "padding",
+    "leading",
+    "rows",
+)  # the others are functions, and are not written out
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -61,21 +67,28 @@ class Case:
 
     @classmethod
     def draft(cls, values: dict[str, Any]) -> Case:
-        """A case that is not yet validated. It keeps `values`, and reads the other axes from the class.
+        """Returns a case that is not yet validated. It keeps `values`, and reads the other axes from the class.
 
         That makes it several times smaller and quicker to build than `Case(...)`, which a million cases need.
         """
-        case = object.__new__(cls)
-        object.__setattr__(case, "__dict__", join_window(values))
+        case = cls.unsettled(values)
         case._settle()
         return case
 
+    @classmethod
+    def unsettled(cls, values: dict[str, Any]) -> Case:
+        """Returns a draft in which no axis has been reset or derived."""
+        case = object.__new__(cls)
+        object.__setattr__(case, "__dict__", join_window(values))
+        return case
+
     def _settle(self) -> None:
-        state = self.__dict__  # frozen for everybody else
+        state = self.__dict__  # the dataclass is frozen, so attributes cannot be assigned
         state["kv_heads"] = self.kv_heads or self.heads
         state["v_dim"] = self.v_dim or self.dim
-        for axis in [axis for axis in _NEEDS.keys() & state.keys() if not _NEEDS[axis](self)]:
-            del state[axis]
+        for axis in _needing(*state):  # in order, since an axis may need one that is reset itself
+            if not _NEEDS[axis](self):
+                del state[axis]
         if self.causal == "true" and self.square:
             state["causal"] = "top_left"
 
@@ -96,7 +109,7 @@ class Case:
 
     @classmethod
     def parse(cls, text: str) -> Case:
-        """The case with this id. Keys may come in any order and under their usual other names."""
+        """Returns the case with this id. Keys may come in any order and under their usual other names."""
         try:
             pairs = [_read_pair(pair) for pair in text.strip().lstrip("\ufeff").removesuffix(",").split(",")]
             require_once(axis for axis, _ in pairs)
@@ -161,6 +174,11 @@ class Case:
         return self.storage in ("packed", "packed_paged")
 
     @property
+    def rotated_channels(self) -> int:
+        """The channels that RoPE turns: by default all, or all that are not a shared V."""
+        return self.rope_dim or self.dim - (self.v_dim if self.shared_kv else 0)
+
+    @property
     def square(self) -> bool:
         """Whether every sequence has as many queries as keys, so that the two causal alignments agree."""
         uniform = self.storage == "dense" or self.lengths == "full"
@@ -181,7 +199,8 @@ class Case:
         keys = self.kv_len if self.kv_len > self.page_size or not self.paged else self.page_size
         rows = self.batch * max(self.q_len * self.heads, keys * self.kv_heads)
         pairs = self.scores if self.mask in _DRAWN_MASKS or self.bias != "none" else 0
-        return max(rows * max(self.dim, self.v_dim), pairs)
+        entries = self.batch * self.q_len * self.kv_heads * self.topk if self.index_lists != "none" else 0
+        return max(rows * max(self.dim, self.v_dim), pairs, entries)
 
     @cached_property
     def logical(self) -> Case:
@@ -215,9 +234,14 @@ def _in_order(*names: str) -> list[str]:
     return [axis for axis in AXES if axis in names]
 
 
+@lru_cache(maxsize=2**10)
+def _needing(*names: str) -> list[str]:
+    return [axis for axis in _NEEDS if axis in names]
+
+
 @lru_cache(maxsize=2**14, typed=True)
 def _write_pair(axis: str, value: object) -> str:
-    """An axis's part of an id, with its leading comma."""
+    """Returns an axis's part of an id, with its leading comma."""
     if value == DEFAULTS[axis] and axis not in _ALWAYS_SHOWN:
         return ""
     return f",{axis}={write_value(value)}"

@@ -27,7 +27,7 @@ def _variants(trial: Trial) -> Iterator[Outcome]:
 
 
 def _attempt(trial: Trial, call: Call) -> Outputs | None:
-    """None if the backend raised. An exception that broke the device is no refusal, and gets out."""
+    """Returns the outputs, or None if the backend raised. An exception that broke the device is raised again."""
     try:
         return trial.execute(call)
     except Unsupported:
@@ -42,9 +42,9 @@ def _attempt(trial: Trial, call: Call) -> Outputs | None:
 
 
 def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
-    """Calls that have no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
+    """Yields calls with no right result. Each is a view of a valid one, so that a careless kernel stays in bounds."""
     case = trial.case
-    if case.kv_len > 2:
+    if case.kv_len > 2 and not case.shared_kv:
         call = trial.store()
         yield "K and V of unequal length", call.replace(v=call.v[:, : case.kv_len // 2 + 1])
     if case.kv_heads > 2 and case.heads % (case.kv_heads - 1) and case.layout not in ("3d", "5d"):
@@ -53,7 +53,7 @@ def _meaningless(trial: Trial) -> Iterator[tuple[str, Call]]:
 
 
 def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
-    """Calls that a kernel may refuse, and that have the usual answer if it does not."""
+    """Yields calls that a kernel may refuse, and that have the usual answer if it does not."""
     if not trial.case.fp8:
         call = trial.store()
         yield (
@@ -64,6 +64,6 @@ def _unusual(trial: Trial) -> Iterator[tuple[str, Call]]:
         call = trial.store()
         yield "K on another device", call.replace(k=call.k.cpu())
     for layout in _AWKWARD_LAYOUTS:
-        case = trial.case.replace(layout=layout)
-        if not trial.declined(case):
+        case = trial.variant(trial.problem, layout=layout)
+        if case is not None and not trial.declined(case):
             yield f"layout={layout}", trial.store(case=case)

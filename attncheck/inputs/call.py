@@ -1,4 +1,4 @@
-"""What a backend is handed."""
+"""The call: the tensors and options that a backend is handed."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.masks.predicate import MaskFunction
+from attncheck.attention.modifiers.score_mod import ScoreFunction
 from attncheck.attention.options import OPTIONS
 from attncheck.cases import Case
 from attncheck.cases.case import MAX_ELEMENTS
@@ -32,11 +33,35 @@ class Call:
     | gappy          | (B, Sq, H, D) | (T, Hk, D)           | kv_starts, kv_lens                       |
     | paged          | (B, Sq, H, D) | (pages, page, Hk, D) | page_table, kv_lens                      |
     | packed_paged   | (Tq, H, D)    | (pages, page, Hk, D) | cu_seqlens_q, page_table, kv_lens        |
+    | indexed        | (B, Sq, H, D) | (rows, Sk, Hk, D)    | kv_rows, kv_lens                         |
+    | left_padded    | (B, Sq, H, D) | (B, slots, Hk, D)    | kv_leftpad, kv_lens                      |
 
-    An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16 scale (low half) and
-    shift (high half); every other word holds eight codes, lowest nibble first; value = code * scale + shift. An fp8
-    cache is e4m3, and value = code * `k_scale` or `v_scale`. Each option of
-    `attncheck.attention` is an attribute, those that are not listed here too.
+    **Masks.** Under every storage, `mask` and `bias` broadcast to (B, H, Sq, Sk) by position in the sequence: one of
+    n queries and m keys has `mask[b, :, :n, :m]`. `tree` is bool (B, Sq, Sq). The n queries are drafts of the last n
+    keys, see every key before those, and see each other where `tree[b, :n, :n]` is True.
+
+    **Shared K and V** (`shared_kv`). `v` is the view `k[..., :Dv]`, so autograd gives `k` the sum of both gradients.
+    The four-tensor form of MLA is `q[..., :Dv]`, `q[..., Dv:]`, `k[..., :Dv]` and `k[..., Dv:]`.
+
+    **Index lists.** `index_lists` is int32 with q's rows, (B, Sq, 1 or Hk, topk) or (Tq, 1 or Hk, topk). An entry names
+    a key of the query's own sequence, or a block of `list_block` keys. A hole is -1 or, if the case says so, at least
+    the size of the pool. Other masks still apply. For a query of sequence b, the slots of the pool are::
+
+        valid = (lists >= 0) & (lists < kv_lens[b])
+        key = lists.where(valid, 0).long()
+        slots = (page_table[b, key // page] * page + key % page).where(valid, lists)
+
+    **Append.** `k_new` and `v_new` have q's rows, and are each sequence's last keys. The kernel is to write them into
+    `k` and `v`, in place, and to attend to all keys. `kv_lens` counts the new ones, so a sequence of n queries has
+    `cached = kv_lens[b] - n` before the call. With `rotary_cos` and `rotary_sin`, (positions, r / 2), the kernel first
+    rotates r channels of `q` and `k_new`: the first r, or the last r where K and V are shared. New key t stands at
+    `cached + t`. So does query t under a causal mask, a window or a chunk; otherwise every query stands at `cached`.
+
+    **Quantised caches.** An int4 cache is int32 with last size G + D / 8. The first G words hold each group's fp16
+    scale (low half) and shift (high half); every other word holds eight codes, lowest nibble first; value = code *
+    scale + shift. An fp8 cache is e4m3, and value = code * `k_scale` or `v_scale`.
+
+    Each option of `attncheck.attention` is an attribute, those that are not listed here too.
     """
 
     case: Case  # for its modes (storage, layout, cache, deterministic, splits); sizes come from the tensors
@@ -70,6 +95,18 @@ class Call:
     v_scale: Tensor | None = None
     buffers: list[Tensor] = field(default_factory=list)  # the allocations behind the tensors, guard bands included
     rows: tuple[RowMap, RowMap] = (_IN_PLACE, _IN_PLACE)  # where the rows of the queries and of the keys went
+    tree: Tensor | None = None
+    score_mod: ScoreFunction | None = None
+    shared_kv: bool = False
+    index_lists: Tensor | None = None
+    list_block: int = 1
+    k_new: Tensor | None = None  # (B, Sq, Hk, D) or (Tq, Hk, D)
+    v_new: Tensor | None = None
+    rotary_cos: Tensor | None = None  # in q's dtype
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = False  # pairs are neighbouring channels; otherwise they are r / 2 apart
+    kv_rows: Tensor | None = None  # int32 (B,): each sequence's row of the cache
+    kv_leftpad: Tensor | None = None  # int32 (B,): the unused slots before each sequence; `kv_lens` does not count them
 
     if TYPE_CHECKING:  # the options that are not listed
 
@@ -77,6 +114,8 @@ class Call:
 
     def replace(self, **changes: Any) -> Call:
         changed = dataclasses.replace(self, **{name: x for name, x in changes.items() if name not in _UNLISTED})
+        if self.shared_kv and "k" in changes and "v" not in changes:
+            changed.v = changed.k[..., : self.v.shape[-1]]
         for name in _UNLISTED:
             setattr(changed, name, changes[name] if name in changes else getattr(self, name))
         return changed
@@ -114,8 +153,9 @@ class Call:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
     def differentiable(self) -> dict[str, Tensor]:
-        """The inputs that get a gradient, under the gradient's name."""
-        inputs = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias, "dsinks": self.sinks}
+        """Returns the inputs that get a gradient, under the gradient's name."""
+        v = None if self.shared_kv else self.v
+        inputs = {"dq": self.q, "dk": self.k, "dv": v, "dbias": self.bias, "dsinks": self.sinks}
         return {name: x for name, x in inputs.items() if x is not None and x.requires_grad}
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attncheck.inputs import Call, Outputs
 from attncheck.selftest.loading import rounded
@@ -60,10 +61,20 @@ class Kernel(Scorer):
         self.seed = self.dropout_seed() if call.dropout else 0
 
     def prepare(self) -> None:
+        if self.call.k_new is not None:
+            self.append()
         self.q, self.k, self.v = self.load("q"), self.load("k"), self.load("v")
+        if self.call.rotary_cos is not None:
+            self.q = self.rotated(self.q, self.query_positions())
+        self.listed = None if self.call.index_lists is None else self.list_counts()
+        if self.listed is not None:  # a key that no list names is never loaded
+            self.k, self.v = (self.unless_listed(name, x, self.listed) for name, x in (("k", self.k), ("v", self.v)))
         self.bias = None if self.call.bias is None else self.stored("bias").float()
         self.sinks = None if self.call.sinks is None else self.stored("sinks").view(1, -1, 1, 1)
         self.keep = self.kept() if self.call.dropout else None
+
+    def unless_listed(self, name: str, x: Tensor, listed: Tensor) -> Tensor:
+        return x.where(listed.any(2)[..., None], 0)
 
     # Dropout
 
@@ -115,7 +126,8 @@ class Kernel(Scorer):
         operand = torch.float8_e4m3fn if self.call.case.quantize != "none" else self.call.q.dtype
         if operand.itemsize > 1:
             return rounded(p, operand)
-        return rounded(p * self.fp8_gain, operand) / self.fp8_gain
+        gain = self.fp8_gain / (2 if torch.finfo(operand).max < 256 else 1)  # e4m3fnuz ends at 240
+        return rounded(p * gain, operand) / gain
 
     def add_weights(self, total: Tensor, decay: Tensor, p: Tensor, keys: slice) -> Tensor:
         return total * decay + p.sum(-1, keepdim=True)
@@ -179,6 +191,13 @@ class Kernel(Scorer):
         cap = self.softcap()
         return ds * (1 - self.tanh(self.dot(keys) / cap).square()) if cap else ds
 
+    def through_score_mod(self, ds: Tensor, keys: slice) -> Tensor:
+        if self.call.score_mod is None:
+            return ds
+        with torch.enable_grad():
+            scores = self.capped(self.dot(keys)).requires_grad_()
+            return torch.autograd.grad(self.modified(scores, keys), scores, ds)[0]
+
     def first_dq(self) -> Tensor:
         return torch.zeros_like(self.q)
 
@@ -198,6 +217,10 @@ class Kernel(Scorer):
         """Sums the query heads of each group into their KV head."""
         return x.unflatten(1, (self.kv_heads, self.group)).sum(2)
 
+    def shared_gradient(self, dk: Tensor, dv: Tensor) -> Tensor:
+        """Returns the gradient of a tensor that is both K and V."""
+        return dk + pad(dv, (0, dk.shape[-1] - dv.shape[-1]))
+
     def gradients(self) -> dict[str, Tensor]:
         """Returns the gradients in float32. dq, dk and dv are (B, H, S, D)."""
         delta = (self.do * self.result.out).sum(-1, keepdim=True)
@@ -210,7 +233,7 @@ class Kernel(Scorer):
             ds = p * (self.dp(keys) - delta)
             if "dbias" in grads:
                 self.add_dbias(tile_of(grads["dbias"], keys), ds)
-            ds = rounded(self.through_softcap(ds, keys), self.dtype)
+            ds = rounded(self.through_softcap(self.through_score_mod(ds, keys), keys), self.dtype)
             dq = self.add_dq(dq, ds, keys)
             dk[:, :, keys], dv[:, :, keys] = self.tile_dk(ds, keys), self.tile_dv(p, keys)
         if self.sinks is not None:
@@ -227,8 +250,10 @@ class Kernel(Scorer):
         self.do = self.load("do")
         grads = self.gradients()
         grads["dq"] = self.store("q", grads["dq"].to(self.dtype))
-        for name in "kv":
-            grads[f"d{name}"] = self.store(name, self.over_group(grads[f"d{name}"]).to(self.dtype))
+        if self.call.shared_kv:
+            grads["dk"] = self.shared_gradient(grads["dk"], grads.pop("dv"))
+        for name in grads.keys() & {"dk", "dv"}:
+            grads[name] = self.store(name[1], self.over_group(grads[name]).to(self.dtype))
         if "dbias" in grads:
             grads["dbias"] = grads["dbias"].to(self.stored("bias").dtype)
         return grads

@@ -13,6 +13,7 @@ from attncheck.cases import Case
 
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
+    from attncheck.inputs import Call
 
 
 class Alibi(Additive):
@@ -41,13 +42,13 @@ class Alibi(Additive):
         return -self._slopes(block).to(dtype) * (block.diagonal - block.key).abs()
 
     def variance(self, block: Block, step: Step, units: Units) -> Tensor:
-        """Kernels may add slope · key instead, which differs by a constant in each row and rounds at that size."""
+        """Allows for kernels that add slope · key, which gives the same softmax but rounds larger numbers."""
         slopes = self._slopes(block)
         return (2 * U32 * max(block.problem.shape[2:]) * slopes).square()
 
     def neutral(self) -> Tensor:
         return torch.zeros_like(self.value)
 
-    def source(self, dense: bool) -> str:
+    def source(self, call: "Call") -> str:
         slopes = "alibi[b]" if self.value.ndim == 2 else "alibi"
         return f"S = S - {slopes}.double()[:, None, None] * (i - j).abs()"
