@@ -18,7 +18,7 @@ _GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "sinks": "dsinks", "bias": "dbi
 
 
 class CopiedCall:
-    """A call's inputs in (B, S, H, D), copied before the call can change them. Raises `UsageError` if it cannot be."""
+    """Holds a call's arguments, with its tensors in (B, S, H, D). Raises `UsageError` if they cannot be judged."""
 
     def __init__(self, invocation: Invocation, header: Header) -> None:
         if any(torch._C._functorch.is_functorch_wrapped_tensor(x) for x in _tensors(invocation.entries).values()):
@@ -44,7 +44,11 @@ class CopiedCall:
         q, v = arguments["q"], arguments["v"]
         self.size = sum(x.nbytes for x in _tensors(arguments).values())
         self.size += q.shape[:3].numel() * v.shape[3] * max(q.element_size(), 2)  # the output
-        self._arguments = {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+        self._arguments = arguments
+
+    def copy_inputs(self) -> None:
+        """Copies the inputs, before the call can change them."""
+        self._arguments |= {name: snapshot(x) for name, x in _tensors(self._arguments).items()}
 
     def differentiable(self, entries: Entries) -> dict[str, Tensor]:
         """Returns the call's own tensors whose gradients can be judged, by parameter."""

@@ -149,6 +149,7 @@ class CallRecorder:
         except UsageError as error:
             self.skip(str(error))
             return invocation.run({})
+        call.copy_inputs()
         tap = GradientTap(differentiable) if self.gradients and differentiable else None
         result = invocation.run(tap.inputs if tap else {})
         out = result[0] if isinstance(result, tuple | list) and result else result
