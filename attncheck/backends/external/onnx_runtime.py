@@ -92,6 +92,7 @@ class Attention(_Operator):
     """The standard operator. Given each sequence's length it is aligned bottom-right, and otherwise top-left."""
 
     operator, domain, layout = "Attention", "", "bhsd"
+    precision = "eager"  # the standard computes the scores in the dtype of the inputs
     features = ("dense", "padded", "gqa", "v_dim", "causal", "top_left", "bottom_right", "window")
     features += ("mask", "bias", "scale", "softcap")  # type: ignore[assignment]
     limits = _Operator.limits | _ONE_MASK | {"storage=padded,causal=top_left": "padded keys are aligned bottom-right"}
