@@ -67,7 +67,7 @@ def test_a_file_holds_all_that_a_program_needs(tmp_path):
     options = manifest["cases"][1]["options"]
     assert manifest["format"] == 1 and (options["window_left"], options["scale"]) == (7, 32**-0.5)
     with safe_open(folder / "00001.in.safetensors", "pt") as file:
-        assert file.metadata().items() >= {name: str(value) for name, value in options.items()}.items()
+        assert file.metadata().items() >= {name: str(value).lower() for name, value in options.items()}.items()
     assert isinstance(load_object(f"{folder}/backend.py:outputs"), StoredOutputs)
 
 

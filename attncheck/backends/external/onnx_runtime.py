@@ -60,7 +60,6 @@ def _by_query_and_key(x: Tensor | None, call: Call) -> Tensor | None:
 class _Operator(Backend):
     operator: str
     domain, _opset = _CONTRIB, _KERNEL_OPSET
-    devices = ("cpu",)
     dtypes: tuple[str, ...] = ("fp32", "fp16")
     limits = {  # noqa: RUF012
         "layout!=contiguous; bias_layout!=contiguous": "ONNX tensors have no strides",
@@ -75,6 +74,8 @@ class _Operator(Backend):
     def setup(self) -> None:
         importlib.import_module("onnxruntime").disable_telemetry_events()
         importlib.import_module("onnx")
+        if self.device.type != "cpu":
+            raise Unsupported("only its CPU provider is covered; pass --device cpu")
 
     def _run(self, call: Call, inputs: list[Tensor | None], outputs: int = 1, **attributes: Any) -> Tensor:
         """Returns the operator's first output. An attribute that is None is left at its default."""

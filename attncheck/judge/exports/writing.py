@@ -61,7 +61,7 @@ def write_export(plan: Plan, folder: Path) -> Written:
             case.id, f"{stem}.in.safetensors", f"{stem}.out.safetensors", list(features_of(case)), _options(call)
         )
         metadata = {"case": case.id, "features": " ".join(entry.features)}
-        data = save(tensors, metadata | {name: str(value) for name, value in entry.options.items()})
+        data = save(tensors, metadata | {name: str(value).lower() for name, value in entry.options.items()})
         write_atomically(folder / entry.inputs, data)
         export.cases.append(entry)
         written.cases, written.size = written.cases + 1, written.size + len(data)
@@ -89,5 +89,8 @@ def _obstacle(case: Case, work: Work) -> str:
 def _options(call: Call) -> dict[str, Any]:
     """Returns every option that is no tensor, with its value even where it is off."""
     options = {name: getattr(call, name) for name, option in OPTIONS.items() if option.kind == "number"}
+    options |= {
+        name: x for name, x in vars(call).items() if isinstance(x, int | str) and not name.startswith("return_")
+    }
     options |= zip(WINDOW_SIDES, options.pop("window"), strict=True)
     return {"scale": call.softmax_scale, **options, "max_seqlen_q": call.max_q_len, "max_seqlen_k": call.max_kv_len}
