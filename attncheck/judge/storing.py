@@ -20,7 +20,7 @@ from attncheck.diagnose.hypothesis import given_mask
 from attncheck.disk import write_atomically
 from attncheck.errors import UsageError
 from attncheck.inputs import Outputs, Problem
-from attncheck.judge.arguments import DESCALES, KEYWORDS, Arguments
+from attncheck.judge.arguments import DESCALES, Arguments
 
 FORMAT = 1
 MANIFEST = "capture.json"
@@ -95,7 +95,7 @@ def save_call(
     if functions := [option.words for option in problem.options if option.kind == "function"]:
         raise UsageError(f"{path}: {functions[0]} is code, which a file of tensors cannot hold")
     arguments = {name: getattr(problem, name) for name in ("q", "k", "v", "do", "keep", "scale", "dropout")}
-    arguments |= {keyword: getattr(problem, option.name) for keyword, option in KEYWORDS.items()}
+    arguments |= {option.keyword or option.name: option.value for option in problem.options}
     arguments |= (got.tensors() if got else {}) | {"precision": precision or None, "rule": rule}
     arguments["quantize"] = DTYPE_NAMES[problem.quantize] if problem.quantize else None
     for name in ("q_lens", "kv_lens"):

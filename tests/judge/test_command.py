@@ -114,6 +114,9 @@ def test_a_folder_is_judged_in_the_order_of_its_numbers(call, tmp_path):
         "dtype=fp32,bias=1hqk,bias_grad=true,mask=rows",
         "dtype=e4m3,descale=head,heads=2",
         "dtype=bf16,storage=paged,cache=fp8,v_dim=8",
+        "dtype=fp32,causal=bottom_right,tree=binary",
+        "dtype=fp32,index_lists=kv_head,list_block=4",
+        "dtype=fp32,v_dim=8,shared_kv=true",
     ],
 )
 def test_a_saved_call_needs_no_flags(axes, tmp_path):
