@@ -110,10 +110,9 @@ class _Session:
                 heading = one_line(f"The first bad layer is {layer}, in {file}")
                 first_bad, bad = first_bad or "\n".join([heading, *map(str, wrong)]), bad + 1
             everything += judgements
-        skipped = sum(judgement.empty for judgement in everything) + notes.left_out
-        tally = f"{bad:,} of {count(total + notes.left_out, 'call')} failed" + (
-            f"; {skipped:,} not judged" if skipped else ""
-        )
+        tally = f"{bad:,} of {count(total + notes.left_out, 'call')} failed"
+        if skipped := sum(judgement.empty for judgement in everything) + notes.left_out:
+            tally += f"; {skipped:,} not judged"
         self.show("\n".join(["", *notes.lines(), f"{tally}.", *(["", first_bad] if first_bad else [])]))
         return _all_conform(everything)
 
@@ -153,7 +152,9 @@ class _Session:
         for text in request.outputs:
             out = saved.outputs.get(text, saved.unread.get(text))
             outputs[text] = read_arguments({"out": load_one(text, "out") if out is None else out})["out"]
-        missing = [name for name in "qkv" if name not in given] + ["out"] * (not outputs and not self.backends)
+        missing = [name for name in "qkv" if name not in given]
+        if not outputs and not self.backends:
+            missing.append("out")
         if missing:
             raise UsageError(_missing(missing, saved, in_file=request.path is not None))
         for key, x in saved.unread.items():
