@@ -1,6 +1,6 @@
 """Runs transformers models under each attention implementation, and with bugs planted in one layer.
 
-As a script it prints the tables of docs/your-model.md:
+As a script it prints the figures of docs/your-model.md, a row for each model, dtype and implementation:
 
     python tests/judge/planted.py [--models smollm2 gemma2 gpt-oss] [--dtypes bf16 fp32] [--tokens 96]
 """
