@@ -1,4 +1,4 @@
-"""Finding the calls in users' files, whatever their keys and nesting."""
+"""Finds the calls in users' files, whatever their keys and nesting."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,13 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from attncheck.errors import UsageError, suggest
-from attncheck.inputs.tensor_files import Key, load_entries
+from attncheck.inputs.tensor_files import PICKLE_SUFFIXES, SUFFIXES, Key, load_entries
 from attncheck.judge.arguments import Arguments, name_of, read_arguments, recognise
 from attncheck.judge.storing import FORMAT, HEADER, Header, decode
 
 _ANOTHER_OUTPUT = re.compile(r"(?:out|o|output|attn_output)(?:\d+|_\w+)|\w+_(?:out|o|output)|ref|expected|actual", re.I)
 _NEVER_OPTIONS = ("format", "layer", "name")  # safetensors' own metadata, and labels
 _SEPARATOR = re.compile(r"[./_]")
+_GRADIENT = re.compile(r"(.*[./]|.*?_|)(q|k|v|o|out|query|key|value|output|bias|sinks)\.grad", re.I)
+_POSITIONS = ("q", "k", "v", "out")  # of tensors that have no names
 _SHOWN_KEYS = 20
 
 
@@ -33,7 +35,7 @@ class Saved:
 
 @contextmanager
 def located(source: object) -> Iterator[None]:
-    """Errors inside name the file that they are about."""
+    """Prefixes a `UsageError` with the file that it is about, unless it names that file already."""
     try:
         yield
     except UsageError as error:
@@ -41,19 +43,34 @@ def located(source: object) -> Iterator[None]:
 
 
 def listed(keys: list[str]) -> str:
-    return ", ".join(keys[:_SHOWN_KEYS]) + ", ..." * (len(keys) > _SHOWN_KEYS) or "nothing"
+    shown = [*keys[:_SHOWN_KEYS], "..."] if len(keys) > _SHOWN_KEYS else keys
+    return ", ".join(shown) or "nothing"
+
+
+def tensor_files_in(folder: Path) -> list[Path]:
+    """Returns a folder's tensor files, with layer2 before layer10.
+
+    Pickles hold all sorts of things, so beside other tensor files only those that are named like an argument count.
+    """
+    files = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+    if not files:
+        raise UsageError(f"{folder}: holds no file ending in {', '.join(SUFFIXES)}")
+    pickles = {path for path in files if path.suffix.lower() in PICKLE_SUFFIXES}
+    if len(pickles) < len(files):
+        files = [path for path in files if path not in pickles or name_of(path.stem.removesuffix(".grad"))]
+    return sorted(files, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
 
 
 def load_call(path: Path, *more: Path) -> Saved:
-    """The one call in these files."""
-    entries = {key: x for file in (path, *more) for key, x in load_entries(file).items()}
+    """Returns the one call that these files hold together."""
+    entries = _named({key: x for file in (path, *more) for key, x in load_entries(file).items()})
     with located(path.parent if more else path):
         return _call(entries, path)
 
 
 def load_calls(path: Path) -> list[Saved]:
-    """Each part of the file that has its own q, k, v and output is a call, and they share what is outside them all."""
-    entries = _without_prefixes(load_entries(path))
+    """Returns a call for each part of the file that has its own q, k, v and output. They share all other entries."""
+    entries = _without_prefixes(_named(load_entries(path)))
     roots = _roots(entries)
     parts = {root: {key: x for key, x in entries.items() if key[: len(root)] == root} for root in roots}
     with located(path):
@@ -71,7 +88,7 @@ def load_calls(path: Path) -> list[Saved]:
 
 
 def load_one(text: str, name: str) -> Tensor:
-    """The tensor that `FILE` or `FILE:KEY` gives for an argument: the file's only one, or the one of that name."""
+    """Returns the tensor that `FILE` or `FILE:KEY` names. With no key, that is the only one or the one so named."""
     file, _, wanted = (text, "", "") if Path(text).exists() or ":" not in text else text.rpartition(":")
     tensors = {key: x for key, x in load_entries(Path(file)).items() if isinstance(x, Tensor)}
     if wanted:
@@ -88,8 +105,25 @@ def load_one(text: str, name: str) -> Tensor:
     return tensors[chosen[0]]
 
 
+def _named(entries: dict[Key, Any]) -> dict[Key, Any]:
+    """Renames keys such as "q.grad" to "dq", and names the tensors of a (q, k, v, out) tuple if nothing is called q."""
+    names: dict[Key, str] = {}
+    for key in entries:
+        if match := _GRADIENT.fullmatch(key[-1]):
+            names[key] = f"{match[1]}d{name_of(match[2])}"
+    if not _queries(_without_prefixes(entries)):
+        for *outer, last in entries:
+            if last in ("0", "arr_0"):  # numpy.savez numbers its arguments so
+                keys = [(*outer, f"{last[:-1]}{index}") for index in range(len(_POSITIONS))]
+                found = [key for key in keys if isinstance(entries.get(key), Tensor)]
+                if found == keys or (not outer and found == keys[:3]):
+                    names |= zip(found, _POSITIONS, strict=False)
+    renamed = {key: (*key[:-1], name) for key, name in names.items() if (*key[:-1], name) not in entries}
+    return {renamed.get(key, key): x for key, x in entries.items()}
+
+
 def _without_prefixes(entries: dict[Key, Any]) -> dict[Key, Any]:
-    """Flat formats nest by a prefix, as in "layers.0.attn.q". It counts if a q, a k and a v share it."""
+    """Splits flat keys such as "layers.0.attn.q" into a prefix and a name, where a q, a k and a v share the prefix."""
     if _queries(entries):
         return entries
     found: dict[str, set[str | None]] = {}
@@ -112,7 +146,7 @@ def _queries(entries: Mapping[Key, Any]) -> list[Key]:
 
 
 def _roots(entries: Mapping[Key, Any]) -> list[Key]:
-    """For each of the outermost q's, the largest part of the file that holds no other."""
+    """Returns, for each of the outermost q's, the key of the largest part of the file that holds no other q."""
     depth = min(map(len, _queries(entries)), default=0)
     queries = [key for key in _queries(entries) if len(key) == depth]
     for length in range(1, depth):
@@ -129,7 +163,7 @@ def _is_output(entry: tuple[Key, Any]) -> bool:
 
 
 def _call(entries: dict[Key, Any], path: Path) -> Saved:
-    """An inner key counts as if it were at the top, unless the same key is further out."""
+    """Reads entries as one call. A nested key counts as a top-level one, unless the same key is further out."""
     depth = min(map(len, _queries(entries)), default=0)
     aside = {key[:-1] for key in _queries(entries) if len(key) > depth}  # as "grads" is, with a q of its own
     saved = Saved(unread={".".join(key): x for key, x in entries.items() if key[:-1] in aside})

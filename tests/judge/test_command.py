@@ -114,6 +114,9 @@ def test_a_folder_is_judged_in_the_order_of_its_numbers(call, tmp_path):
         "dtype=fp32,bias=1hqk,bias_grad=true,mask=rows",
         "dtype=e4m3,descale=head,heads=2",
         "dtype=bf16,storage=paged,cache=fp8,v_dim=8",
+        "dtype=fp32,causal=bottom_right,tree=binary",
+        "dtype=fp32,index_lists=kv_head,list_block=4",
+        "dtype=fp32,v_dim=8,shared_kv=true",
     ],
 )
 def test_a_saved_call_needs_no_flags(axes, tmp_path):
@@ -223,7 +226,7 @@ def test_damaged_and_huge_files(call, tmp_path, monkeypatch, suffix):
         (lambda c: c | {"casual": True}, "call.pt: unknown key 'casual'; did you mean 'causal'"),
         (lambda c: c | {"sliding_window": 4}, "did you mean 'window'"),
         (lambda c: {"a": c, "b": {"q": -c["q"]}}, r"both 'a\.q' and 'b\.q'"),
-        (lambda c: c | {"scale": np.float64(0.5)}, r"pickled objects \(numpy"),
+        (lambda c: c | {"path": Path()}, r"pickled objects \(pathlib"),
         (lambda c: c | {"mask": c["q"].to(torch.float8_e4m3fn)}, "call.pt: mask has dtype torch.float8_e4m3fn"),
         (lambda c: c | {"mask": torch.ones(1, dtype=torch.cfloat)}, "mask has dtype torch.complex64"),
         (lambda c: c | {"mask": functools.reduce(lambda x, _: [x, x], range(40), 1)}, "nested over 16 deep"),
