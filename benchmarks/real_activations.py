@@ -1,4 +1,4 @@
-"""False alarms on a real model's activations, and a fault planted in one of its layers.
+"""False alarms on a real model's activations.
 
     pip install transformers
     python benchmarks/real_activations.py [--tokens 256] [--layer-step 1] [--keep FOLDER]
@@ -23,14 +23,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import attncheck
 from attncheck.inputs import Outputs
 from attncheck.judge import save_call
-from attncheck.judge.command import Request, judge_files
 from attncheck.judge.judgement import Judge, on_device
 from attncheck.judge.mistakes import read
 from attncheck.judge.saved import load_call
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 TEXTS = {"ordinary": inspect.getdoc(argparse) + inspect.getdoc(textwrap.TextWrapper), "repetitive": "the " * 4096}
-FAULTY_LAYER = 17
 
 
 def sdpa(q, k, v, hidden, scale):
@@ -84,36 +82,6 @@ def capture_phases(model, tokens, folder):
         model(tokens[:, -1:], past_key_values=cache)
 
 
-def faulty_attention(q, k, v, is_causal, scale):
-    """Loses the last key."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    kept = k.shape[2] - (faulty_attention.calls == FAULTY_LAYER)
-    faulty_attention.calls += 1
-    return F.scaled_dot_product_attention(q, k[:, :, :kept], v[:, :, :kept], is_causal=is_causal, scale=scale)
-
-
-def model_attention(query, key, value, causal, scale):
-    return faulty_attention(query, key, value, causal, scale)
-
-
-@torch.no_grad()
-def plant_fault(model, tokens, folder):
-    from transformers import AttentionInterface
-
-    def forward(module, q, k, v, mask, scaling, **_):
-        return model_attention(q, k, v, True, scaling).transpose(1, 2), None
-
-    AttentionInterface.register("faulty", forward)
-    model.set_attn_implementation("faulty")
-    faulty_attention.calls = 0
-    with attncheck.capture(folder, functions=[model_attention], layout="bhsd"):
-        model(tokens)
-    model.set_attn_implementation("sdpa")
-    shown = []
-    judge_files(Request(folder, device=tokens.device.type), shown.append)
-    print(f"\nWith the last key lost in layer {FAULTY_LAYER}:{shown[-1]}\n", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -132,8 +100,6 @@ def main():
         for kind, text in TEXTS.items():
             tokens = tokenizer(text, return_tensors="pt").input_ids[:, : args.tokens + 1].to(args.device)
             with tempfile.TemporaryDirectory() as scratch:
-                if (dtype, kind) == (args.dtypes[0], "ordinary"):
-                    plant_fault(model, tokens, Path(scratch) / "faulty")
                 capture_phases(model, tokens, Path(scratch))
                 for phase in ("prefill", "decode"):
                     for file in sorted(Path(scratch, phase).glob("*.safetensors"))[:: args.layer_step]:
