@@ -149,13 +149,13 @@ FAMILIES: dict[str, Callable[[Values], None]] = {
     "low": lambda x: x.shift_logits(-16),  # far below a padding key's 0, yet still resolved by bf16 scores
     "negative": lambda x: x.shift_logits(-128),  # exp underflows in float32 unless the maximum is subtracted
     "large": _large,
-    "huge": _huge,
     "rising": _rising,
     "sink": _sink,
     "equal_keys": _equal_keys,
     "repeated": _repeated,
     "one_hot": _one_hot,
     "alternating": lambda x: _one_hot(x, sign=-1),
+    "huge": _huge,
 }
 
 

@@ -106,7 +106,7 @@ class Reading:
         given = self.given
         if given.get("dropout") and "keep" not in given:
             raise UsageError("a call with dropout cannot be judged without its mask; run it with dropout 0")
-        if "list_block" in given and "index_lists" not in given:
+        if given.get("list_block", 1) > 1 and "index_lists" not in given:
             raise UsageError("list_block needs index_lists")
         mask, bias = self._mask_and_bias(problem)
         special = {"causal": self._causal(problem), "mask": mask, "bias": bias}

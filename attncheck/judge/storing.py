@@ -78,6 +78,8 @@ def save_call(
         problem = problem.replace(mask=mask, predicate=None)
     if functions := [option.words for option in problem.options if option.kind == "function"]:
         raise UsageError(f"{path}: {functions[0]} is code, which a file of tensors cannot hold")
+    if problem.rotary is not None:
+        raise UsageError(f"{path}: a saved call cannot hold RoPE inside the kernel")
     arguments = {name: getattr(problem, name) for name in ("q", "k", "v", "do", "keep", "scale", "dropout")}
     arguments |= {keyword: getattr(problem, option.name) for keyword, option in KEYWORDS.items()}
     arguments |= (got.tensors() if got else {}) | {"precision": precision or None, "rule": rule}

@@ -28,5 +28,5 @@ def test_only_the_named_tensor_has_the_layout(tensor):
 @pytest.mark.parametrize(("storage", "layout"), [("paged", "huge_batch"), ("gappy", "huge_seq")])
 def test_a_row_in_use_lies_past_2_to_the_31(storage, layout, seed):
     call = stored(f"storage={storage},layout={layout},layout_of=kv,seed={seed}")
-    last = call.rows[1].taken().nonzero()[-1][storage == "gappy"]
+    last = call.rows[1].taken().nonzero()[-1, int(storage == "gappy")]
     assert last * call.k.stride(0) >= 2**31 and last * call.v.stride(0) >= 2**31

@@ -113,6 +113,7 @@ def test_a_folder_is_judged_in_the_order_of_its_numbers(call, tmp_path):
         "dtype=fp16,storage=packed,lengths=empty,causal=top_left,scale=0.4,chunk=8",
         "dtype=fp32,bias=1hqk,bias_grad=true,mask=rows",
         "dtype=e4m3,descale=head,heads=2",
+        "dtype=bf16,storage=packed,v_dim=8,shared_kv=true,index_lists=shared,topk=3,list_block=4",
         "dtype=bf16,storage=paged,cache=fp8,v_dim=8",
     ],
 )
