@@ -41,6 +41,8 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     known: _Path | Sequence[_Path] = (),
     out: _Path | None = None,
+    contract: _Path | None = None,
+    write_contract: _Path | None = None,
 ) -> Report:
     """Runs a suite on a function, a `Backend` or a backend's name, in worker processes, and returns the report.
 
@@ -61,5 +63,7 @@ def check(
         timeout=timeout,
         known=[Path(path) for path in as_list(known)],
         out=None if out is None else Path(out),
+        contract=None if contract is None else Path(contract),
+        write_contract=None if write_contract is None else Path(write_contract),
     )
     return CheckReport(*astuple(Session(make_plan(settings)).run()))

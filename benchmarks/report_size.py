@@ -17,12 +17,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from attncheck.cases import Case
 from attncheck.report import html, junit, markdown
 from attncheck.report.store import write_report
 from attncheck.results import ids
 from attncheck.results.diff import diff
-from attncheck.results.groups import failure_groups
+from attncheck.results.findings import with_findings
 from attncheck.results.model import BackendInfo, Measurement, Picture, Report, Result
 from attncheck.results.store import load_report
 from attncheck.results.summary import finish
@@ -104,15 +106,15 @@ def measure(report, folder):
     rows["finish"], report = seconds(lambda: finish(report))
     ids.case_of.cache_clear()
     rows["write_report, all four files"], _ = seconds(lambda: write_report(report, folder))
-    rows["  failure groups"], groups = seconds(lambda: failure_groups(report.results))
+    rows["  findings"], _ = seconds(lambda: with_findings(replace(report, findings=[])))
     for module in (junit, markdown, html):
         name = module.__name__.rpartition(".")[2]
-        rows[f"  {name}"], _ = seconds(lambda module=module: module.render(report, groups))
+        rows[f"  {name}"], _ = seconds(lambda module=module: module.render(report))
     rows["load_report"], loaded = seconds(lambda: load_report(folder))
     rows["diff"], _ = seconds(lambda: diff(report, loaded))
     peer, _ = seconds(lambda: json.loads((folder / "report.json").read_bytes()))
 
-    print(f"{len(report.results):,} results, {len(report.backends)} backends, {len(groups)} failure groups")
+    print(f"{len(report.results):,} results, {len(report.backends)} backends, {len(report.findings)} findings")
     for name, took in {"json.loads of report.json": peer, **rows}.items():
         print(f"{name:<30}{took:7.2f} s {took / peer:6.1f}x")
     for path in sorted(folder.iterdir()):

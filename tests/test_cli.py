@@ -48,13 +48,13 @@ def test_a_textbook_function_passes_quick_and_one_lost_key_in_4096_fails(tmp_pat
     }
 
 
-def test_a_narrow_fault_in_dq_is_one_group_with_a_selector_and_a_script(tmp_path):
+def test_a_narrow_fault_in_dq_is_one_finding_with_a_selector_and_a_script(tmp_path):
     write(tmp_path / "k.py", TEXTBOOK, DQ_ONLY)
     grid = 'dtype = "bf16"\ndeterministic = [false, true]\nq_len = [128, 640, 704]\nkv_len = [64, 128, 192]\ndim = 16'
     write(tmp_path / "c.toml", f"[[grid]]\n{grid}")
     run = cli("run", "-c", "c.toml", "-b", "k.py:attention", "--out", "o", cwd=tmp_path)
-    assert run.stdout.count("FAIL ") == 1, run.stdout + run.stderr
-    assert "with q_len=640,kv_len=128,deterministic=true, and no such case passes" in run.stdout
+    assert run.stdout.count("BUG ") == 1, run.stdout + run.stderr
+    assert "BUG  q_len==640,kv_len==128,deterministic=true   1 result of backward" in run.stdout
     (script,) = (tmp_path / "o" / "repro").glob("*.py")
     assert "attncheck" not in [line.split()[1] for line in script.read_text().splitlines() if line.startswith("import")]
     assert subprocess.run([sys.executable, script], cwd=tmp_path, check=False).returncode == 1
@@ -85,7 +85,7 @@ def test_init_gives_files_that_pass_and_never_overwrites(tmp_path):
 def test_check_takes_a_lambda():
     report = attncheck.check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, {"cases": "dtype=fp32,dim=16"})
     assert not report.ok
-    assert "FAIL" in str(report)
+    assert "BUG  every case" in str(report)
     assert "scale" in report.results[0].diagnosis
 
 
@@ -157,13 +157,13 @@ def test_output_suits_an_ascii_log_and_no_color(tmp_path):
     terminal, colour = {"FORCE_COLOR": "1", "TERM": "xterm"}, re.compile(r"\x1b\[(\d+;)*3\dm")
     assert colour.search(printed(**terminal))
     plain = printed(**terminal, NO_COLOR="1")
-    assert "FAIL" in plain and not colour.search(plain)
+    assert "BUG" in plain and not colour.search(plain)
 
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("run --con", "--config"),
+        ("run --conf", "--config"),
         ("run -c q", "quick quiet.toml"),
         ("run -b sdpa-m", "sdpa-math"),
         ("run --check ba", "backward"),

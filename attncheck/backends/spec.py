@@ -63,8 +63,9 @@ class BackendSpec:
     args: Mapping[str, Any] = field(default_factory=dict)  # --arg, for bare functions
     autotune: str = "first"
     conventions: Mapping[str, str] = field(default_factory=dict)  # found earlier: a bare function is held to them
-    precision: str = ""  # --precision, for bare functions
+    precision: str = ""  # from --precision or a contract; it replaces the class that the backend declares
     fatal_probes: Mapping[int, Fatal] = field(default_factory=dict)  # by the number of the call
+    limits: Mapping[str, str] = field(default_factory=dict)  # from a contract: selector to remark
 
     @classmethod
     def parse(cls, text: str) -> BackendSpec:

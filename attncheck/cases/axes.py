@@ -435,6 +435,12 @@ def read_value(axis: str, value: object) -> Any:
         raise UsageError(f"{axis}: {error}") from None
 
 
+def words_of(axis: str) -> tuple[str, ...]:
+    """Returns the built-in values of an axis that takes words, and nothing for any other axis."""
+    reader = _READERS[axis]
+    return reader.words if isinstance(reader, Choice) else ()
+
+
 def names_file(axis: str, value: object) -> bool:
     """Returns whether the value is a user's function or tensor file rather than a built-in word."""
     reader = _READERS[axis]

@@ -139,6 +139,13 @@ class Case:
             {axis: x for axis, x in self.__dict__.items() if axis in DEFAULTS} | _read_values(changes)
         ).validated()
 
+    def changed(self, changes: dict[str, Any]) -> Case | None:
+        """Returns the case with these changes, or None if there is no such case."""
+        try:
+            return self.replace(**changes)
+        except UsageError:
+            return None
+
     @property
     def group(self) -> int:
         """Query heads for each KV head."""

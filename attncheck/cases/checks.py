@@ -93,6 +93,14 @@ CHECKS = {
 DEFAULT_CHECKS = tuple(name for name, check in CHECKS.items() if check.is_default)
 
 
+_ORDER = {check: position for position, check in enumerate(CHECKS)}
+
+
+def check_order(check: str) -> tuple[int, str]:
+    """Orders checks as they run. One that this version does not know comes last."""
+    return _ORDER.get(check, len(_ORDER)), check
+
+
 def read_checks(names: Iterable[str]) -> tuple[str, ...]:
     """Returns the named checks, in the order in which they run. `all` names all but the optional ones."""
     words = {str(name).strip().lower() for name in names}

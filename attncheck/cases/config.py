@@ -67,6 +67,7 @@ class Suite:
     assume: str = ""
     args: Mapping[str, Any] = field(default_factory=dict)
     top_up: bool = False
+    contract: Path | None = None
 
     @cached_property
     def cases(self) -> dict[Case, Work]:
@@ -156,6 +157,7 @@ _TOP_KEYS: dict[str, Reader] = {
     "checks": _read_checks,
     "rule": read_texts,
     "known": read_texts,
+    "contract": instance_reader(str | os.PathLike, "the path of a file"),
     "select": _read_selector,
     "assume": _read_selector,
     "args": instance_reader(Mapping, "a table of names and values"),
@@ -201,6 +203,7 @@ def _read_suite(origin: str, raw: Mapping[str, Any], folder: Path, loading: _Loa
             assume=table.get("assume", Selector()).text,
             args=dict(table.get("args", {})),
             top_up=table.get("top_up", False),
+            contract=folder / os.path.expanduser(table["contract"]) if table.get("contract") else None,
         )
 
 

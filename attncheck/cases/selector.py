@@ -2,32 +2,38 @@
 
 selector    = alternative { ";" alternative }       any may hold
 alternative = clause { "," clause }                 all must hold
-clause      = field [ "%" number ] op ( field | value { "|" value } )
+clause      = term [ "%" ( number | field ) ] op ( field | value { "|" value } )
+term        = field | field "-" field | "(" field "-" field ")"
+
+An alternative that names `queries` or `keys` holds if all its clauses hold for some sequence of the case.
 """
 
 from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from attncheck.cases.axes import AXES, DEFAULTS, find_axis, nearest_axis, read_value
 from attncheck.cases.case import Case
+from attncheck.cases.derived import DERIVED, OF_A_SEQUENCE, Lengths, distinct_lengths, field_value
 from attncheck.cases.readers import Choice, means_true
 from attncheck.errors import UsageError
 
 MAX_LENGTH = 20_000  # characters
-# Fields that follow from the axes, each with an axis whose values are of the same kind.
-DERIVED = {"group": "seed", "scores": "seed", "window_left": "chunk", "window_right": "chunk", "square": "sinks"}
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
 }
-_CLAUSE = re.compile(r"\s*([\w-]+)\s*(?:%\s*(\d{1,10})\s*)?(==|!=|<=|>=|=|<|>)(.*)", re.ASCII | re.DOTALL)
+_CLAUSE = re.compile(
+    r"\s*+(\([^()]*+\)|[\w-]++(?:\s*+-?\s*+[\w-]++)?)\s*+(?:%\s*+(\d{1,10}|[A-Za-z_]++)\s*+)?(==|!=|<=|>=|=|<|>)(.*)",
+    re.ASCII | re.DOTALL,
+)
 
 
 def _field(name: str) -> str | None:
@@ -40,47 +46,108 @@ def _is_numeric(field: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Clause:
+class Term:
+    """The left side of a clause: a field or the difference of two, and perhaps its remainder."""
+
     field: str
-    modulus: int | None
+    minus: str = ""
+    modulus: int | str = 0  # a number or a field
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.field, self.minus, self.modulus) if name and isinstance(name, str))
+
+    def value(self, case: Case, lengths: Lengths) -> Any:
+        """Returns the term's value for one sequence of a case. It is None where a field has no number."""
+        value = field_value(case, self.field, lengths)
+        if self.minus and value is not None:
+            other = field_value(case, self.minus, lengths)
+            value = None if other is None else value - other
+        if self.modulus and value is not None:
+            modulus = field_value(case, self.modulus, lengths) if isinstance(self.modulus, str) else self.modulus
+            value = value % modulus if modulus else None
+        return value
+
+    def __str__(self) -> str:
+        text = f"{self.field}-{self.minus}" if self.minus else self.field
+        return (f"({text})" if self.minus else text) + f"%{self.modulus}" if self.modulus else text
+
+
+@dataclass(frozen=True)
+class Clause:
+    term: Term
     op: str
     values: tuple[Any, ...] = ()
     other_field: str | None = None
 
-    def holds(self, case: Case) -> bool:
-        left = getattr(case, self.field)
-        if self.modulus and left is not None:
-            left %= self.modulus
-        rights = (getattr(case, self.other_field),) if self.other_field else self.values
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (*self.term.fields, self.other_field) if self.other_field else self.term.fields
+
+    def accepts(self, left: Any, rights: Sequence[Any]) -> bool:
         if self.op in _ORDERINGS:
             return left is not None and rights[0] is not None and _ORDERINGS[self.op](left, rights[0])
         return (left in rights) != (self.op == "!=")
 
+    def holds(self, case: Case, lengths: Lengths) -> bool:
+        rights = (field_value(case, self.other_field, lengths),) if self.other_field else self.values
+        return self.accepts(self.term.value(case, lengths), rights)
 
-def _parse_clause(text: str) -> _Clause:
+
+class Conjunction:
+    """Clauses that must all hold, and for one sequence."""
+
+    def __init__(self, clauses: Iterable[Clause]) -> None:
+        self.clauses = tuple(clauses)
+        self._by_sequence = any(field in OF_A_SEQUENCE for clause in self.clauses for field in clause.fields)
+
+    def matches(self, case: Case) -> bool:
+        for lengths in distinct_lengths(case) if self._by_sequence else ((0, 0),):
+            if all(clause.holds(case, lengths) for clause in self.clauses):
+                return True
+        return False
+
+
+def _known_field(name: str) -> str:
+    field = _field(name)
+    if field is None:
+        raise UsageError(f"unknown axis {name.strip()!r}; {nearest_axis(name.strip(), DERIVED)}")
+    return field
+
+
+def _parse_term(text: str, modulus: str | None) -> Term:
+    name = text.strip("()")
+    first, minus, second = name.partition("-")
+    is_difference = minus and not _field(name) and _field(first)  # a name may have a hyphen for an underscore
+    if is_difference and modulus and name == text:
+        raise UsageError(f"the remainder of a difference needs brackets, as in ({name})%{modulus}")
+    if modulus and modulus.isdigit() and int(modulus) == 0:
+        raise UsageError("cannot divide by 0")
+    divisor = 0 if not modulus else int(modulus) if modulus.isdigit() else _known_field(modulus)
+    if is_difference:
+        return Term(_known_field(first), _known_field(second), divisor)
+    return Term(_known_field(name), "", divisor)
+
+
+def _parse_clause(text: str) -> Clause:
     match = _CLAUSE.fullmatch(text.strip())
     if not match:
         examples = "dim<=128, kv_len%64!=0, causal=true or dtype=fp16|bf16"
         raise UsageError(f"expected a comparison such as {examples}, got {text.strip()!r}")
-    name, digits, op, right = match.groups()
+    name, modulus, op, right = match.groups()
     if re.search("[=<>]", right) and re.search(r"[\w'\"]\s+[A-Za-z(]|[&|]", right):
         raise UsageError("join comparisons with , for 'and' and with ; for 'or'")
-    field = _field(name)
-    if field is None:
-        raise UsageError(f"unknown axis {name!r}; {nearest_axis(name, DERIVED)}")
-    modulus = None if digits is None else int(digits)
-    if modulus == 0:
-        raise UsageError("cannot divide by 0")
-    numeric = _is_numeric(field)
-    if not numeric and (modulus or op in _ORDERINGS):
-        raise UsageError(f"{field} is not a number: it takes only == and !=")
-    if numeric and (other := _field(right)) and _is_numeric(other):
-        return _Clause(field, modulus, op, other_field=other)
-    bounded = not modulus and op not in _ORDERINGS
-    values = tuple(value for word in right.split("|") for value in _parse_values(field, word, bounded=bounded))
+    term = _parse_term(name, modulus)
+    is_arithmetic = bool(term.minus or term.modulus) or op in _ORDERINGS
+    if is_arithmetic and (words := [field for field in term.fields if not _is_numeric(field)]):
+        raise UsageError(f"{words[0]} is not a number: it takes only == and !=")
+    if _is_numeric(term.field) and (other := _field(right)) and _is_numeric(other):
+        return Clause(term, op, other_field=other)
+    words = right.split("|")
+    values = tuple(value for word in words for value in _parse_values(term.field, word, bounded=not is_arithmetic))
     if op in _ORDERINGS and len(values) > 1:
         raise UsageError(f"{op} takes one value")
-    return _Clause(field, modulus, op, values)
+    return Clause(term, op, values)
 
 
 def _parse_values(field: str, word: str, *, bounded: bool) -> list[Any]:
@@ -109,9 +176,15 @@ class Selector:
             if len(self.text) > MAX_LENGTH:
                 raise UsageError(f"longer than the limit of {MAX_LENGTH:,} characters")
             alternatives = [[c for c in part.split(",") if c.strip()] for part in self.text.split(";")]
-            self._alternatives = [[_parse_clause(c) for c in clauses] for clauses in alternatives if clauses]
+            self.alternatives = [Conjunction(map(_parse_clause, clauses)) for clauses in alternatives if clauses]
         except UsageError as error:
             raise UsageError(f"selector {self.text[:200]!r}: {error}") from None
+
+    @classmethod
+    @lru_cache(maxsize=1024)
+    def cached(cls, text: str) -> Selector:
+        """Returns the selector of a text that is used again and again."""
+        return cls(text)
 
     @classmethod
     def all_of(cls, texts: Iterable[str]) -> Selector:
@@ -125,7 +198,7 @@ class Selector:
         return joined
 
     def matches(self, case: Case) -> bool:
-        return not self._alternatives or any(all(c.holds(case) for c in each) for each in self._alternatives)
+        return not self.alternatives or any(each.matches(case) for each in self.alternatives)
 
     def __str__(self) -> str:
         return self.text

@@ -93,6 +93,7 @@ class Trial:
     gradients_wanted: bool = True  # False where no check will judge them
     announce: Callable[[bool], None] = lambda inside: None  # told when the backend's code starts and ends
     tainted: bool = False  # set by a check that may have left this process unfit for more calls
+    limits: dict[str, str] = field(default_factory=dict)  # selector to reason: no call is made inside them
 
     @cached_property
     def precision(self) -> Precision:
@@ -120,7 +121,8 @@ class Trial:
     def declined(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self.assume.matches(case):
             return f"outside the declared limits: {self.assume}"
-        return self.backend.unsupported(case, lse=lse, gradients=gradients)
+        listed = (reason for text, reason in self.limits.items() if Selector.cached(text).matches(case))
+        return self.backend.unsupported(case, lse=lse, gradients=gradients) or next(listed, "")
 
     def require(self, case: Case, *, lse: bool = False, gradients: bool = False) -> None:
         if reason := self.declined(case, lse=lse, gradients=gradients):

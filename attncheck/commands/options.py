@@ -1,6 +1,7 @@
 """Options that several commands have."""
 
 import glob
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -51,6 +52,7 @@ Rule = Annotated[
         metavar="RULE", help="default, flash-attn, xformers, aiter or 'allclose,atol=A,rtol=R'.", show_default=False
     ),
 ]
+Contract = Annotated[Path | None, Option(metavar="FILE", help="Hold the backends to this contract.")]
 Seed = Annotated[int, Option(help="Added to every case's seed.")]
 Shard = Annotated[str, Option(metavar="I/N", help="Only the I-th of N parts of the suite, I from 1.")]
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 import typer
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from rich.console import Console
 
     from attncheck.results.model import Environment, Report
@@ -37,12 +39,14 @@ def machine(environment: Environment) -> str:
     return f"{environment.hardware} ({environment.device}), torch {environment.versions['torch']}"
 
 
-def conclude(report: Report, folder: os.PathLike[str] | None, baseline: Report | None = None) -> None:
+def conclude(
+    report: Report, folder: os.PathLike[str] | None, baseline: Report | None = None, contract: Path | None = None
+) -> None:
     """Prints the summary and exits with its status."""
     from attncheck.report.terminal import print_report
     from attncheck.results.diff import diff
     from attncheck.results.summary import exit_status
 
     changes = diff(baseline, report) if baseline else None
-    print_report(report, console(), folder=folder, changes=changes)
+    print_report(report, console(), folder=folder, changes=changes, written=contract)
     raise typer.Exit(exit_status(report, changes))

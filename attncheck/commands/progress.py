@@ -50,6 +50,9 @@ class Progress(Observer):
         self._bar.update(self._task, description=self._suite, total=total, completed=reused)
         self.__enter__()
 
+    def searching(self, what: str) -> None:
+        self._bar.update(self._task, description=one_line(what))
+
     def advanced(self, result: Result, *, fault: bool) -> None:
         self._faults += fault
         failures = f", {count(self._faults, 'failure')}" if self._faults else ""

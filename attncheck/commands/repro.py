@@ -21,6 +21,7 @@ def repro(
     arg: options.Args = None,
     autotune: options.Autotune = "first",
     rule: options.Rule = "",
+    contract: options.Contract = None,
     shrink: Annotated[bool, Option("--shrink", help="Find the smallest case that fails in the same way.")] = False,
     script: Annotated[Path | None, Option(metavar="FILE", help="Write a script that reproduces the failure.")] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save the tensors, for `attncheck judge`.")] = None,
@@ -39,6 +40,7 @@ def repro(
         args=read_args(arg or ()),
         autotune=autotune,
         rule=rule,
+        contract=contract,
     )
     reproduction = Reproduction(settings)
     report = reproduction.run(shrink=shrink, script=script)

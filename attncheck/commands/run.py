@@ -35,7 +35,7 @@ def run(
     workers: Annotated[int, Option(help="Worker processes, spread over the GPUs. 0 means automatic.")] = 0,
     timeout: Annotated[float, Option(help="Seconds for one call of a kernel; four times that if it may compile.")] = 30,
     max_failures: Annotated[int, Option(help="Stop after this many failures. 0 never stops.")] = 0,
-    diagnosis_seconds: Annotated[float, Option(help="Time for explaining failures, and again for shrinking.")] = 30,
+    diagnosis_seconds: Annotated[float, Option(help="Time for explaining failures; isolating them gets 3x.")] = 30,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in reports/]")
     ] = None,
@@ -44,6 +44,10 @@ def run(
     ] = None,
     known: Annotated[list[Path] | None, Option(metavar="FILE", help="Known faults; repeatable.")] = None,
     write_known: Annotated[Path | None, Option(metavar="FILE", help="Add this run's faults to a file.")] = None,
+    contract: options.Contract = None,
+    write_contract: Annotated[
+        Path | None, Option(metavar="FILE", help="Write what was learned, with the limits.")
+    ] = None,
     shard: options.Shard = "",
     resume: Annotated[bool, Option("--resume", help="Keep the results in the run's folder that still hold.")] = False,
     ray: Annotated[str, Option(metavar="ADDRESS", help="Run on a Ray cluster; 'local' starts one.")] = "",
@@ -75,6 +79,8 @@ def run(
         baseline=baseline,
         known=known or (),
         write_known=write_known,
+        contract=contract,
+        write_contract=write_contract,
         shard=read_shard(shard),
         resume=resume,
         ray=ray,
@@ -84,4 +90,4 @@ def run(
         plan = make_plan(dataclasses.replace(settings, out=folder))
         with Progress(plan.suite.name) as progress:
             report = Session(plan, progress).run()
-    conclude(report, folder, plan.baseline)
+    conclude(report, folder, plan.baseline, None if report.run.stopped else write_contract)

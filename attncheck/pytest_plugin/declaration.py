@@ -14,8 +14,10 @@ OPTIONS = {
     "rule": ("RULE", "the tolerance rule"),
     "device": ("DEVICE", "auto, cpu, cuda or cuda:N"),
     "timeout": ("SECONDS", "for one call of a kernel"),
-    "diagnosis_seconds": ("SECONDS", "time for explaining failures, and again for shrinking"),
+    "diagnosis_seconds": ("SECONDS", "time for explaining failures; isolating them gets three times as long"),
     "known": ("FILE", "known faults, which become xfails; repeatable"),
+    "contract": ("FILE", "hold the backends to this contract"),
+    "write_contract": ("FILE", "write what was learned, with the limits"),
     "baseline": ("REPORT", "replay this run and fail only on regressions"),
     "out": ("DIR", "write the reports here"),
 }
@@ -39,6 +41,7 @@ def suite(
     rule: str = "",
     known: _Path | Sequence[_Path] = (),
     baseline: _Path | None = None,
+    contract: _Path | None = None,
 ) -> SuiteDeclaration:
     """Declares a suite for pytest to collect. Give it a name in a test file: `test_mine = attncheck.suite(mine)`.
 

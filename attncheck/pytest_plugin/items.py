@@ -66,7 +66,7 @@ class CaseItem(pytest.Item):
         if not self.results:
             pytest.skip(one_line(f"not available: {info.unavailable}") if info.unavailable else "it needs no top-up")
         report = Report(environment=runner.pool.environment, run=run_info(runner.plan), backends=[info])
-        report.results = self.results
+        report.results, report.findings = self.results, runner.explorations[self._backend].limits
         match outcome_of(runner.plan, report):
             case "fail", text:
                 raise _Failure(text)

@@ -9,17 +9,19 @@ from typing import Any
 
 import pytest
 
+from attncheck.backends.spec import read_specs
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import load_suite
 from attncheck.errors import UsageError
 from attncheck.files import as_list
 from attncheck.pytest_plugin.declaration import OPTIONS, SuiteDeclaration
+from attncheck.run.contracts import names_any
 from attncheck.run.pickling import sendable
 from attncheck.run.settings import Settings
 from attncheck.text import visible
 from attncheck.workers.pool import XdistSlot
 
-_PATHS = ("known", "baseline", "out")
+_PATHS = ("known", "baseline", "out", "contract", "write_contract")
 
 
 @contextmanager
@@ -82,6 +84,8 @@ def _settings(given: Mapping[str, Any], **more: Any) -> Settings:
         known=[Path(path).absolute() for path in given["known"]],
         baseline=Path(given["baseline"]).absolute() if given["baseline"] else None,
         out=Path(given["out"]).absolute() if given["out"] else None,
+        contract=Path(given["contract"]).absolute() if given["contract"] else None,
+        write_contract=Path(given["write_contract"]).absolute() if given["write_contract"] else None,
         workers=1,
         **more,
     )
@@ -106,12 +110,17 @@ def declared_settings(config: pytest.Config, declaration: SuiteDeclaration, file
     """Returns the settings of a test file's suite. pytest's options narrow it, and it gets its own subfolder."""
     given = {name: option(config, name) for name in OPTIONS}
     own = {name: _anchored(name, value, file.parent) for name, value in declaration.options.items()}
-    backends = _anchored("backend", declaration.backends, file.parent)
+    backends = list(map(sendable, _anchored("backend", declaration.backends, file.parent)))
+    # The option is for all suites, so it holds only where the contract names a backend.
+    shared = (
+        given["contract"] if given["contract"] and names_any(Path(given["contract"]), read_specs(backends, {})) else ""
+    )
     folder = re.sub(r"[^\w.-]+", "-", key.replace(".py::", "."))
     earlier = Path(given["baseline"], folder) if given["baseline"] else None
     merged = {
         "config": own["config"],
-        "backend": list(map(sendable, backends)),
+        "backend": backends,
+        "contract": own["contract"] or shared,
         "select": Selector.all_of([own["select"], given["select"]]).text,
         "assume": Selector.all_of([own["assume"], given["assume"]]).text,
         "rule": given["rule"] or own["rule"],

@@ -6,13 +6,16 @@ from typing import Literal
 from msgspec.structs import replace
 
 from attncheck.report.failure import as_text, describe_failure
+from attncheck.report.findings import condition_of, summary_of
 from attncheck.results.diff import REGRESSIONS, diff, entries
+from attncheck.results.findings import selects
 from attncheck.results.known import apply_known
 from attncheck.results.model import FAULTS, PASSED, Report, Result
 from attncheck.run.plan import Plan
 from attncheck.text import one_line
 
 _MAX_REASON = 300  # characters, for a skip or an xfail
+_MAX_SHOWN = 5  # failures of one item; the top-up may have hundreds
 
 Outcome = Literal["pass", "fail", "xfail", "skip"]
 
@@ -33,7 +36,15 @@ def outcome_of(plan: Plan, report: Report) -> tuple[Outcome, str]:
             for e in entries(changes)
             if e.label in REGRESSIONS
         ]
-    texts = [describe_failure(result, info, report.run, device=report.environment.device) for result in failures]
+    limits = [limit for limit in report.findings if any(selects(limit, result.case) for result in failures)]
+    texts = [
+        f"Unchecked limit  {condition_of(limit)}  {summary_of(limit)}; a contract can accept it" for limit in limits
+    ]
+    texts += [describe_failure(r, info, report.run, device=report.environment.device) for r in failures[:_MAX_SHOWN]]
+    if len(failures) > _MAX_SHOWN:
+        texts.append(
+            f"... and {len(failures) - _MAX_SHOWN:,} more. The suite's summary has one finding for each fault."
+        )
     if texts := [*texts, *regressions, *_harness_faults(results)]:
         return "fail", "\n\n".join(texts)
     if expected := [result for result in results if result.status in (*FAULTS, "known")]:

@@ -92,7 +92,9 @@ class Suites:
             key, runner, start = item.suite.nodeid, item.suite.runner, None
             if key not in self._announced:
                 self._announced.add(key)
-                start = SuiteStart(runner.plan.settings, runner.pool.environment, runner.infos, item.suite.items)
+                start = SuiteStart(
+                    runner.plan.settings, runner.pool.environment, runner.infos, item.suite.items, runner.limits
+                )
             # Encoded as text, since plugins write reports to JSON.
             vars(report)["attncheck"] = base64.b64encode(pickle.dumps((key, start, item.results))).decode()
             item.results = None
@@ -113,6 +115,7 @@ class Suites:
         recorder = Recorder((self._runners.get(key) or self._runner(key, start.settings)).plan)
         available = (name for name, info in start.infos.items() if not info.unavailable)
         recorder.begin(start.environment, start.infos, {name: {} for name in available})
+        recorder.report.findings = start.limits
         self._records[key] = _SuiteRecord(recorder, start.items)
         return self._records[key]
 
@@ -133,7 +136,8 @@ class Suites:
         """Writes a suite's reports. Returns its summary, and whether `attncheck run` would have exited 0."""
 
         def investigate(report: Report) -> Report:
-            if not any(result.status in FAULTS for result in report.results):
+            has_faults = any(result.status in FAULTS for result in report.results)
+            if not (has_faults and runner.plan.settings.diagnosis_seconds) and not runner.plan.contract:
                 return report
             self._switch_to(runner)
             return runner.investigate(report)

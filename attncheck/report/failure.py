@@ -6,33 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attncheck.cases.checks import DEFAULT_CHECKS
-from attncheck.results.groups import Group
 from attncheck.results.ids import case_of
-from attncheck.results.model import BackendInfo, Measurement, Report, Result, RunInfo
+from attncheck.results.model import BackendInfo, Measurement, Result, RunInfo
+from attncheck.results.symptom import failed_tensors
 from attncheck.text import figure, one_line, visible
 
 Line = tuple[str, str]  # a label and its text
-COMMANDS = ("rerun", "declare")  # labels of the lines that are meant to be pasted
+COMMANDS = ("rerun",)  # labels of the lines that are meant to be pasted
 _MAX_TEXT = 1500  # characters of a reason or diagnosis; report.json has all of it
+_MAX_EFFECT = 120
 
 
-def group_lines(group: Group, report: Report, folder: Path | None = None) -> list[Line]:
-    info = next((info for info in report.backends if info.name == group.backend), None)
-    lines = result_lines(group.first, info, report.run, device=report.environment.device, folder=folder)
-    named = sum(bool(result.cause) for result in group.results)
-    if 0 < named < len(group.results):
-        confirmed = f" (confirmed on {named:,} of the {len(group.results):,})"
-        lines = [(label, text + confirmed if label == "cause" else text) for label, text in lines]
-    if limit := group.limit:
-        wrong = "silently wrong" if limit.silent else "wrong"
-        lines.insert(0, ("limit", one_line(f"correct when {limit.correct}; {wrong} when {limit.wrong}")))
-        lines.append(("declare", f"--assume {_quote(_both(report.run.assume, limit.correct), always=True)}"))
-    return lines
-
-
-def _both(first: str, second: str) -> str:
-    """Returns the selector of the cases that match both selectors."""
-    return ";".join(",".join(filter(None, (a.strip(), b))) for a in first.split(";") for b in second.split(";"))
+def effect_of(fault: Result) -> str:
+    """Returns what a fault does, in a few words."""
+    states = failed_tensors(fault)
+    if not states:
+        return one_line(fault.reason, _MAX_EFFECT)
+    effects = {"wrong": "wrong values", "not_finite": "NaN or infinity", "zeros": "zeros"}
+    return effects[next(iter(states.values()))] + ("" if "out" in states else f" in {', '.join(states)}")
 
 
 def result_lines(
@@ -41,13 +32,13 @@ def result_lines(
     wrong = {name: each for name, each in result.measurements.items() if not each.ok}
     shrunk = result.smallest and result.smallest != result.case
     lines = [
+        ("cause", result.diagnosis),
+        ("where", result.location),
         ("smallest", result.smallest),
         ("measured" if shrunk else "case", "" if result.smallest == result.case else result.case),
         *((name, measured(each)) for name, each in wrong.items()),
         # Where every wrong tensor has its figures, the reason only repeats them.
         ("reason", "" if wrong and all(m.sigmas is not None for m in wrong.values()) else result.reason),
-        ("where", result.location),
-        ("cause", result.diagnosis),
         ("order", "it did not recur alone in a fresh process" if result.order_dependent else ""),
         ("kernel", result.kernel),
         ("known", result.known),
@@ -93,6 +84,8 @@ def rerun_options(spec: str, check: str, run: RunInfo, device: str) -> str:
         words += ["--check", check]
     for name, value in run.args.items():
         words += ["--arg", f"{name}={value}"]
+    if run.contract:
+        words += ["--contract", run.contract]
     if run.rule != "default":
         words += ["--rule", run.rule]
     if device == "cpu":  # the default on a machine with a GPU is the GPU
@@ -100,10 +93,10 @@ def rerun_options(spec: str, check: str, run: RunInfo, device: str) -> str:
     return " ".join(map(_quote, words))
 
 
-def _quote(word: str, *, always: bool = False) -> str:
+def _quote(word: str) -> str:
     """Quotes a word for a POSIX shell, on one line."""
     if one_line(word) == word:
-        return f"'{word}'" if always and "'" not in word else shlex.quote(word)
+        return shlex.quote(word)
     escaped = visible(re.sub(r"['\\]", r"\\\g<0>", word))
     return "$'" + escaped.replace("\n", "\\n").replace("\t", "\\t") + "'"
 

@@ -17,16 +17,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from attncheck.report.failure import COMMANDS, group_lines, rerun_options
+from attncheck.report.failure import COMMANDS, rerun_options
+from attncheck.report.findings import condition_of, extent_of, finding_lines
 from attncheck.report.matrix import Matrix, build_matrix, columns_of
 from attncheck.results.diff import Diff, entries
-from attncheck.results.groups import Group, by_reason
+from attncheck.results.findings import by_reason
 from attncheck.results.ids import case_of
-from attncheck.results.model import FAULTS, Measurement, Picture, Report, Result
+from attncheck.results.model import FAULTS, Measurement, Report, Result
 from attncheck.results.summary import STATUSES, exit_status, verdict_parts
 from attncheck.text import count, one_line, visible
 
-MAX_GROUPS = 300  # shown in full; the table of results holds the rest
+MAX_FINDINGS = 300  # shown in full; the table of results holds the rest
 MAX_ROWS = 500  # of a list of reasons or changes
 _MAX_REASON = 400  # characters, in the table of results
 _MAX_TRACEBACK = 6000  # characters, from its end
@@ -37,7 +38,7 @@ def _asset(name: str) -> str:
     return files("attncheck.report").joinpath("page", name).read_text(encoding="utf-8")
 
 
-def render(report: Report, groups: list[Group], changes: Diff | None = None) -> str:
+def render(report: Report, changes: Diff | None = None) -> str:
     jinja = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -45,8 +46,8 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
         undefined=jinja2.StrictUndefined,
         finalize=_shown,
     )
-    matrix, shown = build_matrix(report), groups[:MAX_GROUPS]
-    data = _results(report, matrix, shown) | {"curves": _curves(report.results)}
+    matrix, shown = build_matrix(report), report.findings[:MAX_FINDINGS]
+    data = _results(report, matrix) | {"curves": _curves(report.results)}
     script = _asset("draw.js") + _asset("report.js")
     headline, figures = verdict_parts(report, changes)
     return jinja.from_string(_asset("report.html.jinja")).render(
@@ -58,8 +59,9 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
         matrix=matrix,
         backend_index={tally.info.name: str(index) for index, (tally, _) in enumerate(matrix.rows)},
         kinds=[(kind, len(list(columns))) for kind, columns in groupby(matrix.columns, lambda column: column[0])],
-        groups=[(group, group_lines(group, report), _pictures(group)) for group in shown],
-        more_groups=len(groups) - len(shown),
+        findings=[(each, finding_lines(each, report)) for each in shown],
+        condition_of=condition_of,
+        extent_of=extent_of,
         known=by_reason(result for result in report.results if result.status == "known")[:MAX_ROWS],
         unjudged=by_reason(r for r in report.results if r.status in ("unsupported", "skipped"))[:MAX_ROWS],
         changes=changes,
@@ -81,11 +83,6 @@ def _shown(value: object) -> object:
     return visible(value) if type(value) is str else value
 
 
-def _pictures(group: Group) -> tuple[str, list[Picture]]:
-    """Returns the id and the pictures of the group's first case that has any."""
-    return next(((r.case, r.pictures) for r in (group.first, *group.results) if r.pictures), ("", []))
-
-
 def _indexed(values: Iterable[str]) -> tuple[list[str], list[int]]:
     """Returns the distinct values, and each value's index among them."""
     index: dict[str, int] = {}
@@ -102,12 +99,11 @@ def _worst(result: Result, name: str) -> float | None:
     return _short(max(values, default=None))
 
 
-def _results(report: Report, matrix: Matrix, groups: list[Group]) -> dict[str, Any]:
+def _results(report: Report, matrix: Matrix) -> dict[str, Any]:
     results = report.results
     backends = [tally.info for tally, _ in matrix.rows]
     backend_index = {info.name: index for index, info in enumerate(backends)}
     column_index = {column: index for index, column in enumerate(matrix.columns)}
-    group_index = {result.key: index for index, group in enumerate(groups) for result in group.results}
     cases, case_codes = _indexed(result.case for result in results)
     checks, check_codes = _indexed(result.check for result in results)
     reasons, reason_codes = _indexed(" · ".join(filter(None, (r.known, r.reason, r.diagnosis))) for r in results)
@@ -127,7 +123,7 @@ def _results(report: Report, matrix: Matrix, groups: list[Group]) -> dict[str, A
         "check": check_codes,
         "status": [STATUSES.index(result.status) for result in results],
         "reason": reason_codes,
-        "group": [group_index.get(result.key, -1) for result in results],
+        "finding": [result.finding - 1 for result in results],
         "sigmas": [_worst(result, "sigmas") for result in results],
         "ratio": [_worst(result, "max_ratio") for result in results],
     }

@@ -3,9 +3,9 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from attncheck.report.failure import describe_failure
+from attncheck.report.failure import as_text, describe_failure
+from attncheck.report.findings import finding_lines, heading_of
 from attncheck.results.diff import REGRESSIONS, Diff, entries
-from attncheck.results.groups import Group
 from attncheck.results.model import FAULTS, PASSED, BackendInfo, Report, Result
 from attncheck.results.summary import tallies
 from attncheck.text import one_line
@@ -14,9 +14,8 @@ _MAX_MESSAGE = 500  # characters
 _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def render(report: Report, groups: list[Group], changes: Diff | None = None) -> str:
+def render(report: Report, changes: Diff | None = None) -> str:
     root = Element("testsuites", name="attncheck", time=f"{report.run.seconds:.3f}")
-    extents = {result.key: one_line(group.extent) for group in groups for result in group.results}
     # Against a baseline, only what fails the gate is red.
     new = {(c.backend, c.case, c.check) for c in changes.new_failures + changes.worse} if changes else None
     for tally in tallies(report):
@@ -28,7 +27,10 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
             if result.status in FAULTS and new is not None and result.key not in new:
                 _outcome(test, "skipped", "known", f"also fails in the baseline: {result.reason}")
             else:
-                _describe(test, result, tally.info, report, extents.get(result.key, ""))
+                _describe(test, result, tally.info, report)
+        if tally.findings:
+            texts = (as_text(heading_of(finding), finding_lines(finding, report)) for finding in tally.findings)
+            SubElement(suite, "system-out").text = "\n\n".join(texts)
     _add_gate(root, report, changes)
     for element in (*root, root):
         tags = Counter(child.tag for child in element.iter())
@@ -47,12 +49,12 @@ def _outcome(test: Element, tag: str, kind: str, message: str) -> Element:
     return SubElement(test, tag, type=kind, message=one_line(message, _MAX_MESSAGE))
 
 
-def _describe(test: Element, result: Result, info: BackendInfo, report: Report, extent: str) -> None:
+def _describe(test: Element, result: Result, info: BackendInfo, report: Report) -> None:
     if result.status in FAULTS or result.harness_fault:
         tag = "failure" if result.status == "fail" else "error"
         outcome = _outcome(test, tag, "harness" if result.harness_fault else result.status, result.reason)
         text = describe_failure(result, info, report.run, device=report.environment.device)
-        outcome.text = f"{text}\n\nIts group: {extent}" if extent else text
+        outcome.text = f"{heading_of(report.findings[result.finding - 1])}\n\n{text}" if result.finding else text
     elif result.status not in PASSED:
         _outcome(test, "skipped", result.status, f"{result.status}: {result.known or result.reason}")
 

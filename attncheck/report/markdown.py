@@ -4,18 +4,20 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from attncheck.cases.checks import DEFAULT_CHECKS
-from attncheck.report.failure import as_text, group_lines
+from attncheck.report.failure import as_text
+from attncheck.report.findings import LIMITS_HEADING, condition_of, finding_lines, heading_of, summary_of
 from attncheck.report.matrix import Cell, Column, Matrix, build_matrix
 from attncheck.results.diff import Diff, entries
-from attncheck.results.groups import Group, by_reason
+from attncheck.results.findings import by_reason
 from attncheck.results.model import Report
 from attncheck.results.summary import STATUSES, Tally, exit_status, verdict
 from attncheck.text import count, one_line
 
 MAX_BYTES = 1_000_000  # GitHub drops a step summary of over 1 MiB
-_MAX_GROUPS = 50
+_MAX_BUGS = 50
 _MAX_ROWS = 50  # of a list
 _MAX_TEXT = 400  # characters in a cell
+_MAX_VERDICT = 1000
 # The short matrix leaves out these features, since few people choose a library by them.
 _DETAILS = {
     *("v_dim", "empty", "top_left", "bottom_right", "chunk", "scale", "bias_grad", "splits"),
@@ -29,8 +31,8 @@ _LEGEND = (
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
 
 
-def _text(text: str) -> str:
-    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, _MAX_TEXT))
+def _text(text: str, limit: int = _MAX_TEXT) -> str:
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line(text, limit))
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
@@ -95,9 +97,9 @@ def _matrix(found: Matrix, *, full: bool) -> str:
     return "\n\n".join([*tables, _LEGEND])
 
 
-def render(report: Report, groups: list[Group], changes: Diff | None = None) -> str:
+def render(report: Report, changes: Diff | None = None) -> str:
     kept, size = [], 0
-    for block in _blocks(report, groups, changes):
+    for block in _blocks(report, changes):
         size += len(block.encode()) + 2
         if size > MAX_BYTES:
             kept.append("The rest is in report.html.")
@@ -106,11 +108,11 @@ def render(report: Report, groups: list[Group], changes: Diff | None = None) -> 
     return "\n\n".join(kept) + "\n"
 
 
-def _blocks(report: Report, groups: list[Group], changes: Diff | None) -> Iterator[str]:
+def _blocks(report: Report, changes: Diff | None) -> Iterator[str]:
     """Yields the summary's blocks, the most important first, since the end may be cut."""
     environment, found = report.environment, build_matrix(report)
     yield f"## {'✅' if exit_status(report, changes) == 0 else '❌'} attncheck"
-    yield f"**{_text(verdict(report, changes).strip())}.**"
+    yield f"**{_text(verdict(report, changes).strip(), _MAX_VERDICT)}.**"
     facts = [f"rule {report.run.rule}", report.run.config and f"config {report.run.config}", environment.hardware]
     facts += [f"{name} {version}" for name, version in environment.versions.items()]
     yield _text(" · ".join(filter(None, facts)))
@@ -121,15 +123,9 @@ def _blocks(report: Report, groups: list[Group], changes: Diff | None) -> Iterat
         for t, _ in found.rows
     )
     yield _table(["backend", *shown, "judged", "grade"], rows, 1)
+    yield from _findings(report)
     if changes:
         yield from _changes(changes)
-    if groups:
-        yield "### Failures"
-    for group in groups[:_MAX_GROUPS]:
-        heading = f"{group.status.upper()}  {group.backend}  {group.check}   {group.extent}"
-        yield _fenced(as_text(heading, group_lines(group, report)))
-    if len(groups) > _MAX_GROUPS:
-        yield f"And {count(len(groups) - _MAX_GROUPS, 'more group')} in report.html."
     yield from _list("Warnings", ["warning"], [[warning] for warning in report.warnings])
     yield "### Matrix"
     yield _matrix(found, full=True)
@@ -139,6 +135,22 @@ def _blocks(report: Report, groups: list[Group], changes: Diff | None) -> Iterat
         yield from _list(title, ["backend", "status", "results", "reason"], reasons)
     absent = [[info.name, info.unavailable] for info in report.backends if info.unavailable]
     yield from _list("Unavailable", ["backend", "reason"], absent)
+
+
+def _findings(report: Report) -> Iterator[str]:
+    bugs = [finding for finding in report.findings if finding.kind == "bug"]
+    if bugs:
+        yield "### Bugs"
+    for finding in bugs[:_MAX_BUGS]:
+        yield _fenced(as_text(heading_of(finding), finding_lines(finding, report)))
+    if len(bugs) > _MAX_BUGS:
+        yield f"And {count(len(bugs) - _MAX_BUGS, 'more bug')} in report.html."
+    limits = [finding for finding in report.findings if finding.kind == "limit"]
+    rows = [
+        [each.backend, condition_of(each), summary_of(each), f"{each.results:,}", each.example.script]
+        for each in limits
+    ]
+    yield from _list(LIMITS_HEADING, ["backend", "cases", "what goes wrong", "results", "script"], rows)
 
 
 def _changes(changes: Diff) -> Iterator[str]:

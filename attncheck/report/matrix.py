@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from attncheck.cases.checks import check_order
 from attncheck.cases.features import FEATURES, features_of
 from attncheck.results.ids import case_of
 from attncheck.results.model import FAULTS, PASSED, Report
-from attncheck.results.summary import Tally, check_order, tallies
+from attncheck.results.summary import Tally, tallies
 from attncheck.text import percent
 
 _FIRST_DTYPES = ("fp32", "fp16", "bf16")  # the others follow in alphabetical order

@@ -3,49 +3,72 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from attncheck.report.failure import COMMANDS, Line, group_lines
+from attncheck.report.failure import COMMANDS, Line
+from attncheck.report.findings import (
+    LIMITS_HEADING,
+    condition_of,
+    extent_of,
+    finding_lines,
+    label_of,
+    refusals_of,
+    summary_of,
+)
 from attncheck.results.diff import Diff, entries
-from attncheck.results.groups import Group, by_reason, failure_groups
-from attncheck.results.model import Report, Result
-from attncheck.results.summary import STATUSES, Tally, exit_status, tallies, verdict
+from attncheck.results.findings import by_reason, with_findings
+from attncheck.results.model import Finding, Report, Result
+from attncheck.results.summary import STATUSES, Tally, exit_status, tallies, verdict_parts
 from attncheck.text import count, one_line
 
 MAX_GROUPS = 20
-MAX_REASONS = 5  # of each kind: unsupported, skipped
+MAX_REASONS = 5
+_MAX_COLUMN = 36  # characters of a selector that the others are padded to
 MAX_KNOWN = 10
 _MAX_REASON = 200  # characters
 _COLOURS = {"pass": "green", "fixed": "green", "known": "yellow", "unsupported": "dim", "skipped": "dim"}
 
 
 def print_report(
-    report: Report, console: Console, *, folder: str | os.PathLike[str] | None = None, changes: Diff | None = None
+    report: Report,
+    console: Console,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    changes: Diff | None = None,
+    written: Path | None = None,
 ) -> None:
-    """Prints a run's summary. If `changes`, the diff from a baseline, is given, it also decides the verdict."""
+    """Prints a run's summary. `changes`, the diff from a baseline, decides the verdict. `written` is a new contract."""
+    report = with_findings(report)
     backends = tallies(report)
     if backends:
         console.print(_table(backends), soft_wrap=True)
-    _print_groups(failure_groups(report.results), report, console, Path(folder) if folder else None)
+    _print_findings(report, backends, console, Path(folder) if folder else None)
     _print_harness_faults(report, console)
+    owner = _owners(backends)
+    skipped = [result for result in report.results if result.status == "skipped" and not result.harness_fault]
     asides = [
-        *_reasons("known", [r for r in report.results if r.status == "known"], MAX_KNOWN),
-        *_reasons("unsupported", [r for r in report.results if r.status == "unsupported"], MAX_REASONS),
-        *_reasons("skipped", [r for r in report.results if r.status == "skipped" and not r.harness_fault], MAX_REASONS),
-        *(_aside("note", f"{tally.info.name}  {note}") for tally in backends for note in tally.info.notes),
+        *(_aside("refuses", owner[each.info.name] + text) for each in backends if (text := refusals_of(each.results))),
+        *_reasons("known", [result for result in report.results if result.status == "known"], MAX_KNOWN, owner),
+        *_reasons("skipped", skipped, MAX_REASONS, owner),
+        *(_aside("note", owner[tally.info.name] + note) for tally in backends for note in tally.info.notes),
         *(_aside("warning", warning, "yellow") for warning in report.warnings),
         *_unavailable(report),
     ]
     _print_block(console, asides)
     if changes:
         _print_changes(changes, console)
+    ending = [Text(one_line(f"Report: {Path(folder) / 'report.html'}"))] if folder else []
+    if written:
+        ending.append(Text(one_line(f"Contract: {written}. Hold the kernel to it with --contract {written}")))
+    elif any(finding.kind == "limit" for finding in report.findings) and not changes:
+        ending.append(Text("To accept the limits: --write-contract FILE, and from then on --contract FILE"))
     style = "bold green" if exit_status(report, changes) == 0 else "bold red"
-    ending = [Text(one_line(verdict(report, changes)), style)]
-    _print_block(console, ending + ([Text(one_line(f"Report: {Path(folder) / 'report.html'}"))] if folder else []))
+    headline, figures = map(one_line, verdict_parts(report, changes))
+    _print_block(console, [*ending, Text.assemble((f"{headline}:", style), f" {figures}")])
 
 
 def report_text(
@@ -55,6 +78,11 @@ def report_text(
     console = Console(file=text, color_system="standard" if colour else None, force_jupyter=False)
     print_report(report, console, folder=folder, changes=changes)
     return text.getvalue()
+
+
+def _owners(backends: list[Tally]) -> dict[str, str]:
+    """Returns what starts a line about each backend. A single backend is not named again and again."""
+    return {tally.info.name: f"{tally.info.name}  " if len(backends) > 1 else "" for tally in backends}
 
 
 def _print_block(console: Console, lines: Iterable[Text]) -> None:
@@ -83,25 +111,39 @@ def _table(backends: list[Tally]) -> Text:
 
 def _print_failure(console: Console, heading: tuple[str, str, str, str], lines: list[Line], style: str) -> None:
     label, backend, check, extent = map(one_line, heading)
-    title = Text.assemble((label, style), "  ", (backend, "bold"), f"  {check}   {extent}")
+    title = Text.assemble((label, style), f"  {backend}" if backend else "", (f"  {check}", "bold"), f"   {extent}")
     body = (
         Text.assemble((f"  {name:<8}  ", "dim"), (text, "cyan" if name in COMMANDS else "")) for name, text in lines
     )
     _print_block(console, [title, *body])
 
 
-def _print_groups(groups: list[Group], report: Report, console: Console, folder: Path | None) -> None:
-    # Each backend's largest groups come before any backend's tenth.
-    rank: dict[int, int] = {}
-    for backend in {group.backend for group in groups}:
-        own = sorted((group for group in groups if group.backend == backend), key=lambda group: -len(group.results))
-        rank |= {id(group): position for position, group in enumerate(own)}
-    shown = {id(group) for group in sorted(groups, key=lambda group: rank[id(group)])[:MAX_GROUPS]}
-    for group in (group for group in groups if id(group) in shown):
-        heading = (group.status.upper(), group.backend, group.check, group.extent)
-        _print_failure(console, heading, group_lines(group, report, folder), "bold red")
-    if len(groups) > MAX_GROUPS:
-        _print_block(console, [Text(f"... and {count(len(groups) - MAX_GROUPS, 'more group')} in report.html")])
+def _print_findings(report: Report, backends: list[Tally], console: Console, folder: Path | None) -> None:
+    owner = _owners(backends)
+    bugs = [[finding for finding in tally.findings if finding.kind == "bug"] for tally in backends]
+    # Each backend's largest bugs come before any backend's tenth.
+    ranked = sorted(((rank, finding) for own in bugs for rank, finding in enumerate(own)), key=lambda pair: pair[0])
+    shown = {id(finding) for _, finding in ranked[:MAX_GROUPS]}
+    # A limit that is the only finding has the room to be shown in full.
+    for finding in report.findings if len(report.findings) == 1 else (f for own in bugs for f in own if id(f) in shown):
+        heading = (label_of(finding), owner[finding.backend].rstrip(), condition_of(finding), extent_of(finding))
+        _print_failure(console, heading, finding_lines(finding, report, folder), "bold red")
+    if len(ranked) > MAX_GROUPS:
+        _print_block(console, [Text(f"... and {count(len(ranked) - MAX_GROUPS, 'more bug')} in report.html")])
+    for tally in backends if len(report.findings) > 1 else ():
+        if limits := [finding for finding in tally.findings if finding.kind == "limit"]:
+            _print_block(
+                console,
+                [Text(one_line(owner[tally.info.name]) + LIMITS_HEADING, "bold yellow"), *_limit_lines(limits, folder)],
+            )
+
+
+def _limit_lines(limits: list[Finding], folder: Path | None) -> Iterator[Text]:
+    width = max((size for limit in limits if (size := len(condition_of(limit))) <= _MAX_COLUMN), default=0)
+    for limit in limits:
+        yield Text.assemble((f"  {condition_of(limit):<{width}}", "bold"), f"  {summary_of(limit)}")
+        if script := limit.example.script:
+            yield Text(f"  {'':<{width}}  {one_line(str(folder / script) if folder else script)}", "dim")
 
 
 def _print_harness_faults(report: Report, console: Console) -> None:
@@ -117,11 +159,11 @@ def _aside(label: str, text: str, style: str = "dim") -> Text:
     return Text.assemble((f"{label:<11}  ", style), one_line(text))
 
 
-def _reasons(label: str, results: list[Result], limit: int) -> list[Text]:
+def _reasons(label: str, results: list[Result], limit: int, owner: dict[str, str]) -> list[Text]:
     alike = by_reason(results)
     lines = [
-        f"{each[0].backend}  {count(len(each), 'result')}: {one_line(each[0].known or each[0].reason, _MAX_REASON)}"
-        for each in alike[:limit]
+        f"{owner[first.backend]}{count(1 + len(rest), 'result')}: {one_line(first.known or first.reason, _MAX_REASON)}"
+        for first, *rest in alike[:limit]
     ]
     if rest := alike[limit:]:
         lines.append(f"and {count(sum(map(len, rest)), 'result')} for {count(len(rest), 'other reason')}")
@@ -152,7 +194,7 @@ def _print_changes(changes: Diff, console: Console) -> None:
     found = entries(changes)
     for entry in found[:MAX_GROUPS]:
         heading = (entry.label, entry.backend, entry.check, entry.extent)
-        lines = [("case", entry.case), ("change", entry.detail)]
+        lines = [(label, text) for label, text in (("case", entry.case), ("change", entry.detail)) if text]
         _print_failure(console, heading, lines, "bold red" if entry.gates else "bold green")
     if len(found) > MAX_GROUPS:
         _print_block(console, [Text(f"... and {count(len(found) - MAX_GROUPS, 'more group')} of changes")])

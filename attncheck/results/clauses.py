@@ -26,7 +26,6 @@ _TILES = (128, 64, 32, 16, 8, 4, 2, 256)  # if several fit, the first is named, 
 _COMPARED = (("q_len", "kv_len"), ("v_dim", "dim"))
 _OPERATORS = {"!=": operator.ne, "=": operator.eq, ">": operator.gt, "<": operator.lt}
 _OPERATORS |= {">=": operator.ge, "<=": operator.le}
-_OPPOSITE = {"=": "!=", "!=": "=", ">": "<=", "<=": ">", "<": ">=", ">=": "<"}
 _MAX_LISTED = 3  # values in `dim=16|24|40`
 _MAX_LEVELS = 24  # values of one field that are tried whatever the failures are
 
@@ -48,8 +47,8 @@ class Clause:
         """Whether the clause rules out one ordinary value, as `q_len!=63` does."""
         return self.op == "!=" and self.cost == _ODD
 
-    def text(self, *, negated: bool = False) -> str:
-        op = _OPPOSITE[self.op] if negated else self.op
+    def text(self) -> str:
+        op = self.op
         if op == "!=" and self.right in ("true", "false"):
             return f"{self.field}={'true' if self.right == 'false' else 'false'}"
         if op == "=" and (self.modulus or self.right in AXES):
@@ -96,7 +95,7 @@ class _Column:
     def general(self) -> Iterator[Clause]:
         if self.field in _TILED:
             yield from (self.remainder(tile, op, 0) for tile in _TILES for op in ("!=", "="))
-        if self.field == "scale":  # `scale<=0` would do, but its opposite leaves out the default
+        if self.field == "scale":
             odd = [code for code, scale in enumerate(self.levels) if scale is not None and scale <= 0]
             if odd:
                 yield self.among(odd)

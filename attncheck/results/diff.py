@@ -9,14 +9,14 @@ from attncheck.cases.checks import checks_for
 from attncheck.results.growth import Growth, grown
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.merge import shard_of
-from attncheck.results.model import FAULTS, JUDGED, PASSED, Report, Result
+from attncheck.results.model import FAULTS, INSIDE_LIMIT, JUDGED, PASSED, Report, Result
 from attncheck.results.separate import Separator
 from attncheck.results.summary import tallies
 from attncheck.results.symptom import worsening
 from attncheck.text import count, figure, one_line, without_numbers
 
 _FAULTY = (*FAULTS, "known")
-REGRESSIONS = ("WORSE", "LOST", "GREW")  # labels of the changes that fail the gate, new faults aside
+REGRESSIONS = ("WORSE", "LOST", "GREW", "WIDER")  # labels of the changes that fail the gate, new faults aside
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,16 @@ class Diff:
     notes: list[str] = field(default_factory=list)
     still_failing: int = 0  # and no worse
     worse: list[Change] = field(default_factory=list)  # a fault in both, now of a worse kind or size
+    loosened: list[Setting] = field(default_factory=list)  # a precision with an extra that the baseline's lacks
 
     @property
     def regressed(self) -> bool:
-        return bool(self.new_failures or self.worse or self.lost or self.grown)
+        return bool(self.new_failures or self.worse or self.lost or self.grown or self.loosened)
 
     @property
     def verdict(self) -> str:
         worse = f"{len(self.worse):,} worse, " if self.worse else ""
+        worse += f"{count(len(self.loosened), 'wider precision')}, " if self.loosened else ""
         return (
             f"{'Regressed' if self.regressed else 'No regression'}: {count(len(self.new_failures), 'new failure')}, "
             f"{worse}{len(self.lost):,} lost, {len(self.grown):,} less accurate, {len(self.fixes):,} fixed, "
@@ -87,6 +89,8 @@ def diff(old: Report, new: Report) -> Diff:
                 found.worse.append(Change(*result.key, change.old, result, worsening=how))
             else:
                 found.still_failing += 1
+        elif result.status in FAULTS and change.old and change.old.code == INSIDE_LIMIT:
+            found.still_failing += 1
         elif result.status in FAULTS:
             found.new_failures.append(change)
         elif result.status in PASSED and was in _FAULTY:
@@ -158,6 +162,8 @@ def _compare_settings(old: Report, new: Report, names: dict[str, str], found: Di
             found.notes.append(f"{info.name} is no longer available: {info.unavailable}")
             continue
         conventions = ({**each.conventions, "precision": each.precision} for each in (was, info))
+        if set(info.precision.split("+")[1:]) - set(was.precision.split("+")[1:]):
+            found.loosened.append(Setting(info.name, was.precision or "eager", info.precision))
         builds = ({**each.versions, "source": each.source_hash} for each in (was, info))
         found.conventions += _differences(f"{info.name} ", *conventions)
         found.environment += _differences(f"{info.name} ", *builds)
@@ -195,7 +201,12 @@ def entries(changes: Diff) -> list[DiffEntry]:
     ids = {change.case for listed in alike.values() for change in listed}.union(*steady.values())
     separator = Separator(sorted(ids))
 
-    found = []
+    found = [
+        DiffEntry(
+            "WIDER", True, one_line(each.name), "precision", "every case", one_line(f"{each.old} -> {each.new}"), ""
+        )
+        for each in changes.loosened
+    ]
     for (label, backend, check, _), listed in alike.items():
         where = separator.separate([change.case for change in listed], separator.set_of(steady[backend, check]))
         extent = count(len(listed), "case") + (f" with {where.text}" if where.text else "")

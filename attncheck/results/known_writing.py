@@ -15,12 +15,11 @@ import tomli_w
 from attncheck.disk import explained, require_writable, write_atomically
 from attncheck.errors import UsageError
 from attncheck.files import read_text
-from attncheck.results.groups import Group, failure_groups
-from attncheck.results.ids import case_of
+from attncheck.results.ids import case_of, cost_of
 from attncheck.results.known import matches_known
 from attncheck.results.known_file import FORMAT, load_known
 from attncheck.results.known_scope import device_kind
-from attncheck.results.model import FAULTS, Report, Result
+from attncheck.results.model import FAULTS, Finding, Report, Result
 from attncheck.results.summary import tallies
 from attncheck.results.symptom import kind_of, symptom_of
 from attncheck.text import one_line
@@ -41,24 +40,26 @@ def write_known(report: Report, path: str | os.PathLike[str]) -> int:
         and not matches_known(existing, result, tally.info, report.environment)
     ]
     device = device_kind(report.environment)
-    entries = [entry for group in failure_groups(unlisted) for entry in _entries(group, device)]
+    entries = list(_entries(unlisted, report.findings, device))
     _add_entries(path, entries)
     return len(entries)
 
 
-def _entries(group: Group, device: str) -> Iterator[dict[str, Any]]:
-    """Yields an entry for each kind and size of fault in a group, so that a large fault does not excuse a small one."""
+def _entries(faults: list[Result], findings: list[Finding], device: str) -> Iterator[dict[str, Any]]:
+    """Yields an entry for each kind and size of a finding's faults, so that a large one does not excuse a small one."""
     alike: dict[object, list[Result]] = defaultdict(list)
-    for result in group.results:
-        alike[kind_of(result)].append(result)
+    for fault in sorted(faults, key=lambda fault: (fault.finding, cost_of(fault.case))):
+        alike[fault.backend, fault.finding, fault.check, fault.status, kind_of(fault)].append(fault)
     for results in alike.values():
-        reason = group.first.diagnosis if group.first.cause else results[0].reason
+        first = results[0]
+        finding = findings[first.finding - 1] if 0 < first.finding <= len(findings) else None
+        reason = finding.example.diagnosis if finding and finding.cause else first.reason
         yield {
-            "backend": group.backend,
-            "check": group.check,
-            "status": group.status,
+            "backend": first.backend,
+            "check": first.check,
+            "status": first.status,
             **({"device": device} if device else {}),
-            "reason": one_line(reason, _MAX_REASON).strip() or group.status,
+            "reason": one_line(reason, _MAX_REASON).strip() or first.status,
             **msgspec.to_builtins(symptom_of(results)),
             "cases": [result.case for result in results],
         }

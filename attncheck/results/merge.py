@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from attncheck.cases.rng import stable_hash
 from attncheck.disk import explained, write_atomically
 from attncheck.errors import UsageError
+from attncheck.results.findings import concatenated
 from attncheck.results.known import settle_shards
 from attncheck.results.model import BackendInfo, Report
 from attncheck.results.summary import finish
@@ -33,7 +34,7 @@ def merge(reports: Sequence[Report]) -> Report:
             if ours.get(name) != theirs.get(name):
                 values = f"{ours.get(name) or 'none'} in shard 1, {theirs.get(name) or 'none'} in shard {number}"
                 raise UsageError(one_line(f"cannot merge: the shards differ in {name}: {values}"))
-    results = [result for shard in shards for result in shard.results]
+    results, findings = concatenated(shards)
     key, times = _most_common(" ".join(result.key) for result in results)
     if times > 1:
         raise UsageError(one_line(f"cannot merge: {key} has {times} results"))
@@ -52,6 +53,7 @@ def merge(reports: Sequence[Report]) -> Report:
         warnings=[warning for shard in shards for warning in shard.warnings],
         warning_codes={text: code for shard in shards for text, code in shard.warning_codes.items()},
         results=results,
+        findings=findings,
     )
     return finish(settle_shards(joined))
 
@@ -76,8 +78,8 @@ def side_by_side(reports: Sequence[Report]) -> Report:
         raise UsageError(one_line(f"cannot merge: {name} is in {times} of the reports"))
     stopped = next((report.run.stopped for report in reports if report.run.stopped), "")
     run = replace(first.run, select="", assume="", shard=None, stopped=stopped)
-    results = [result for report in reports for result in report.results]
-    return finish(Report(environment=first.environment, run=run, backends=backends, results=results))
+    results, findings = concatenated(reports)
+    return finish(Report(environment=first.environment, run=run, backends=backends, results=results, findings=findings))
 
 
 def _most_common(texts: Iterable[str]) -> tuple[str, int]:
@@ -126,6 +128,7 @@ def _setup(report: Report) -> dict[str, str]:
         setup |= {f"the source of {info.name}": info.source_hash, f"the precision of {info.name}": info.precision}
         setup |= {f"{info.name}'s version of {name}": version for name, version in info.versions.items()}
         setup |= {f"{info.name}'s {name}": value for name, value in info.conventions.items()}
+        setup[f"the limits in the contract of {info.name}"] = "; ".join(info.limits)
     return setup
 
 

@@ -14,8 +14,10 @@ FORMAT = 1
 # A known-fault file turns a fault into `known` and a pass into `fixed`. `Result.observed` keeps the original.
 Status = Literal["pass", "fail", "unsupported", "error", "crash", "timeout", "skipped", "known", "fixed"]
 FAULTS = ("fail", "error", "crash", "timeout")
+LOSSES = ("crash", "timeout")  # the faults that cost a worker
 PASSED = ("pass", "fixed")
 JUDGED = (*PASSED, "known", *FAULTS)
+INSIDE_LIMIT = "inside_limit"  # the code of a result that was skipped because its limit crashes or hangs
 TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsinks")
 
 
@@ -75,12 +77,28 @@ class Result(Struct, omit_defaults=True):
     differs: str = ""  # how a fault differs from the known one that is listed for its case
     seconds: float = 0.0
     # The reason, for programs. Of an error: the exception's type. Else `malformed` (an output of the wrong form),
-    # `proves_nothing`, `out_of_memory`, or empty.
+    # `proves_nothing`, `out_of_memory`, `inside_limit`, or empty.
     code: str = ""
+    finding: int = 0  # of a fault: the place of its finding in `Report.findings`, from 1
 
     @property
     def key(self) -> tuple[str, str, str]:
         return self.backend, self.case, self.check
+
+
+class Finding(Struct, omit_defaults=True):
+    """One fault of one backend, across cases and checks."""
+
+    backend: str
+    kind: Literal["bug", "limit"]  # a limit: wrong on the whole of a class that a kernel may fairly leave out
+    selector: str  # of the cases that show it; empty if it was not isolated, or if every case does
+    cause: str  # as `Result.cause`, if it was confirmed; else empty
+    results: int  # how many it explains
+    example: Result  # with the diagnosis, the smallest case and the script; it may come from an experiment
+    isolated: bool = False  # the selector held in experiments
+    checks: list[str] = []  # of its results
+    family: str = ""  # of a limit: its group of fair classes, such as `tiles`
+    words: str = ""  # of a limit: the inputs in it
 
 
 class BackendInfo(Struct, omit_defaults=True):
@@ -93,6 +111,7 @@ class BackendInfo(Struct, omit_defaults=True):
     notes: list[str] = []  # for the user, such as parameters that were left untested
     source_hash: str = ""
     missing_library: str = ""  # the module to install, if its absence is why the backend is unavailable
+    limits: dict[str, str] = {}  # those of its contract: selector to remark
 
 
 class Environment(Struct, omit_defaults=True):
@@ -115,6 +134,7 @@ class RunInfo(Struct, omit_defaults=True):
     stopped: str = ""  # why the run is partial: "interrupted", "--max-failures"...; empty if it is whole
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
+    contract: str = ""  # its path
 
 
 class Report(Struct):
@@ -126,6 +146,7 @@ class Report(Struct):
     warnings: list[str] = []
     results: list[Result] = []
     warning_codes: dict[str, str] = {}  # by a warning's text, for those that are derived from the results
+    findings: list[Finding] = []  # by backend, bugs first
 
     @property
     def ok(self) -> bool:

@@ -27,10 +27,6 @@ class Separation:
     alternatives: tuple[_Conjunction, ...] = ()
     passing: int = 0  # passes for which it also holds
 
-    @property
-    def exact(self) -> bool:
-        return bool(self.alternatives) and not self.passing
-
     def nearly_exact(self, failures: int) -> bool:
         return bool(self.alternatives) and self.passing <= _LUCKY_PASSES * failures
 
@@ -41,13 +37,6 @@ class Separation:
     @cached_property
     def text(self) -> str:
         return ";".join(",".join(clause.text() for clause in clauses) for clauses in self.alternatives)
-
-    @property
-    def opposite(self) -> str:
-        """Returns the selector of all other cases."""
-        negations = ([clause.text(negated=True) for clause in clauses] for clauses in self.alternatives)
-        terms = dict.fromkeys(tuple(dict.fromkeys(term)) for term in itertools.product(*negations))
-        return ";".join(",".join(term) for term in terms if not any(set(other) < set(term) for other in terms))
 
 
 class Separator:

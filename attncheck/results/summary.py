@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from attncheck.cases.checks import CHECKS
-from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Report, Result, Status
+from attncheck.cases.checks import check_order
+from attncheck.results.domain import domain_words
+from attncheck.results.findings import selects, with_findings
+from attncheck.results.model import FAULTS, JUDGED, PASSED, BackendInfo, Finding, Report, Result, Status
 from attncheck.results.separate import Separator
 from attncheck.results.warning_codes import BEYOND_FUSED, FEW_JUDGED, replace_warnings
 from attncheck.text import count, percent
@@ -23,7 +26,6 @@ LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size c
 # Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
-_CHECK_ORDER = {check: position for position, check in enumerate(CHECKS)}
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Tally:
     info: BackendInfo
     results: list[Result] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def judged(self) -> int:
@@ -42,6 +45,16 @@ class Tally:
     def faults(self) -> int:
         return sum(self.counts[status] for status in FAULTS)
 
+    @cached_property
+    def outside_limits(self) -> list[Result]:
+        limits = [finding for finding in self.findings if finding.kind == "limit"]
+        return [result for result in self.results if not any(selects(limit, result.case) for limit in limits)]
+
+    @property
+    def domain(self) -> str:
+        """Returns, in words, the inputs on which the backend passed."""
+        return domain_words(self.outside_limits)
+
     @property
     def share(self) -> str:
         return percent(self.judged, len(self.results))
@@ -50,11 +63,13 @@ class Tally:
     def grade(self) -> str:
         """Returns the tightest precision class that the backend meets, with its declared extras.
 
-        Known faults do not count. The grade is empty if no tensor was measured.
+        Known faults and unchecked limits do not count. The grade is empty if no tensor was measured.
         """
-        if any(r.status == "fail" and any(not m.ok for m in r.measurements.values()) for r in self.results):
+        if any(r.status == "fail" and any(not m.ok for m in r.measurements.values()) for r in self.outside_limits):
             return "none"
-        measured = [m for result in self.results if result.status in PASSED for m in result.measurements.values()]
+        measured = [
+            m for result in self.outside_limits if result.status in PASSED for m in result.measurements.values()
+        ]
         if not (fused := [m.fused_sigmas for m in measured if m.fused_sigmas is not None]):
             return ""
         if max(fused) <= MAX_SIGMAS:
@@ -74,24 +89,23 @@ def tallies(report: Report) -> list[Tally]:
         by_name[result.backend].results.append(result)
     for tally in by_name.values():
         tally.counts.update(result.status for result in tally.results)
+        tally.findings = [finding for finding in report.findings if finding.backend == tally.info.name]
     return [tally for tally in by_name.values() if tally.results or not tally.info.unavailable]
 
 
-def check_order(check: str) -> tuple[int, str]:
-    return _CHECK_ORDER.get(check, len(_CHECK_ORDER)), check
-
-
 def finish(report: Report) -> Report:
-    """Returns the report with its results in canonical order, its summary, and the warnings that they give."""
+    """Returns the report with its results in canonical order, its summary, its findings and its warnings."""
     position = {info.name: index for index, info in enumerate(report.backends)}
     results = sorted(
         report.results, key=lambda r: (position.get(r.backend, len(position)), r.backend, r.case, check_order(r.check))
     )
     counts = Counter(result.status for result in results)
-    report = replace(report, results=results, summary={status: counts[status] for status in STATUSES})
+    report = with_findings(replace(report, results=results, summary={status: counts[status] for status in STATUSES}))
     warnings: dict[str, str] = {}
     for tally in tallies(report):
-        if not tally.info.precision:
+        if not tally.info.precision or (
+            tally.info.precision.startswith("eager") and "precision" in tally.info.conventions
+        ):
             warnings |= dict.fromkeys(_beyond_fused(tally), BEYOND_FUSED)
         if 0 < tally.judged < LOW_SHARE * len(tally.results) and not report.run.shard:
             judged = f"{tally.judged:,} of {count(len(tally.results), 'result')} ({tally.share})"
@@ -105,7 +119,7 @@ def _beyond_fused(tally: Tally) -> list[str]:
     Such a kernel has probably lost float32 precision there by mistake.
     """
     sigmas: dict[str, dict[str, float]] = defaultdict(dict)  # by check and case
-    for result in tally.results:
+    for result in tally.outside_limits:
         measured = [m.fused_sigmas for m in result.measurements.values() if m.fused_sigmas is not None]
         # In float32 the two classes are the same, so such a case says nothing about which one a kernel is in.
         if measured and result.status in PASSED and not result.case.startswith("dtype=fp32"):
@@ -153,6 +167,23 @@ def verdict_parts(report: Report, changes: Diff | None = None) -> tuple[str, str
     figures = f"{sum(counts[status] for status in PASSED):,} passed, {faults:,} failed"
     figures += "".join(f", {counts[s]:,} {s}" for s in ("known", "unsupported", "skipped") if counts[s])
     stopped = f"; stopped early ({report.run.stopped})" if report.run.stopped else ""
+    figures += stopped + _findings_and_domain(report)
     if changes:
-        return "Regressed" if changes.regressed else "No regression", figures + stopped
-    return "Does not conform" if faults else "Conforms", figures + stopped
+        return "Regressed" if changes.regressed else "No regression", figures
+    return "Does not conform" if faults else "Conforms", figures
+
+
+def _findings_and_domain(report: Report) -> str:
+    """Returns the end of a verdict: how many findings there are, and within what a single backend conforms."""
+    kinds = Counter[str](finding.kind for finding in report.findings)
+    found = ", ".join(
+        count(kinds[kind], noun) for kind, noun in (("bug", "bug"), ("limit", "unchecked limit")) if kinds[kind]
+    )
+    backends = tallies(report)
+    is_everywhere = any(finding.isolated and not finding.selector for finding in report.findings)
+    domain = backends[0].domain if len(backends) == 1 and not is_everywhere else ""
+    if not domain:
+        return f"; {found}" if found else ""
+    if listed := len(backends[0].info.limits):
+        domain += f"; less the {count(listed, 'limit')} of its contract"
+    return f"; {found}. Elsewhere it conforms within: {domain}" if found else f". Within: {domain}"

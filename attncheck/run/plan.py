@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,11 +19,13 @@ from attncheck.cases.config import Suite, Work, load_suite
 from attncheck.cases.grid import MAX_CASES
 from attncheck.disk import require_writable
 from attncheck.errors import UsageError
+from attncheck.results.contract import require_replaceable
 from attncheck.results.known_file import KnownFault, load_known, shipped_known_path
 from attncheck.results.known_writing import require_extensible
 from attncheck.results.merge import shard_of
-from attncheck.results.model import Report, Result
+from attncheck.results.model import BackendInfo, Finding, Report, Result
 from attncheck.results.store import load_report
+from attncheck.run.contracts import under_contract
 from attncheck.run.settings import Settings, read_literal
 from attncheck.workers import shipping
 from attncheck.workers.messages import Job, Task
@@ -50,6 +53,10 @@ class Plan:
     @property
     def assume(self) -> str:
         return Selector.all_of([self.suite.assume, self.settings.assume]).text
+
+    @property
+    def contract(self) -> Path | None:
+        return self.settings.contract or self.suite.contract
 
     @cached_property
     def select(self) -> Selector:
@@ -111,6 +118,17 @@ class Plan:
             self._earlier[backend] = dict(by_case)
         return self._earlier.get(backend, {})
 
+    def earlier_limits(self, backend: str) -> list[Finding]:
+        """Returns the unchecked limits that the baseline found, under the backend's present name."""
+        if not self.baseline:
+            return []
+        name = _baseline_name(self.baseline, backend, len(self.specs))
+        limits = (each for each in self.baseline.findings if (each.backend, each.kind) == (name, "limit"))
+        return [
+            replace(limit, backend=backend, example=replace(limit.example, backend=backend, script=""))
+            for limit in limits
+        ]
+
     def replayed(self, backend: str) -> Cases:
         """Returns the baseline's cases for a backend. A case that the baseline skipped may be skipped again."""
         cases = {
@@ -140,6 +158,8 @@ def make_plan(settings: Settings) -> Plan:
         require_writable(settings.out)
     if settings.write_known:
         require_extensible(settings.write_known)
+    if settings.write_contract:
+        require_replaceable(settings.write_contract)
     baseline = None if settings.baseline is None else load_report(settings.baseline)
     if settings.config is None and baseline:
         suite = Suite(baseline.run.config, (), rule=baseline.run.rule, assume=baseline.run.assume)
@@ -155,11 +175,14 @@ def make_plan(settings: Settings) -> Plan:
     if baseline:
         if asked and settings.backends and len(baseline.backends) > 1:
             baseline = _only(baseline, {spec.name for spec in specs})
-        conventions = {info.name: info.conventions for info in baseline.backends}
+        inherits = bool(baseline.run.contract) and settings.config is None and not settings.contract
+        before = {info.name: info for info in baseline.backends}
         specs = [
-            dataclasses.replace(spec, conventions=conventions.get(_baseline_name(baseline, spec.name, len(specs)), {}))
+            _as_before(spec, before.get(_baseline_name(baseline, spec.name, len(specs))), inherits_contract=inherits)
             for spec in specs
         ]
+    if contract := settings.contract or suite.contract:
+        specs = under_contract(specs, contract)
     known = load_known([shipped_known_path(), *suite.known, *settings.known])
     plan = Plan(settings, suite, specs, bool(asked), known, baseline)
     Selector(plan.assume)
@@ -168,6 +191,16 @@ def make_plan(settings: Settings) -> Plan:
         narrowing = f" that matches {plan.select}" if plan.select.text else ""
         raise UsageError(f"{suite.name} has no case{narrowing} to which the checks apply")
     return plan
+
+
+def _as_before(spec: BackendSpec, before: BackendInfo | None, *, inherits_contract: bool) -> BackendSpec:
+    """Holds a backend to its baseline's conventions and, in a bare replay, to the baseline's contract."""
+    if before is None:
+        return spec
+    held = dataclasses.replace(spec, conventions=before.conventions)
+    if not inherits_contract:
+        return held
+    return dataclasses.replace(held, limits=before.limits, precision=spec.precision or before.precision)
 
 
 def _only(baseline: Report, names: Collection[str]) -> Report:
@@ -195,16 +228,18 @@ def _kind(case: Case) -> tuple[object, ...]:
     return case.dtype, case.dim, case.values
 
 
-def make_tasks(cases: Mapping[str, Cases], specs: Iterable[BackendSpec]) -> list[Task]:
+def make_tasks(
+    cases: Mapping[str, Cases], specs: Iterable[BackendSpec], avoided: Mapping[str, str] | None = None
+) -> list[Task]:
     """Returns a task for each reference and worker, or for a few common ones, in the order that compiles least."""
     jobs: dict[tuple[str, Case], list[Job]] = defaultdict(list)
     alike = Counter(map(_kind, {case.logical for own in cases.values() for case in own}))
     worth_fusing = {kind for kind, references in alike.items() if references >= _COMMON_REFERENCES}
     for spec in specs:
-        worker = spec.entry.worker
+        worker, limits = spec.entry.worker, (avoided or {}).get(spec.name, "")
         for case, work in cases.get(spec.name, {}).items():
             jobs[worker, case.logical].append(
-                Job(spec.name, case, work.checks, work.skip_if_costly, _kind(case) in worth_fusing)
+                Job(spec.name, case, work.checks, work.skip_if_costly, _kind(case) in worth_fusing, limits)
             )
 
     def order(key: tuple[str, Case]) -> tuple[object, ...]:

@@ -9,12 +9,14 @@ from datetime import UTC, datetime
 from attncheck.cases.checks import read_checks
 from attncheck.cases.config import Work
 from attncheck.errors import UsageError
+from attncheck.results.contract import write_contract
 from attncheck.results.known import apply_known, matches_known
 from attncheck.results.known_writing import write_known
 from attncheck.results.model import FAULTS, BackendInfo, Environment, Report, Result, RunInfo
 from attncheck.results.store import Journal
 from attncheck.results.summary import finish
 from attncheck.run import folder
+from attncheck.run.contracts import drafted
 from attncheck.run.plan import Cases, Plan
 from attncheck.workers.messages import Loaded
 
@@ -24,6 +26,9 @@ class Observer:
 
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
         """Is called before the first case. `total` counts results, the reused ones included."""
+
+    def searching(self, what: str) -> None:
+        """Is called when a search begins, before the first case or after the last."""
 
     def advanced(self, result: Result, *, fault: bool) -> None:
         """Is called for each result. `fault` says whether it is a fault that no known-fault file lists."""
@@ -45,6 +50,7 @@ def run_info(plan: Plan) -> RunInfo:
         suite_hash=plan.suite_hash,
         shard=plan.settings.shard,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
+        contract=str(plan.contract or ""),
     )
 
 
@@ -126,17 +132,21 @@ class Recorder:
     def conclude(self, investigate: Callable[[Report], Report] | None) -> Report:
         """Writes the reports. No result is lost if `investigate` is interrupted or its workers cannot start."""
         plan, report = self.plan, self.report
-        if investigate and plan.settings.diagnosis_seconds:
+        if investigate:
             try:
                 report = investigate(apply_known(report, plan.known))
             except (KeyboardInterrupt, UsageError) as error:
-                report.warnings.append(f"failures were not shrunk: {str(error) or 'interrupted'}")
+                report.warnings.append(f"faults were not isolated: {str(error) or 'interrupted'}")
+        if plan.settings.write_contract and report.run.stopped:
+            report.warnings.append("no contract was written, since the run stopped early")
         report.run.seconds = round(time.monotonic() - self._started, 2)
         report = finish(apply_known(report, plan.known))
         if plan.settings.out:
             folder.end(plan.settings.out, report, plan.baseline)
         if plan.settings.write_known:
             write_known(report, plan.settings.write_known)
+        if plan.settings.write_contract and not report.run.stopped:
+            write_contract(plan.settings.write_contract, drafted(report, plan.specs))
         self.close()
         return report
 

@@ -3,28 +3,20 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
-from functools import partial
-
-from msgspec.structs import replace
+from contextlib import closing
 
 from attncheck.backends.spec import BackendSpec
+from attncheck.cases import Case
+from attncheck.cases.config import Work
 from attncheck.errors import UsageError
-from attncheck.results.groups import failure_groups
-from attncheck.results.model import BackendInfo, Report, Result
-from attncheck.run import folder
+from attncheck.results.model import BackendInfo, Report
+from attncheck.run.exploration import Exploration, investigated
 from attncheck.run.plan import Cases, Plan, make_tasks, why_absent
 from attncheck.run.recorder import MaxFailures, Observer, Recorder
-from attncheck.search import shrinking
-from attncheck.search.engine import OutOfTime, Search
-from attncheck.search.top_up import extra_cases
 from attncheck.workers import shipping
-from attncheck.workers.drivers import PoolDriver
-from attncheck.workers.messages import Setup
+from attncheck.workers.messages import Setup, Task
 from attncheck.workers.pool import WorkerPool
 from attncheck.workers.supervisor import Supervisor
-
-_MAX_SHRINK_SECONDS = 10.0  # for one group
 
 
 def setup_of(plan: Plan, specs: Iterable[BackendSpec]) -> Setup:
@@ -78,31 +70,15 @@ def require_runnable(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendIn
     pool.each(plan.file_samples(), lambda supervisor, case: supervisor.try_inputs(backend, case))
 
 
-def top_up(pool: WorkerPool, plan: Plan, spec: BackendSpec) -> Cases:
-    """Returns the cases that a backend gets beyond the suite's own."""
-    if not plan.suite.top_up or pool.health.hangs[spec.name]:
-        return {}
-    return extra_cases(Search(PoolDriver(pool, spec.name)), plan.whole, learn=not spec.built_in)
-
-
-def investigate(pool: WorkerPool, plan: Plan, report: Report) -> Report:
-    """Shrinks the first failure of each group and writes its script, for as long as the time budget lasts."""
-    groups = sorted(failure_groups(report.results), key=lambda group: (group.check != "forward", -len(group.results)))
-    budget, out = plan.settings.diagnosis_seconds, plan.settings.out
-    searches = {group.backend: Search(PoolDriver(pool, group.backend), budget) for group in groups}
-    seconds = min(_MAX_SHRINK_SECONDS, max(budget / max(len(groups), 1), 1.0))
-    found: dict[tuple[str, str, str], Result] = {}
-    with suppress(OutOfTime):
-        for first in (group.first for group in groups if searches[group.backend].seconds_left):
-            investigation = shrinking.investigate(searches[first.backend], first, seconds)
-            script = folder.save_script(out, first, investigation.script) if out and investigation.script else ""
-            found[first.key] = replace(investigation.result, script=script)
-    return replace(report, results=[found.get(result.key, result) for result in report.results])
+def explorations_of(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendInfo]) -> dict[str, Exploration]:
+    available = (spec for spec in plan.specs if not infos[spec.name].unavailable)
+    return {spec.name: Exploration(pool, plan, spec, infos[spec.name]) for spec in available}
 
 
 class Session:
     def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
-        self._plan, self._recorder = plan, Recorder(plan, observer)
+        self._plan, self._observer = plan, observer or Observer()
+        self._recorder = Recorder(plan, self._observer)
 
     def run(self) -> Report:
         """Returns the report. Once cases have begun to run, Ctrl-C gives a partial report instead of an exception."""
@@ -110,16 +86,45 @@ class Session:
         with closing(self._pool()) as pool, closing(recorder):
             infos = start_pool(pool, plan)
             require_runnable(pool, plan, infos)
-            cases = recorder.begin(pool.environment, infos, self._cases(pool, infos))
+            explorations = explorations_of(pool, plan, infos)
+            cases = recorder.begin(
+                pool.environment, infos, {name: self._cases(each) for name, each in explorations.items()}
+            )
+            recorder.report.findings = [limit for each in explorations.values() for limit in each.limits]
             try:
-                pool.each(make_tasks(cases, plan.specs), lambda supervisor, task: supervisor.run(task, recorder.record))
+                self._run_cases(pool, explorations, cases)
             except MaxFailures:
                 recorder.report.run.stopped = "--max-failures"
                 pool.revive()
             except KeyboardInterrupt:
                 recorder.report.run.stopped = "interrupted"
                 return recorder.conclude(None)
-            return recorder.conclude(partial(investigate, pool, plan))
+            self._observer.searching("isolating faults")
+            return recorder.conclude(lambda report: investigated(report, plan, explorations))
+
+    def _cases(self, exploration: Exploration) -> Cases:
+        self._observer.searching(f"finding the domain of {exploration.spec.name}")
+        exploration.find_limits()
+        return self._plan.cases_of(exploration.spec.name, exploration.extra_cases())
+
+    def _run_cases(self, pool: WorkerPool, explorations: Mapping[str, Exploration], cases: Mapping[str, Cases]) -> None:
+        """Runs the cases inside limits last, and then replaces the workers: such calls may write out of bounds."""
+        record, turns = self._recorder.record, [defaultdict[str, dict[Case, Work]](dict) for _ in range(3)]
+        for name, own in cases.items():
+            for case, work in own.items():
+                turns[explorations[name].turn_of(case)][name][case] = work
+        avoided = {name: exploration.avoided for name, exploration in explorations.items()}
+        pool.each(
+            make_tasks(turns[0], self._plan.specs, avoided), lambda supervisor, task: supervisor.run(task, record)
+        )
+
+        def run_inside(supervisor: Supervisor, task: Task) -> None:
+            explorations[task.jobs[0].backend].run_inside_limits(supervisor, task, record)
+
+        for name in {**turns[1], **turns[2]}:
+            for turn in turns[1:]:
+                pool.each(make_tasks({name: turn[name]}, self._plan.specs, avoided), run_inside)
+            explorations[name].renew()
 
     def _pool(self) -> WorkerPool:
         plan = self._plan
@@ -128,7 +133,3 @@ class Session:
         from attncheck.workers.cluster import RayPool
 
         return RayPool(plan.settings.ray, shipping.references(plan.specs) | plan.case_files)
-
-    def _cases(self, pool: WorkerPool, infos: Mapping[str, BackendInfo]) -> dict[str, Cases]:
-        available = (spec for spec in self._plan.specs if not infos[spec.name].unavailable)
-        return {spec.name: self._plan.cases_of(spec.name, top_up(pool, self._plan, spec)) for spec in available}

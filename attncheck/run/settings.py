@@ -47,7 +47,9 @@ class Settings:
     shard: tuple[int, int] | None = None
     resume: bool = False
     ray: str = ""
-    diagnosis_seconds: float = 30.0  # for explaining failures, and as much again for shrinking them
+    diagnosis_seconds: float = 30.0  # for explaining failures as they occur; triage gets three times as long
+    contract: Path | None = None
+    write_contract: Path | None = None
 
     def __post_init__(self) -> None:
         read_fields({name: getattr(self, name) for name in _READERS}, _READERS)

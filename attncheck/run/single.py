@@ -13,14 +13,14 @@ from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs import Outputs, Problem
 from attncheck.inputs.storage import Malformed
 from attncheck.report.failure import describe_failure
-from attncheck.results.model import FAULTS, Report, Result
+from attncheck.results.model import FAULTS, LOSSES, Report, Result
 from attncheck.results.summary import finish
 from attncheck.run.plan import make_plan
 from attncheck.run.recorder import run_info
 from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
-from attncheck.search.engine import OutOfTime, Search
-from attncheck.search.shrinking import Investigation, investigate
+from attncheck.search.engine import Search
+from attncheck.search.shrinking import shrink
 from attncheck.text import one_line
 from attncheck.workers.drivers import InProcessDriver
 from attncheck.workers.executor import Executor
@@ -44,7 +44,7 @@ class Reproduction:
         self._info = self._executor.describe(self._spec)
         if self._info.unavailable:
             raise UsageError(f"backend {self._spec.name} is not available: {self._info.unavailable}")
-        self._trial = self._executor.trial(self._spec.name, case)
+        self._trial = self._executor.trial(self._job)
 
     def run(self, *, shrink: bool = False, script: Path | None = None) -> Report:
         report = Report(environment=self._executor.environment()[0], run=run_info(self._plan), backends=[self._info])
@@ -56,22 +56,20 @@ class Reproduction:
                 break
         first = next((i for i, result in enumerate(report.results) if result.status in FAULTS), None)
         if first is not None and (shrink or script):
-            investigation = self._investigate(report.results[first], _SHRINK_SECONDS if shrink else 0)
-            if script and investigation.script:
-                write_atomically(script, investigation.script.encode())
-            report.results[first] = replace(
-                investigation.result, script=str(script) if script and investigation.script else ""
-            )
+            report.results[first] = self._investigated(report.results[first], shrink, script)
         elif script:
             report.warnings.append("no script was written, since nothing failed")
         return finish(report)
 
-    def _investigate(self, fault: Result, seconds: float) -> Investigation:
-        search = Search(InProcessDriver(self._executor, self._spec.name))
-        try:
-            return investigate(search, fault, seconds)
-        except OutOfTime:  # this process is unfit for more calls
-            return Investigation(fault, search.script(fault))
+    def _investigated(self, fault: Result, shrinks: bool, script: Path | None) -> Result:
+        """Returns the fault with its smallest case and its script, as far as they were asked for."""
+        search = Search(InProcessDriver(self._executor, self._spec.name), _SHRINK_SECONDS)
+        if shrinks and fault.status not in LOSSES:
+            fault = replace(fault, smallest=shrink(search, fault).id)
+        if script and (source := search.script(replace(fault, case=fault.smallest or fault.case))):
+            write_atomically(script, source.encode())
+            fault = replace(fault, script=str(script))
+        return fault
 
     def describe(self, report: Report) -> str:
         def text(result: Result) -> str:

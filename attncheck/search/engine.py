@@ -20,6 +20,8 @@ class Experiment:
     check: str = "forward"
     # What is found out about a `fail`: nothing more, every cause that fits, or the diagnosis with its pictures.
     detail: Literal["status", "causes", "diagnosis"] = "status"
+    ignores_contract: bool = False  # the case may lie in a limit that the backend's contract lists
+    avoided: str | None = None  # a selector in place of the search's own
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,13 @@ class Driver(Protocol):
     def declined(self, cases: Sequence[Case], check: str) -> list[str]:
         """Returns, for each case, why the backend's declarations exclude the check, or "". No kernel is called."""
 
-    def observe(self, experiments: Sequence[Experiment], deadline: float) -> dict[Experiment, Observation]:
-        """Runs the experiments, leaving out those that cannot start before the deadline."""
+    def observe(
+        self, experiments: Sequence[Experiment], deadline: float, avoided: str
+    ) -> dict[Experiment, Observation]:
+        """Runs the experiments, leaving out those that cannot start before the deadline. `avoided` is `Job.avoided`."""
+
+    def renew(self) -> None:
+        """Replaces the workers, whose memory a kernel may have corrupted."""
 
     def script(self, result: Result) -> str:
         """Returns the source of a script that reproduces a fault, or "" if none can be written."""
@@ -54,6 +61,7 @@ class Search:
         self._driver, self._deadline = driver, time.monotonic() + seconds
         self._observed: dict[Experiment, Observation] = {}
         self._declined: dict[tuple[Case, str], str] = {}
+        self.avoided = ""  # a selector of the limits found so far
 
     @property
     def seconds_left(self) -> float:
@@ -78,17 +86,29 @@ class Search:
             self._declined.update(zip(unknown, reasons, strict=True))
         return [self._declined[key] for key in keys]
 
+    def declared(self, cases: Iterable[Case], check: str = "forward") -> list[Case]:
+        """Returns the cases on which the backend's declarations allow the check."""
+        cases = list(cases)
+        return [case for case, reason in zip(cases, self.declined(cases, check), strict=True) if not reason]
+
     def observe(self, experiments: Iterable[Experiment]) -> list[Observation]:
         """Returns what each experiment shows. Raises `OutOfTime` if one of them could not run."""
         wanted = list(experiments)
         if unknown := [experiment for experiment in dict.fromkeys(wanted) if experiment not in self._observed]:
-            self._observed |= self._driver.observe(unknown, self._deadline)
+            self._observed |= self._driver.observe(unknown, self._deadline, self.avoided)
             if not all(experiment in self._observed for experiment in unknown):
                 raise OutOfTime
         return [self._observed[experiment] for experiment in wanted]
 
     def result(self, case: Case, check: str = "forward") -> Result:
         return self.observe([Experiment(case, check)])[0].result
+
+    def observed(self, check: str) -> dict[Case, Result]:
+        """Returns the result of every experiment so far with this check."""
+        return {each.case: seen.result for each, seen in self._observed.items() if each.check == check}
+
+    def renew(self) -> None:
+        self._driver.renew()
 
     def first(self, experiments: Iterable[Experiment], wanted: Callable[[Observation], bool]) -> Experiment | None:
         """Returns the first experiment whose observation is wanted. Idle workers run the next few ahead."""

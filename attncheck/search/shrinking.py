@@ -1,56 +1,45 @@
 """Finds the smallest, plainest case that still fails in the same way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-
-from msgspec.structs import replace
 
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS
-from attncheck.errors import UsageError
+from attncheck.cases.derived import distinct_lengths
+from attncheck.cases.moves import Changes
 from attncheck.results.model import Result
 from attncheck.search.engine import Experiment, Observation, OutOfTime, Search
 
 # The steps that save most time come first, since they make all later ones cheaper.
 _ORDER = sorted(AXES, key=lambda name: (name not in ("batch", "heads"), AXES[name].is_size))
-_SHRUNK = ("fail", "error")  # each step on a crash or a hang would cost a worker
 
 
-@dataclass(frozen=True)
-class Investigation:
-    """What a closer look at one failure found."""
-
-    result: Result  # with its diagnosis and smallest case
-    script: str = ""  # source text
+def _steps(axis: str, case: Case) -> Iterator[Changes]:
+    yield from AXES[axis].simpler(axis, case)
+    if axis == "batch" and len(sequences := distinct_lengths(case)) > 1:  # the fault may lie in a shorter sequence
+        yield from ({"batch": 1, "q_len": queries, "kv_len": keys} for queries, keys in sorted(sequences))
 
 
-def investigate(search: Search, result: Result, seconds: float) -> Investigation:
-    """Explains a failure, shrinks it for up to `seconds` and writes its script. A crash is not run again."""
-    smallest = case = Case.parse(result.case)
-    if result.status in _SHRUNK:
-        (again,) = search.observe([Experiment(case, result.check, "status" if result.pictures else "diagnosis")])
-        if again.result.status != result.status:
-            return Investigation(result)
-        if not result.pictures:
-            found = again.result
-            result = replace(
-                result, location=found.location, cause=found.cause, diagnosis=found.diagnosis, pictures=found.pictures
-            )
-        if seconds > 0:
-            with search.at_most(seconds):
-                smallest = shrink(search, result)
-            result = replace(result, smallest=smallest.id)
-    return Investigation(result, search.script(replace(result, case=smallest.id)))
+def descend(case: Case, first: Callable[[Iterable[Case]], Case | None], axes: Iterable[str] = _ORDER) -> Iterator[Case]:
+    """Yields ever simpler cases. `first` chooses the next among the steps along one axis, or returns None."""
+    taken, before, order = {case}, None, [axis for axis in _ORDER if axis in axes]
+    while before != case:
+        before = case
+        for axis in order:
+            while step := first(c for c in map(case.changed, _steps(axis, case)) if c and c not in taken):
+                taken.add(case := step)
+                yield case
 
 
-def shrink(search: Search, failure: Result) -> Case:
+def shrink(search: Search, failure: Result, allowed: Callable[[Case], bool] = lambda case: True) -> Case:
     """Drops options and lowers sizes until no single step keeps the failure and its cause, or the time is up."""
-    shrinker = _Shrinker(search, failure)
+    shrinker, smallest = _Shrinker(search, failure, allowed), Case.parse(failure.case)
     with suppress(OutOfTime):
-        shrinker.run()
-    return shrinker.best
+        shrinker.start_from(smallest)
+        for smallest in descend(smallest, shrinker.first):  # noqa: B020
+            shrinker.start_from(smallest)
+    return smallest
 
 
 def _symptom(result: Result) -> tuple[str, frozenset[str]]:
@@ -61,32 +50,21 @@ def _symptom(result: Result) -> tuple[str, frozenset[str]]:
 
 
 class _Shrinker:
-    def __init__(self, search: Search, failure: Result) -> None:
-        self._search, self._failure = search, failure
-        self.best = Case.parse(failure.case)
-        self._taken = {self.best}
-        self._causes: frozenset[str] = frozenset()  # all that fit the best case
+    def __init__(self, search: Search, failure: Result, allowed: Callable[[Case], bool]) -> None:
+        self._search, self._failure, self._allowed = search, failure, allowed
+        self._causes: frozenset[str] = frozenset()  # all that fit the smallest case so far
 
-    def run(self) -> None:
+    def start_from(self, case: Case) -> None:
         if self._failure.cause:
-            self._causes = self._search.observe([self._experiment(self.best)])[0].causes
-        before = None
-        while before != self.best:
-            before = self.best
-            for axis in _ORDER:
-                while step := self._search.first(self._steps(axis), self._fails_alike):
-                    self.best, self._causes = step.case, self._search.observe([step])[0].causes
-                    self._taken.add(step.case)
+            self._causes = self._search.observe([self._experiment(case)])[0].causes
+
+    def first(self, cases: Iterable[Case]) -> Case | None:
+        usable = (case for case in cases if CHECKS[self._failure.check].applies(case) and self._allowed(case))
+        step = self._search.first(map(self._experiment, usable), self._fails_alike)
+        return step.case if step else None
 
     def _experiment(self, case: Case) -> Experiment:
         return Experiment(case, self._failure.check, "causes" if self._failure.cause else "status")
-
-    def _steps(self, axis: str) -> Iterator[Experiment]:
-        for changes in AXES[axis].simpler(axis, self.best):
-            with suppress(UsageError):
-                case = self.best.replace(**changes)
-                if case not in self._taken and CHECKS[self._failure.check].applies(case):
-                    yield self._experiment(case)
 
     def _fails_alike(self, seen: Observation) -> bool:
         """Returns whether the symptom is the same, and the cause is at least as clear as it was."""

@@ -48,6 +48,9 @@ class RayActor:
             raise UsageError(self._with_original_paths(str(error))) from None
         return [self._with_original_paths(message) for message in messages], self._supervisor.health.since(health)
 
+    def renew(self, backend: str) -> None:
+        self._supervisor.renew(backend)
+
     def _with_original_paths(self, value: Any) -> Any:
         """Makes tracebacks and scripts name the user's own files, not their copies."""
         match value:

@@ -270,6 +270,11 @@ class RemoteSupervisor(Supervisor):
         for message in messages:
             emit(message)
 
+    def renew(self, backend: str) -> None:
+        if self.running:
+            with suppress(ActorLost):
+                self._answer(self._actor.renew.remote(backend))
+
     def _dismiss(self) -> None:
         actor, running, self._actor, self.running = self._actor, self.running, None, False
         if actor is not None:

@@ -33,12 +33,14 @@ class PoolDriver:
     def declined(self, cases: Sequence[Case], check: str) -> list[str]:
         return self._once(lambda supervisor: supervisor.declined(self._backend, cases, check))
 
-    def observe(self, experiments: Sequence[Experiment], deadline: float) -> dict[Experiment, Observation]:
+    def observe(
+        self, experiments: Sequence[Experiment], deadline: float, avoided: str
+    ) -> dict[Experiment, Observation]:
         observed = {}
 
         def observe(supervisor: Supervisor, experiment: Experiment) -> None:
             if time.monotonic() < deadline:
-                observed[experiment] = supervisor.observe(Observe(self._backend, experiment))
+                observed[experiment] = supervisor.observe(Observe(self._backend, experiment, avoided))
 
         if time.monotonic() < deadline:
             self._pool.each(experiments, observe)
@@ -46,6 +48,10 @@ class PoolDriver:
 
     def script(self, result: Result) -> str:
         return self._once(lambda supervisor: supervisor.script(result))
+
+    def renew(self) -> None:
+        for supervisor in self._pool.supervisors:
+            supervisor.renew(self._backend)
 
     def _once(self, work: Callable[[Supervisor], T]) -> T:
         answers: list[T] = []
@@ -64,12 +70,14 @@ class InProcessDriver:
     def declined(self, cases: Sequence[Case], check: str) -> list[str]:
         return self._executor.declined(self._backend, cases, check)
 
-    def observe(self, experiments: Sequence[Experiment], deadline: float) -> dict[Experiment, Observation]:
+    def observe(
+        self, experiments: Sequence[Experiment], deadline: float, avoided: str
+    ) -> dict[Experiment, Observation]:
         observed = {}
         for experiment in experiments:
             if time.monotonic() >= deadline or self._executor.tainted:
                 break
-            request = Observe(self._backend, experiment)
+            request = Observe(self._backend, experiment, avoided)
             try:
                 observed[experiment] = request.answer(self._executor)
             except DeviceLost as error:
@@ -79,3 +87,6 @@ class InProcessDriver:
 
     def script(self, result: Result) -> str:
         return self._executor.script(result)
+
+    def renew(self) -> None:
+        """Does nothing: this process cannot be replaced."""

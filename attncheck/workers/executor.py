@@ -111,6 +111,7 @@ class Executor:
         except Unsupported as reason:
             return replace(info, unavailable=str(reason))
         self._arithmetic.verify(spec.name)
+        backend.precision = spec.precision or backend.precision
         info = replace(
             info,
             versions=backend.versions(),
@@ -118,6 +119,7 @@ class Executor:
             conventions=backend.conventions(),
             notes=backend.notes(),
             source_hash=self._source_hash(spec),
+            limits=dict(spec.limits),
         )
         self._is_known[spec.name] = matcher(self.setup.known, info, self._environment)
         return info
@@ -160,10 +162,16 @@ class Executor:
             raise UsageError(f"backend {name} is not available: {reason}")
         return self._backends[name]
 
-    def trial(self, name: str, case: Case, shared: CaseReference | None = None, *, gradients: bool = True) -> Trial:
-        backend = self._backend(name)
+    def _limits(self, job: Job) -> dict[str, str]:
+        """Returns the selectors of the cases that the backend is not called on, each with its reason."""
+        listed = {text: f"its contract leaves out {text}" for text in self.setup.specs[job.backend].limits}
+        return listed if job.is_in_limit or not job.avoided else listed | {job.avoided: "in an unchecked limit"}
+
+    def trial(self, job: Job, shared: CaseReference | None = None, *, gradients: bool = True) -> Trial:
+        name, case, backend = job.backend, job.case, self._backend(job.backend)
         kind = (name, case.dtype, case.dim, case.v_dim, case.layout, *features_of(case))
-        compiling = backend.compiles_per_shape or kind not in self._compiled
+        # The interpreter's time follows the number of programs, which no size of a case foretells.
+        compiling = backend.compiles_per_shape or backend.interpreted or kind not in self._compiled
         self._compiled.add(kind)
         extra = backend.compile_seconds + (case.scores / _CPU_SCORES_PER_SECOND if self.device.type == "cpu" else 0)
         return Trial(
@@ -173,6 +181,7 @@ class Executor:
             Selector(self.setup.assume),
             shared,
             gradients_wanted=gradients,
+            limits=self._limits(job),
             announce=lambda inside: self._post(Phase(inside, compiling, extra, self._crash_is_known)),
         )
 
@@ -181,7 +190,8 @@ class Executor:
 
     def declined(self, name: str, cases: Sequence[Case], check: str) -> list[str]:
         """Returns, for each case, why the backend's declarations exclude the check, or ""."""
-        trial = Trial(self._backend(name), Case(), assume=Selector(self.setup.assume))
+        limits = self._limits(Job(name, Case(), ()))
+        trial = Trial(self._backend(name), Case(), assume=Selector(self.setup.assume), limits=limits)
         needs = {"lse": CHECKS[check].needs_lse, "gradients": CHECKS[check].needs_gradients}
         return [trial.backend.check_limits.get(check) or trial.declined(case, **needs) for case in cases]
 
@@ -199,7 +209,7 @@ class Executor:
         shared = CaseReference(jobs[0].case, self.device, worth_fusing=jobs[0].worth_fusing)
         gradients = any(self._needs_gradients(job) for job in jobs)
         for job in jobs:
-            trial = self.trial(job.backend, job.case, shared, gradients=gradients)
+            trial = self.trial(job, shared, gradients=gradients)
             for check in job.checks:
                 try:
                     self._report(self.check(trial, job, check))
@@ -286,10 +296,13 @@ class Executor:
             return False
         return True
 
-    def observe(self, name: str, experiment: Experiment) -> Observation:
+    def observe(self, name: str, experiment: Experiment, avoided: str) -> Observation:
         """Runs one experiment of a search."""
-        check, job = experiment.check, Job(name, experiment.case, (experiment.check,))
-        trial = self.trial(name, job.case, gradients=self._needs_gradients(job))
+        avoided = avoided if experiment.avoided is None else experiment.avoided
+        check, job = experiment.check, Job(name, experiment.case, (experiment.check,), avoided=avoided)
+        trial = self.trial(job, gradients=self._needs_gradients(job))
+        if experiment.ignores_contract:
+            trial.limits = {}
         result, outcome = self._judged(trial, job, check)
         causes: list[str] = []
         if outcome and outcome.status == "fail" and experiment.detail == "diagnosis":
@@ -302,7 +315,7 @@ class Executor:
 
     def script(self, fault: Result) -> str:
         """Returns the source of a script that reproduces a fault. A crash or a hang is not run again."""
-        trial = self.trial(fault.backend, Case.parse(fault.case))
+        trial = self.trial(Job(fault.backend, Case.parse(fault.case), (fault.check,)))
         outcome = run_check(trial, fault.check) if fault.status in ("fail", "error") else None
         script = diagnose.write_script(trial, fault.check, outcome, spec=self.setup.specs[fault.backend].text)
         self.tainted |= trial.tainted or not self._device_works()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from attncheck.backends.spec import BackendSpec
-from attncheck.cases import Case
+from attncheck.cases import Case, Selector
 from attncheck.results.known_file import KnownFault
 from attncheck.results.model import Result
 
@@ -33,6 +33,12 @@ class Job:
     checks: tuple[str, ...]
     skip_if_costly: bool = False
     worth_fusing: bool = False  # enough of the run is like it to repay compiling a reference
+    # A selector of the backend's unchecked limits. On a case outside them, no check derives a call inside them.
+    avoided: str = ""
+
+    @property
+    def is_in_limit(self) -> bool:
+        return bool(self.avoided) and Selector.cached(self.avoided).matches(self.case)
 
     def result(self, check: str, status: str, reason: str, **more: object) -> Result:
         return Result(self.backend, self.case.id, check, status, reason, **more)  # type: ignore[arg-type]

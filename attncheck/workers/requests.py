@@ -72,9 +72,10 @@ class ListDeclined(Request[list[str]]):
 @dataclass(frozen=True)
 class Observe(Request[Observation]):
     experiment: Experiment
+    avoided: str = ""  # as `Job.avoided`
 
     def answer(self, executor: Executor) -> Observation:
-        return executor.observe(self.backend, self.experiment)
+        return executor.observe(self.backend, self.experiment, self.avoided)
 
     def unanswered(self, status: str, reason: str, **more: object) -> Observation:
         """Returns the observation of an experiment during which the worker was lost."""

@@ -19,6 +19,7 @@ from attncheck.workers.requests import Answer, Request
 MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
 _CRASH_SHARE = 0.25
+_MAX_FATAL_PROBES = 10
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 # Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
@@ -29,9 +30,6 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 class Stopped(Exception):
     """The supervisor was stopped while it worked."""
-
-
-_MAX_FATAL_PROBES = 10
 
 
 @dataclass
@@ -86,6 +84,10 @@ class Supervisor:
         self._stopped = False
         self._lost_by = ""  # the backend whose worker has yet to be replaced
 
+    def twin(self) -> "Supervisor":
+        """Returns a supervisor like this one, with workers of its own."""
+        return Supervisor(self.setup, self._env, self.health)
+
     def ready(self) -> bool:
         """Returns False while a lost worker's replacement starts, so that other supervisors take the work."""
         if self._lost_by and self.start(self._lost_by).is_up():
@@ -105,10 +107,17 @@ class Supervisor:
             raise Stopped
         return worker
 
+    def renew(self, backend: str) -> None:
+        """Replaces the backend's worker, if it has one."""
+        if worker := self._workers.get(self.setup.specs[backend].entry.worker):
+            worker.close()
+            self.start(backend)
+
     def ask(self, request: Request[Answer]) -> Answer:
         """Returns the worker's answer, or raises `WorkerDied`. It asks again if the worker was killed from outside."""
+        has_hung = isinstance(request, requests.Observe) and self.health.hangs[request.backend] > 0
         try:
-            return self._ask_once(request)
+            return self._ask_once(request, patient=not has_hung)
         except WorkerDied as lost:
             if not lost.killed:
                 self._lost_by = request.backend
@@ -215,8 +224,9 @@ class Supervisor:
         """Runs the check that was under way once more, alone in a fresh worker."""
         check = job.checks[0]
         again: list[Result] = []
-        if lost.entry and lost.entry.known and not (lost.hung or lost.killed):
-            return job.result(check, "crash", str(lost), traceback=lost.log)  # it is no reason to give up
+        if lost.entry and not lost.killed and (job.is_in_limit or (lost.entry.known and not lost.hung)):
+            # The loss was expected, so it needs no confirming and is no reason to give up.
+            return job.result(check, "timeout" if lost.hung else "crash", str(lost), traceback=lost.log)
 
         def received(message: Result | Loaded) -> None:
             if isinstance(message, Result):

@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 import pytest
-from run.ci_project import KERNEL, write_project
+from run.ci_project import CONFIG, KERNEL, write_project
 
 from attncheck.results.store import load_report
 
@@ -90,6 +90,7 @@ def test_every_status_beside_an_ordinary_test(project):
     crash = "    if q.shape[2] == 40 and k.shape[2] == 64:\n        __import__('ctypes').string_at(0)\n"
     write_project(project.path, KERNEL.replace(RETURN, crash + RETURN))
     project.makepyfile("def test_ordinary(): ...")
+    project.makefile(".toml", ci=CONFIG.replace("top_up = true", ""))
     project.makefile(".toml", known='format = 1\n[[fault]]\ncase = "q_len=40,kv_len=100"\nreason = "lost tile"')
     options = ("--attncheck-known", "known.toml", "--attncheck-select", "dtype!=bf16", "--attncheck-out", "out")
     options += ("--attncheck-device", "cpu", "--attncheck-diagnosis-seconds", "0.5")

@@ -20,8 +20,9 @@ from attncheck.report.failure import describe_failure
 from attncheck.report.store import write_report
 from attncheck.report.terminal import print_diff, print_report
 from attncheck.results.diff import diff
-from attncheck.results.model import BackendInfo, Environment, Picture
+from attncheck.results.model import BackendInfo, Environment, Finding, Picture
 from attncheck.results.store import load_report
+from attncheck.results.summary import finish
 
 # What a user's text may hold, and how it must read.
 UNUSUAL_LAYOUTS = {
@@ -53,7 +54,12 @@ def holding(text):
     ]
     new = report(listed, backends=infos, config=text, args={text: text}, stopped=text)
     new = replace(new, warnings=[text], environment=Environment("cpu", text, text, {text: text}))
-    return new, report(results(cases=CASES[:12], backend=name))
+    example = replace(listed[1], reason=text)
+    new.findings += [
+        Finding(name, "limit", "q_len=1,kv_len=1,dtype=fp16", "", 0, example, True, family=text, words=text)
+    ]
+    new = finish(replace(new, results=[*new.results, result(CASES[1], "timeout", backend=name, check="lse")]))
+    return new, report(results(cases=CASES[:12], backend=name), backends=[BackendInfo(name, name, precision=text)])
 
 
 def printed(show, *arguments, width=80, **options):
@@ -129,17 +135,27 @@ def test_a_failure_reads_in_order_and_is_never_wrapped():
     }
     listed = results(lambda case: case.dtype == "bf16", **fields)
     infos = [BackendInfo("mine", "mine.py:attention"), BackendInfo("jax", "jax", "not installed")]
-    assert printed(print_report, report(listed, backends=infos), width=40, folder="out").split("\n\n")[1:] == [
-        "FAIL  mine  forward   196 cases, all with dtype=bf16, and no such case passes\n"
+    made = report(listed, backends=infos)
+    limit = Finding("mine", "limit", "q_len>kv_len", "", 0, result(CASES[0], "crash", script="repro/b.py"), True)
+    made.findings = [replace(made.findings[0], selector="dtype=bf16", isolated=True), replace(limit, words="more")]
+    made.results.append(result(CASES[0].replace(q_len=2), "crash"))
+    assert printed(print_report, made, width=40, folder="out").split("\n\n")[1:] == [
+        "BUG  dtype=bf16   196 results of forward\n"
+        "  cause     padding\n"
+        "  where     the last tile\n"
         f"  smallest  {small}\n"
         "  measured  dtype=bf16,q_len=1,kv_len=1,heads=4,dim=64\n"
         "  out       212x its rounding budget, 96x PyTorch's error, worst 0.31 at [0, 0, 0, 17]\n"
-        "  where     the last tile\n"
-        "  cause     padding\n"
         "  script    out/repro/a.py\n"
         f"  rerun     attncheck repro {small} --backend mine.py:attention",
+        "Unchecked limits: it accepts these and goes wrong\n"
+        "  q_len>kv_len  more: crash for a reason\n"
+        "                out/repro/b.py",
         "unavailable  jax: not installed",
-        "Does not conform: 196 passed, 196 failed\nReport: out/report.html\n",
+        "Report: out/report.html\n"
+        "To accept the limits: --write-contract FILE, and from then on --contract FILE\n"
+        "Does not conform: 196 passed, 197 failed; 1 bug, 1 unchecked limit. "
+        "Elsewhere it conforms within: fp16; dim 64; dense; not causal; gqa; forward\n",
     ]
 
 
@@ -191,7 +207,7 @@ def test_the_summary_fits_a_step_summary(tmp_path):
 VISIT = """
 const one = (selector) => document.querySelector(selector);
 const many = (selector) => [...document.querySelectorAll(selector)];
-const look = () => [one("#matching").value, many(".group:not([hidden])").length];
+const look = () => [one("#matching").value, many(".finding:not([hidden])").length];
 const set = (name, value) => {
   one(`[name=${name}]`).value = value;
   one(`[name=${name}]`).dispatchEvent(new Event("input", { bubbles: true }));
@@ -199,7 +215,7 @@ const set = (name, value) => {
 };
 const opaque = (canvas) => [...canvas.getContext("2d").getImageData(0, 0, 2, 2).data].filter((_, i) => i % 4 === 3);
 const seen = { title: document.title, start: look(), images: many("img").length, scripts: many("script").length };
-seen.pictures = many(".group:first-of-type canvas").map((canvas) => opaque(canvas).map(Boolean));
+seen.pictures = many(".finding:first-of-type canvas").map((canvas) => opaque(canvas).map(Boolean));
 seen.curves = many("#curves polyline").map((line) => line.points.length);
 seen.changes = one("#changes .badge").textContent;
 seen.search = set("text", "kv_len=64");

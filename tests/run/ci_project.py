@@ -29,7 +29,7 @@ import runpy
 
 
 def used_keys(q, k):
-    if "HOOK" in os.environ and q.shape[2] in (24, 40):
+    if "HOOK" in os.environ and q.shape[2] in (24, 40) and k.shape[2] >= 64:
         runpy.run_path(os.environ["HOOK"], {"q": q, "k": k, "source": __file__})
     return k.shape[2] // 64 * 64 or k.shape[2]  # the fault: a last, partial tile is dropped
 """

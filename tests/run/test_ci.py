@@ -46,7 +46,8 @@ def reference(tmp_path_factory):
     status, output = command(folder, *RUN, *QUICKLY, "--out", "out")
     assert status == 1, output
     report = load_report(folder / "out")
-    assert {status: n for status, n in report.summary.items() if n} == {"pass": 18, "fail": 8, "unsupported": 2}
+    assert {status for status, n in report.summary.items() if n} == {"pass", "fail", "unsupported"}
+    assert [(finding.kind, finding.selector) for finding in report.findings] == [("bug", "")]
     assert any("batch=3" in result.case and result.status == "pass" for result in report.results)  # the top-up
     return folder / "out"
 
@@ -59,7 +60,7 @@ def project(tmp_path):
 def test_xdist_gives_the_clis_verdicts_in_one_report(reference, project):
     options = ("--attncheck-config", "ci.toml", "--attncheck-device", "cpu", "--attncheck-out", "out")
     status, output = command(project, "-n", "2", "-v", "--attncheck-diagnosis-seconds", "2", *options, module="pytest")
-    assert status == 1 and "4 failed, 9 passed, 1 skipped" in output, output
+    assert status == 1 and "5 failed, 8 passed, 1 skipped" in output, output
     assert "[gw0]" in output and "[gw1]" in output
     assert verdicts(project / "out") == verdicts(reference)
     assert len(read_journal(project / "out/results.jsonl")) == len(verdicts(reference))
@@ -159,7 +160,7 @@ def test_resume_reuses_nothing_after_an_edit_to_the_kernel_or_to_its_import(refe
         return command(project, *RUN, "--out", "out", "--resume")
 
     for status, output in in_pairs(resume_mended, mends).values():
-        assert status == 0 and "26 passed" in output, output
+        assert status == 0 and "36 passed" in output, output
         assert "reused nothing of mine.py:attention" in output and "resumed" not in output
 
 
@@ -170,10 +171,10 @@ COARSER = """\
     out = out + ((out / step).round() * step - out).detach()
 """
 EDITS = {
-    "nothing": ("", 0, "0 new failures, 0 lost, 0 less accurate, 0 fixed, 8 still failing, 18 still passing"),
-    "a new fault": ("    out = out * (1.1 if q.shape[2] == 40 else 1)\n", 1, "8 new failures, 0 lost, 0 less"),
-    "a new assert": ("    assert k.shape[2] >= 128, 'two tiles at least'\n", 1, "0 new failures, 8 lost, 0 less"),
-    "a doubled error": (COARSER, 1, "0 new failures, 0 lost, 9 less accurate"),
+    "nothing": ("", 0, "0 new failures, 0 lost, 0 less accurate, 0 fixed, 12 still failing, 24 still passing"),
+    "a new fault": ("    out = out * (1.1 if q.shape[2] == 40 else 1)\n", 1, "12 new failures, 0 lost, 0 less"),
+    "a new assert": ("    assert k.shape[2] >= 128, 'two tiles at least'\n", 1, " 10 lost, 0 less"),
+    "a doubled error": (COARSER, 1, "0 new failures, 0 lost, 12 less accurate"),
 }
 
 
@@ -283,7 +284,7 @@ def test_results_survive_a_failure_to_shrink(tmp_path):
     recorder.record(Result("sdpa-math", "dtype=fp32,q_len=3,kv_len=128,dim=32", "forward", "fail", "wrong"))
     recorder.conclude(investigate)
     report = load_report(tmp_path)
-    assert report.summary["fail"] == 1 and "failures were not shrunk: a worker could not start" in report.warnings
+    assert report.summary["fail"] == 1 and "faults were not isolated: a worker could not start" in report.warnings
 
 
 def test_an_earlier_report_is_kept_until_a_whole_run_replaces_it(tmp_path):

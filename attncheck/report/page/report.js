@@ -41,10 +41,10 @@ function applyFilters() {
   view.matching = orders[view.sort].filter((index) => wanted.every((test) => test(index)));
   byId("matching").value = `${view.matching.length.toLocaleString("en")} of ${data.status.length.toLocaleString("en")} results`;
 
-  const groups = new Set(view.matching.map((index) => data.group[index]));
-  const cards = all(".group");
-  cards.forEach((card, index) => (card.hidden = !groups.has(index)));
-  if (cards.length) byId("no-groups").hidden = cards.some((card) => !card.hidden);
+  const findings = new Set(view.matching.map((index) => data.finding[index]));
+  const cards = all(".finding");
+  cards.forEach((card, index) => (card.hidden = !findings.has(index)));
+  if (cards.length) byId("no-findings").hidden = cards.some((card) => !card.hidden);
   const backend = form.elements.backend.value;
   for (const row of all("tr[data-backend]")) row.hidden = backend !== "" && row.dataset.backend !== backend;
   for (const button of all("[data-sort]")) button.classList.toggle("sorted", button.dataset.sort === view.sort);
@@ -165,7 +165,7 @@ function start() {
     }
   }, { rootMargin: "600px" });
   all(".picture").slice(0, PICTURES_AT_ONCE).forEach(drawPicture);
-  all(".group").forEach((card) => watcher.observe(card));
+  all(".finding").forEach((card) => watcher.observe(card));
   applyFilters();
 }
 

@@ -1,0 +1,166 @@
+"""Gives every fault of a report exactly one finding, whether or not experiments have explained it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from attncheck.cases import Selector
+from attncheck.cases.checks import check_order
+from attncheck.results.ids import case_of, cost_of
+from attncheck.results.model import FAULTS, Finding, Report, Result
+from attncheck.text import without_numbers
+
+
+def wrong_part(fault: Result) -> tuple[str, str]:
+    """Returns the status, with the first kind of tensor that is wrong or else the kind of message."""
+    wrong = [name for name, measurement in fault.measurements.items() if not measurement.ok]
+    if wrong:
+        return fault.status, next((name for name in ("out", "lse") if name in wrong), "gradients")
+    return fault.status, without_numbers(fault.reason) if fault.status in ("fail", "error") else ""
+
+
+def without_cause(result: Result) -> Result:
+    return replace(result, cause="", diagnosis="")
+
+
+def selects(finding: Finding, case_id: str) -> bool:
+    """Returns whether a finding has a selector that holds for the case."""
+    case = case_of(case_id) if finding.isolated else None
+    return case is not None and Selector.cached(finding.selector).matches(case)
+
+
+@dataclass(eq=False)
+class _Group:
+    finding: Finding
+    members: list[Result] = field(default_factory=list)
+    is_new: bool = False  # no experiment made it, so its example is chosen from its members
+
+
+def with_findings(report: Report) -> Report:
+    """Returns the report with each fault under one finding, bugs first. Findings without a fault are dropped.
+
+    Findings of one fault, as from several shards, are joined. Faults that have none are grouped by their cause or
+    their symptom, and get no selector, since none was tested.
+    """
+    groups: dict[object, _Group] = {}
+    numbered = [_joined(groups, finding) for finding in report.findings]
+    loose: dict[str, list[Result]] = defaultdict(list)
+    for result in report.results:
+        if result.status in FAULTS:
+            is_placed = (
+                0 < result.finding <= len(numbered) and numbered[result.finding - 1].finding.backend == result.backend
+            )
+            (numbered[result.finding - 1].members if is_placed else loose[result.backend]).append(result)
+    every = list(groups.values())
+    for backend, faults in loose.items():
+        every += _placed(faults, [group for group in groups.values() if group.finding.backend == backend])
+
+    position = {info.name: index for index, info in enumerate(report.backends)}
+    kept = sorted((group for group in every if group.members), key=lambda group: _rank(group, position))
+    number = {id(member): index for index, group in enumerate(kept, 1) for member in group.members}
+    results = [r if r.finding == (own := number.get(id(r), 0)) else replace(r, finding=own) for r in report.results]
+    return replace(report, results=results, findings=list(map(_counted, kept)))
+
+
+def _rank(group: _Group, position: dict[str, int]) -> tuple[object, ...]:
+    finding = group.finding
+    backend = position.get(finding.backend, len(position)), finding.backend
+    return backend, finding.kind != "bug", not finding.isolated, -len(group.members), finding.selector, finding.cause
+
+
+def _joined(groups: dict[object, _Group], finding: Finding) -> _Group:
+    """Returns the group of a finding, which may be that of an earlier finding of the same fault."""
+    example = finding.example
+    key = (
+        finding.family
+        or finding.cause
+        or ((finding.selector, example.check) if finding.isolated else "", wrong_part(example))
+    )
+    group = groups.setdefault((finding.backend, finding.kind, key), _Group(finding))
+    if group.finding is not finding and finding.isolated:
+        first = group.finding if group.finding.isolated else finding
+        better = max(first, finding, key=lambda each: bool(each.example.script))
+        words = ", ".join(dict.fromkeys(filter(None, [*first.words.split(", "), *finding.words.split(", ")])))
+        group.finding = replace(better, selector=_either(first.selector, finding.selector), words=words)
+    return group
+
+
+def _either(first: str, second: str) -> str:
+    """Returns the selector of the cases in either, without alternatives that only narrow another."""
+    texts = dict.fromkeys(text.strip() for text in f"{first};{second}".split(";"))
+    clauses = {text: set(filter(None, text.split(","))) for text in texts}
+    return "; ".join(text for text in texts if not any(other < clauses[text] for other in clauses.values()))
+
+
+def _is_ordinary(fault: Result) -> bool:
+    case = case_of(fault.case)
+    return case is None or case.values == "normal"
+
+
+def _placed(faults: list[Result], known: list[_Group]) -> list[_Group]:
+    """Adds each of a backend's faults to a group. Returns the groups that had to be made."""
+    groups = sorted(known, key=lambda group: group.finding.kind != "limit")
+    by_case = {(member.case, member.status): group for group in groups for member in group.members}
+    # Only ordinary values can vouch for a cause, so faults that have both come first.
+    for fault in sorted(faults, key=lambda r: (check_order(r.check), not (r.cause and _is_ordinary(r)))):
+        group = by_case.get((fault.case, fault.status)) or next(_homes(fault, groups), None)
+        if group is None:
+            example = fault if _is_ordinary(fault) else without_cause(fault)
+            groups.append(group := _Group(Finding(fault.backend, "bug", "", example.cause, 0, example), is_new=True))
+        group.members.append(fault)
+        by_case[fault.case, fault.status] = group
+    return groups[len(known) :]
+
+
+def _homes(fault: Result, groups: list[_Group]) -> Iterator[_Group]:
+    """Yields the groups that a fault may belong to, the likeliest first."""
+    for group in groups:
+        finding, example = group.finding, group.finding.example
+        is_alike = example.status == fault.status and example.check in ("forward", fault.check)
+        if (finding.kind == "limit" or is_alike) and selects(finding, fault.case):
+            yield group
+    bugs = [group for group in groups if group.finding.kind == "bug"]
+    yield from (group for group in bugs if fault.cause and group.finding.cause == fault.cause)
+    if fault.cause and _is_ordinary(fault):
+        return
+    was_examined = bool(fault.location) and _is_ordinary(fault)  # and no cause fits, so it joins none that has one
+    for group in bugs:
+        finding = group.finding
+        if (
+            not finding.isolated
+            and not (finding.cause and was_examined)
+            and wrong_part(finding.example) == wrong_part(fault)
+        ):
+            yield group
+
+
+def _counted(group: _Group) -> Finding:
+    finding = group.finding
+    if group.is_new:
+        own = [r for r in group.members if r.cause == finding.cause and _is_ordinary(r)] or group.members
+        lead = min(
+            own, key=lambda r: (not (r.smallest or r.script), check_order(r.check), not r.location, cost_of(r.case))
+        )
+        finding = replace(finding, example=lead if finding.cause else without_cause(lead))
+    checks = sorted({member.check for member in group.members}, key=check_order)
+    return replace(finding, results=len(group.members), checks=checks)
+
+
+def concatenated(reports: Iterable[Report]) -> tuple[list[Result], list[Finding]]:
+    """Returns the results and the findings of several reports, with each result still pointing at its finding."""
+    results: list[Result] = []
+    findings: list[Finding] = []
+    for report in reports:
+        results += [replace(r, finding=r.finding + len(findings)) if r.finding else r for r in report.results]
+        findings += report.findings
+    return results, findings
+
+
+def by_reason(results: Iterable[Result]) -> list[list[Result]]:
+    """Groups results that give the same reason but for its numbers, the most common first."""
+    alike: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        alike[result.backend, result.status, result.known or without_numbers(result.reason)].append(result)
+    return sorted(alike.values(), key=len, reverse=True)

@@ -1,0 +1,127 @@
+"""A bug while triage works on it: the conditions that held, and the rules for which faults are the same one."""
+
+from dataclasses import dataclass, field
+from itertools import product
+
+from attncheck.cases import Case
+from attncheck.cases.axes import AXES, WINDOW_SIDES
+from attncheck.cases.checks import CHECKS
+from attncheck.cases.derived import OF_A_SEQUENCE
+from attncheck.cases.selector import Clause, Term
+from attncheck.results.findings import wrong_part
+from attncheck.results.ids import case_of
+from attncheck.results.model import Finding, Result
+from attncheck.search.conditions import Condition
+from attncheck.search.isolation import is_alike
+
+_MAX_ALTERNATIVES = 3  # in a selector
+_SETTLED = 3  # isolations that went into one bug, after which like faults join it without one
+_SHORT = 3  # clauses
+_WORTH_SHOWING = 0.2  # the share of a bug's results that a longer alternative must add
+_ROUNDING_SPREAD = 8  # how far one rounding's error, over PyTorch's, varies between cases
+_SIZES = {*(axis for axis in AXES if AXES[axis].is_size), *OF_A_SEQUENCE, "group"}
+# Most cases have a value for these, so two faults that both depend on one may still be unrelated.
+_COMMON = {*_SIZES, "dtype", "causal", "storage", "ragged"}
+
+
+def term_text(term: Term) -> str:
+    """Returns a term's text, in which one sequence's lengths and the longest ones are not told apart."""
+    return str(term).replace("queries", "q_len").replace("keys", "kv_len")
+
+
+def _marks(clause: Clause) -> set[object]:
+    """Returns what is distinctive about a clause: the options that it needs, or the remainder that it names."""
+    if clause.term.modulus:
+        return {(term_text(clause.term), clause.op, clause.values)}
+    if Condition((clause,)).matches(Case()):  # it only keeps an option off
+        return set()
+    return {"window" if name in WINDOW_SIDES else name for name in clause.fields if name not in _COMMON}
+
+
+def _all_marks(condition: Condition) -> set[object]:
+    return set().union(*map(_marks, condition.clauses))
+
+
+def _is_as_small(fault: Result, rounding: Result) -> bool:
+    """Returns whether a fault is of the size of another that is known to be rounding. Few such faults get a cause."""
+    ours, theirs = ([m.max_ratio for m in each.measurements.values() if not m.ok] for each in (fault, rounding))
+    most = _ROUNDING_SPREAD * max(filter(None, theirs), default=0)
+    return bool(ours) and all(ratio is not None and ratio <= most for ratio in ours)
+
+
+@dataclass(eq=False)
+class Bug:
+    example: Result  # with its smallest case, and its cause if that was confirmed
+    conditions: list[tuple[str, Condition]] = field(default_factory=list)  # each with the check on which it held
+    members: list[Result] = field(default_factory=list)
+    attempts: int = 1
+
+    def holds(self, case: Case, check: str) -> bool:
+        """Returns whether the bug shows on a case. A wrong output spoils every check, and wrong gradients some."""
+        spoiling = {"forward", check, *(["backward"] if CHECKS[check].judges_gradients else [])}
+        return any(own in spoiling and condition.matches(case) for own, condition in self.conditions)
+
+    def explains(self, case: Case, fault: Result) -> bool:
+        """Returns whether a fault can be given to this bug without an experiment."""
+        example = self.example
+        if not is_alike(example, fault):
+            return False
+        if self.holds(case, fault.check):
+            return True
+        if example.cause and fault.cause not in ("", example.cause) and case.values == "normal":
+            return False
+        if example.cause == "precision" and _is_as_small(fault, example):
+            return True
+        has_its_cause = bool(example.cause) and fault.cause == example.cause
+        if not self.conditions:
+            return has_its_cause or (self.attempts > 1 and not fault.cause and wrong_part(fault) == wrong_part(example))
+        # Another check, or special values, can show a small fault where the bug's own check and values do not.
+        is_keener = fault.check != example.check or (case.values != "normal" and "values=" not in example.case)
+        return (has_its_cause or self._has_its_marks(case)) and (is_keener or self.attempts >= _SETTLED)
+
+    def _has_its_marks(self, case: Case) -> bool:
+        """Returns whether a case differs from one of the conditions only in sizes, the dtype and the like."""
+        cores = (tuple(clause for clause in condition.clauses if _marks(clause)) for _, condition in self.conditions)
+        return any(core and Condition(core).matches(case) for core in cores)
+
+    def is_one_with(self, other: "Bug") -> bool:
+        """Returns whether two bugs are parts of one: they have the same cause, or need the same unusual thing."""
+        first, second = self.example, other.example
+        if first.cause and second.cause:
+            return first.cause == second.cause
+        if not is_alike(first, second) and "crash" not in (first.status, second.status):
+            return False
+        if any(a.cause == "precision" and _is_as_small(b, a) for a, b in ((first, second), (second, first))):
+            return True
+        if not (self.conditions or other.conditions):
+            return wrong_part(first) == wrong_part(second)
+        for (check, ours), (other_check, theirs) in product(self.conditions, other.conditions):
+            terms = [{term_text(clause.term) for clause in each.clauses} for each in (ours, theirs)]
+            if _all_marks(ours) & _all_marks(theirs) or (check, terms[0]) == (other_check, terms[1]):
+                return True
+        return False
+
+    def absorb(self, other: "Bug") -> None:
+        self.attempts += 1
+        if (bool(other.example.cause), bool(other.conditions)) > (bool(self.example.cause), bool(self.conditions)):
+            self.example = other.example
+        self.conditions += other.conditions
+
+    def finding(self) -> Finding:
+        shown = [str(condition) for condition in self._shown()]
+        selector = "; ".join(shown) if all(shown) else ""
+        return Finding(self.example.backend, "bug", selector, self.example.cause, 0, self.example, isolated=bool(shown))
+
+    def _shown(self) -> list[Condition]:
+        """Returns the conditions that are worth reading. A long one that adds few results is only a keener test."""
+        left = {case for member in self.members if (case := case_of(member.case))}
+        total, shown = len(left), list[Condition]()
+        candidates = [condition for check, condition in self.conditions if check == self.conditions[0][0]]
+        while candidates and len(shown) < _MAX_ALTERNATIVES:
+            best = max(candidates, key=lambda each: (sum(map(each.matches, left)), -len(each.clauses)))
+            candidates.remove(best)
+            added = set(filter(best.matches, left))
+            if not shown or (added and (len(best.clauses) <= _SHORT or len(added) >= _WORTH_SHOWING * total)):
+                shown.append(best)
+                left -= added
+        return shown

@@ -1,0 +1,44 @@
+"""Confirms the cause of a fault. Special values and tiny cases fit many causes by chance, so one case is not enough."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from attncheck.cases import Case
+from attncheck.cases.rng import stable_hash
+from attncheck.results.findings import without_cause
+from attncheck.results.model import Result
+from attncheck.search.engine import Experiment, Search
+
+_WITNESSES = 3  # cases beside the smallest
+_ROOMY = (5, 16)  # queries and keys with which few causes agree
+_MAX_SCORES = 2**18
+
+
+def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
+    """Returns the diagnosis of a fault on the case that tells it best, with a cause only if other cases confirm it.
+
+    `others` fail in the same way. Only those with the values of the fault's own case count.
+    """
+    case = Case.parse(fault.case)
+    if fault.status != "fail":
+        return fault
+    alike = [other for other in others if other != case and other.values == case.values]
+    # The plainest shows a cause best. The others are as unlike it as chance makes them, so that no coincidence recurs.
+    plainest = sorted(alike, key=lambda other: (_awkwardness(other), len(other.id), other.scores))[:1]
+    varied = sorted(alike, key=lambda other: (_awkwardness(other), stable_hash(other.id)))
+    witnesses = list(dict.fromkeys(plainest + varied))[:_WITNESSES]
+    seen = search.observe(Experiment(each, fault.check, "diagnosis") for each in (case, *witnesses))
+    results = [observation.result for observation in seen if observation.result.status == "fail"]
+    if not results:
+        return without_cause(fault)
+    named = Counter(result.cause for result in results if result.cause)
+    cause, times = named.most_common(1)[0] if named else ("", 0)
+    is_contradicted = any(result.cause not in ("", cause) for result in results[1:])
+    if 2 * times <= len(results) or is_contradicted:
+        return without_cause(results[0])
+    return next(result for result in results if result.cause == cause)
+
+
+def _awkwardness(case: Case) -> tuple[object, ...]:
+    """Orders cases from those on which a cause shows most clearly."""
+    return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0]

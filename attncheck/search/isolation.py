@@ -1,0 +1,216 @@
+"""Finds the condition of one bug by experiment: it proposes one, tries to refute it, and proposes again."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
+from attncheck.cases.rng import Rng, stable_hash
+from attncheck.cases.selector import Clause, Term
+from attncheck.results.model import FAULTS, LOSSES, PASSED, Result
+from attncheck.search.conditions import Condition, propose
+from attncheck.search.engine import Experiment, OutOfTime
+from attncheck.search.fresh import Variety, around, is_count, shifted, value_of
+from attncheck.search.limits import Domain
+
+_MAX_ROUNDS = 24
+_FRESH = 24  # cases inside a condition
+_FRESH_LOSSES = 3  # the same for a crash, which takes seconds
+_FRESH_SCORES, _FRESH_SECONDS = (2**17, 2**15, 2**13, 2**11), 0.25
+_MAX_RESULTS = 1500  # of the run, that a proposal is made from
+_DRAWS = 5  # for each of those, since the backend declines some
+_EDGES = 3  # fresh failures that are each moved just outside every clause
+_LUCKY_SHARE = 1 / 8  # of the fresh cases inside, that may pass: some inputs hide any fault
+_STRAY_SHARE = 1 / 4  # of the cases just outside, that may fail: they can meet another fault
+_SPECIAL_PASS = 0.15  # the weight of a pass on special values, which hide many faults
+_FARTHEST = 2**13  # that a threshold is followed
+_MAX_SCORES = 2**22
+_MAX_LEVELS = 16
+_FAINT_SIGMAS = 15  # a failure that is barely past the limit of 6
+_LENGTHS = [Term(field) for field in ("q_len", "kv_len", "queries", "keys")]
+
+
+def is_alike(fault: Result, other: Result) -> bool:
+    """Returns whether two faults could be the same one, as far as their status tells."""
+    return fault.status == other.status and (fault.status != "error" or fault.code == other.code)
+
+
+def _is_faint(fault: Result) -> bool:
+    sigmas = [measured.sigmas for measured in fault.measurements.values() if not measured.ok]
+    return bool(sigmas) and all(value is not None and value < _FAINT_SIGMAS for value in sigmas)
+
+
+def _affordable(run: Mapping[Case, Result]) -> int:
+    """Returns the most scores that a fresh case may have, from how long the run's own cases took."""
+    for most in _FRESH_SCORES[:-1]:
+        seconds = [result.seconds for case, result in run.items() if most // 4 < case.scores <= most and result.seconds]
+        if not seconds or statistics.median(seconds) <= _FRESH_SECONDS:
+            return most
+    return _FRESH_SCORES[-1]
+
+
+class Isolation:
+    """`run` are the run's own results for the failure's check. `explained` holds for cases of bugs found earlier."""
+
+    def __init__(
+        self, domain: Domain, failure: Result, run: Mapping[Case, Result], explained: Callable[[Case], bool]
+    ) -> None:
+        judged = (case for case, result in run.items() if result.status in (*PASSED, *FAULTS))
+        run = {case: run[case] for case in sorted(judged, key=lambda case: stable_hash(case.id))[:_MAX_RESULTS]}
+        self._domain, self._search, self._failure, self._run = domain, domain.search, failure, run
+        self._case, self._check, self._explained = Case.parse(failure.case), failure.check, explained
+        taken = [case for case in run if not case.empty]
+        self._donors = [case for case in taken if self._is_allowed(case)] or [self._case]
+        self._variety = Variety(self._donors, self._is_allowed, Rng("fresh", failure.case, len(run)), _affordable(run))
+        self._is_costly = failure.status in LOSSES
+
+    def condition(self) -> Condition | None:
+        """Returns a condition that held at its edges and on fresh cases, or None if none did in time."""
+        held = self._tested()
+        if held is None:
+            return None
+        return Condition(tuple(clause for clause in held.clauses if not self._is_where_it_fades(held, clause)))
+
+    def _is_where_it_fades(self, condition: Condition, clause: Clause) -> bool:
+        """Returns whether a clause only says where the fault sinks into rounding, as in long rows or coarse dtypes."""
+        is_length = clause.op == "<=" and clause.term in _LENGTHS
+        if not is_length and clause.term != Term("dtype"):
+            return False
+        rest, results = condition.without(clause), self._results()
+        faint = [
+            case for case in self.failures() if case in results and rest.matches(case) and _is_faint(results[case])
+        ]
+        return any(
+            not condition.matches(c) or (is_length and value_of(clause.term, c) == clause.values[0]) for c in faint
+        )
+
+    def _tested(self) -> Condition | None:
+        held: Condition | None = None
+        edges_tried: set[Condition] = set()
+        verdicts: dict[Condition, bool] = {}
+        with suppress(OutOfTime):
+            for _ in range(_MAX_ROUNDS):
+                proposal = self._proposal()
+                if proposal in verdicts:
+                    return proposal if verdicts[proposal] else held
+                if proposal in edges_tried:
+                    verdicts[proposal] = self._holds(proposal)
+                    held = proposal if verdicts[proposal] else held
+                else:
+                    edges_tried.add(proposal)
+                    for clause in proposal.clauses:
+                        self._try_edges(proposal, clause)
+        return held
+
+    def failures(self) -> list[Case]:
+        """Returns the cases known to fail in this way, the first one first."""
+        failed = (case for case, result in self._results().items() if self._is_the_fault(case, result))
+        return list(dict.fromkeys([self._case, *failed]))
+
+    def _results(self) -> dict[Case, Result]:
+        return {c: r for c, r in {**self._run, **self._search.observed(self._check)}.items() if self._is_allowed(c)}
+
+    def _is_allowed(self, case: Case) -> bool:
+        return CHECKS[self._check].applies(case) and not self._domain.limit_of(case) and not self._explained(case)
+
+    def _is_the_fault(self, case: Case, result: Result) -> bool:
+        cause = self._failure.cause
+        has_another_cause = cause and result.cause not in ("", cause) and case.values == self._case.values
+        return is_alike(self._failure, result) and not has_another_cause
+
+    def _weight(self, case: Case) -> float:
+        """Returns how surely a case that passed would have shown the fault."""
+        if case.empty != self._case.empty or case.kv_len == 1 < self._case.kv_len:  # one key has all the weight
+            return 0.05
+        return _SPECIAL_PASS if self._case.values == "normal" != case.values else 1.0
+
+    def _proposal(self) -> Condition:
+        passed = {case: self._weight(case) for case, result in self._results().items() if result.status in PASSED}
+        passed.pop(self._case, None)
+        return propose(self.failures(), passed)
+
+    def _fails(self, cases: Iterable[Case]) -> dict[Case, bool]:
+        """Runs the cases, and returns whether each shows the fault. One that tells nothing is left out."""
+        usable = [
+            case for case in cases if self._is_allowed(case) and case.scores <= max(_MAX_SCORES, self._case.scores)
+        ]
+        cases = self._search.declared(dict.fromkeys(usable), self._check)
+        results = [seen.result for seen in self._search.observe(Experiment(case, self._check) for case in cases)]
+        self._domain.examine(case for case, result in zip(cases, results, strict=True) if result.status in FAULTS)
+        return {
+            case: result.status != "pass"
+            for case, result in zip(cases, results, strict=True)
+            if (result.status == "pass" or is_alike(self._failure, result)) and self._is_allowed(case)
+        }
+
+    def _first_way(self, ways: Iterable[Case], rest: Condition) -> list[Case]:
+        """Returns the first of several ways to make a change that keeps the other clauses, or nothing."""
+        kept = (case for case in ways if rest.matches(case) and self._is_allowed(case))
+        return self._search.declared(kept, self._check)[:1]
+
+    def _levels(self, clause: Clause) -> list[Any]:
+        found = dict.fromkeys(value_of(clause.term, case) for case in sorted(self._donors, key=lambda c: len(c.id)))
+        return list(found)[:_MAX_LEVELS]
+
+    def _neighbours(self, condition: Condition, clause: Clause, case: Case) -> list[Case]:
+        rest = condition.without(clause)
+        return [one for ways in around(clause, case, self._levels(clause)) for one in self._first_way(ways, rest)]
+
+    def _try_edges(self, condition: Condition, clause: Clause) -> None:
+        neighbours = self._neighbours(condition, clause, self._case)
+        if self._is_costly:  # only what is expected to pass
+            neighbours = [case for case in neighbours if not condition.matches(case)]
+            self._search.first(
+                (Experiment(case, self._check) for case in neighbours), lambda seen: seen.result.status in LOSSES
+            )
+        else:
+            self._fails(neighbours)
+        if clause.op in ("<=", ">=") and is_count(clause, self._case):
+            self._follow(condition, clause)
+
+    def _follow(self, condition: Condition, clause: Clause) -> None:
+        """Moves a threshold outwards in doubling steps until a case passes, and then bisects."""
+        term, rest, sign = clause.term, condition.without(clause), 1 if clause.op == "<=" else -1
+        on_edge = (c for c in self.failures() if value_of(term, c) == clause.values[0] and condition.matches(c))
+        start = min(on_edge, key=lambda case: case.scores, default=None)
+        if start is None:
+            return
+
+        def fails(distance: int) -> bool | None:
+            return next(iter(self._fails(self._first_way(shifted(start, term, sign * distance), rest)).values()), None)
+
+        failing, passing, farthest = 0, 1, term.modulus if isinstance(term.modulus, int) and term.modulus else _FARTHEST
+        while (verdict := fails(passing)) is not False:
+            failing, passing = passing if verdict else failing, 2 * passing
+            if passing >= farthest or (verdict is None and failing and sign < 0):
+                break
+        while passing - failing > 1 and (failing or verdict is False) and passing < farthest:
+            middle = (failing + passing) // 2
+            failing, passing = (middle, passing) if fails(middle) else (failing, middle)
+
+    def _holds(self, condition: Condition) -> bool:
+        """Returns whether fresh cases fail inside the condition, and pass just outside each clause."""
+        wanted = _FRESH_LOSSES if self._is_costly else _FRESH
+        bases = [case for case in self.failures() if condition.matches(case) and case.values == self._case.values]
+        bases = sorted(bases, key=lambda case: case.scores)[:8]
+        seen = self._search.observed(self._check)
+        drawn = (self._variety.inside(condition, bases[i % len(bases)]) for i in range(_DRAWS * wanted))
+        fresh = iter(self._search.declared((case for case in dict.fromkeys(drawn) if case not in seen), self._check))
+        inside: dict[Case, bool] = {}
+        while len(inside) < wanted and (batch := list(islice(fresh, min(wanted - len(inside), 8)))):
+            inside |= self._fails(batch)
+            if list(inside.values()).count(False) > _LUCKY_SHARE * wanted:
+                return False
+        failing = [case for case, fails in inside.items() if fails]
+        if len(failing) < _FRESH_LOSSES - 1:
+            return False
+        outside = []
+        for number, case in enumerate(failing[:_EDGES]):
+            for clause in condition.clauses:
+                beyond = [other for other in self._neighbours(condition, clause, case) if not condition.matches(other)]
+                outside += beyond[number::_EDGES][:2] or beyond[:1]
+        strays = list(self._fails(outside).values())
+        return sum(strays) <= _STRAY_SHARE * len(strays) and len(failing) >= (1 - _LUCKY_SHARE) * len(inside)

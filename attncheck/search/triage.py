@@ -1,0 +1,232 @@
+"""Turns one backend's faults into findings: one for each bug, and one for each family of unchecked limits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from attncheck.cases import Case
+from attncheck.cases.axes import AXES
+from attncheck.cases.checks import CHECKS, check_order
+from attncheck.results.findings import without_cause
+from attncheck.results.ids import case_of, cost_of
+from attncheck.results.model import FAULTS, LOSSES, Finding, Result
+from attncheck.search.bug import Bug, term_text
+from attncheck.search.causes import diagnosed
+from attncheck.search.conditions import Condition
+from attncheck.search.engine import Experiment, OutOfTime
+from attncheck.search.isolation import Isolation, is_alike
+from attncheck.search.limits import Domain, Limit, families, limit_findings
+from attncheck.search.shrinking import descend, shrink
+
+# Shares of the time that is left. What a step does not use stays for the later ones.
+_FOR_LIMITS, _FOR_SHRINKING, _FOR_ISOLATING = 0.5, 0.2, 0.6
+_LIMIT_SECONDS = 10.0  # for shrinking and explaining one limit
+_MAX_ATTEMPTS = 2  # at explaining one result
+_PLAIN_AXES = [axis for axis in AXES if axis not in ("dtype", "dim", "v_dim", "storage", "page_size", "causal")]
+
+
+Explained = list[tuple[Finding, list[Result]]]
+
+
+def _is_among(keys: Container[tuple[str, str]], case: Case, fault: Result) -> bool:
+    return (fault.case, fault.status) in keys
+
+
+def _is_inside(limit: Limit, case: Case, fault: Result) -> bool:
+    return limit.selector.matches(case)
+
+
+class Triage:
+    """Stops when the search's time is up. What it has not explained by then is left to `results.findings`."""
+
+    def __init__(self, domain: Domain, results: Sequence[Result]) -> None:
+        self._domain, self._search = domain, domain.search
+        self._run: dict[str, dict[Case, Result]] = defaultdict(dict)
+        for result in results:
+            if case := case_of(result.case):
+                self._run[result.check][case] = result
+        self._left = {r.key: (c, r) for own in self._run.values() for c, r in own.items() if r.status in FAULTS}
+        self._bugs: list[Bug] = []
+        self._in_limits: dict[str, list[Result]] = defaultdict(list)  # by family
+        self._attempts: dict[tuple[str, str, str], int] = defaultdict(int)
+
+    def run(self) -> Explained:
+        """Returns each finding with the results that it explains, bugs first."""
+        if not self._left:
+            return []
+        backend, known = next(iter(self._left))[0], len(self._domain.limits)
+        with self._search.at_most(_FOR_LIMITS * self._search.seconds_left):
+            self._domain.examine(case for case, _ in self._left.values())
+        if len(self._domain.limits) > known:
+            self._search.renew()
+        with suppress(OutOfTime):
+            while self._set_aside():
+                self._explain(*min(self._left.values(), key=self._priority))
+        self._set_aside()
+        for family, (limit, *_) in families(self._domain.limits).items():
+            if self._in_limits[family]:
+                with self._search.at_most(_LIMIT_SECONDS):
+                    self._describe(limit)
+        limits = [(each, self._in_limits[each.family]) for each in limit_findings(backend, self._domain.limits)]
+        return [(bug.finding(), bug.members) for bug in self._bugs if bug.members] + limits
+
+    @property
+    def _has_conditions(self) -> bool:
+        return any(bug.conditions for bug in self._bugs)
+
+    def _priority(self, fault: tuple[Case, Result]) -> tuple[object, ...]:
+        """Orders faults from the one that is quickest and safest to explain."""
+        case, result = fault
+        is_familiar = any(result.cause == bug.example.cause for bug in self._bugs if result.cause)
+        return (
+            is_familiar,
+            result.status in LOSSES,
+            case.values != "normal",
+            check_order(result.check),
+            case.empty,
+            cost_of(result.case),
+        )
+
+    def _take(self, members: list[Result], belongs: Callable[[Case, Result], bool]) -> None:
+        for key in [key for key, fault in self._left.items() if belongs(*fault)]:
+            members.append(self._left.pop(key)[1])
+
+    def _set_aside(self) -> bool:
+        """Gives each fault to the limit or bug that explains it. Returns whether any is left."""
+        for limit in self._domain.limits:
+            self._take(self._in_limits[limit.fair.family], partial(_is_inside, limit))
+        for bug in self._bugs:
+            self._take(bug.members, bug.explains)
+            spoiled: set[tuple[str, str]] = {(own.case, own.status) for own in bug.members if own.check == "forward"}
+            self._take(bug.members, partial(_is_among, spoiled))
+        return bool(self._left)
+
+    def _is_explained(self, case: Case, fault: Result) -> bool:
+        return any(bug.holds(case, fault.check) and is_alike(bug.example, fault) for bug in self._bugs)
+
+    def _explain(self, case: Case, fault: Result) -> None:
+        """Makes a bug of one fault, or gives the fault to a finding that there is already."""
+        self._attempts[fault.key] += 1
+        is_quiet = fault.status in LOSSES
+        again = fault if is_quiet else self._search.observe([Experiment(case, fault.check, avoided="")])[0].result
+        if is_alike(fault, again) and not is_quiet and (members := self._reached_by(case, fault)) is not None:
+            self._take(members, lambda _, result: result is fault)
+            return
+        if not is_alike(fault, again) or fault.order_dependent or fault.status == "timeout":
+            self._add(Bug(without_cause(fault)), fault)
+            return
+        smallest = fault if is_quiet else self._shrunk(fault)
+        isolation = Isolation(
+            self._domain, smallest, self._run[smallest.check], lambda c: self._is_explained(c, smallest)
+        )
+        condition = None
+        with self._search.at_most(_FOR_ISOLATING * self._search.seconds_left):
+            condition = isolation.condition()
+        bug = Bug(without_cause(smallest), [] if condition is None else [(smallest.check, condition)])
+        with suppress(OutOfTime):
+            if is_quiet and condition is not None:
+                smallest = self._shrunk_inside(condition, smallest)
+            inside = [other for other in isolation.failures() if condition is None or condition.matches(other)]
+            bug.example = diagnosed(self._search, smallest, inside)
+        bug.example = replace(bug.example, smallest=smallest.case)
+        with suppress(OutOfTime):
+            if self._widens_a_limit(bug, case, fault):
+                return
+        self._add(bug, fault)
+
+    def _reached_by(self, case: Case, fault: Result) -> list[Result] | None:
+        """Returns the results of the finding that a check runs into with the calls that it derives from the case."""
+        if CHECKS[fault.check].is_direct:
+            return None
+        regions = [(limit.selector.text, self._in_limits[limit.fair.family]) for limit in self._domain.limits]
+        regions += [(text, bug.members) for bug in self._bugs for _, each in bug.conditions if (text := str(each))]
+        for text, members in regions:
+            if self._search.observe([Experiment(case, fault.check, avoided=text)])[0].result.status not in FAULTS:
+                return members
+        with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left if self._has_conditions else 0):
+            end = shrink(self._search, without_cause(fault), lambda other: not self._domain.limit_of(other))
+            return next((bug.members for bug in self._bugs if bug.holds(end, fault.check)), None)
+        return None
+
+    def _shrunk(self, fault: Result) -> Result:
+        """Returns the smallest case's result, outside all findings so far and on the plainest check that shows it."""
+
+        def allowed(case: Case) -> bool:
+            return not self._domain.limit_of(case) and not self._is_explained(case, fault)
+
+        start = fault if Case.parse(fault.case).values == "normal" else without_cause(fault)
+        while True:
+            smallest = Case.parse(fault.case)
+            with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left):
+                smallest = shrink(self._search, start, allowed)
+            self._domain.examine([smallest])
+            if allowed(smallest) or smallest.id == fault.case:  # else it has strayed into a limit that was not known
+                break
+        if fault.check != "forward" and CHECKS["forward"].applies(smallest):
+            plain = self._search.result(smallest)
+            if is_alike(fault, plain) and not self._is_explained(smallest, plain):
+                return plain
+        return replace(self._search.observed(fault.check).get(smallest, fault), cause=start.cause)
+
+    def _shrunk_inside(self, condition: Condition, fault: Result) -> Result:
+        """Shrinks a crash by its condition alone, and then confirms the outcome with one call."""
+
+        def first(cases: Iterable[Case]) -> Case | None:
+            inside = (case for case in cases if condition.matches(case) and not self._domain.limit_of(case))
+            return next(iter(self._search.declared(filter(CHECKS[fault.check].applies, inside), fault.check)), None)
+
+        steps = list(descend(Case.parse(fault.case), first, _PLAIN_AXES))
+        confirmed = self._search.result(steps[-1], fault.check) if steps else fault
+        return confirmed if is_alike(fault, confirmed) else fault
+
+    def _widens_a_limit(self, bug: Bug, case: Case, fault: Result) -> bool:
+        """Widens a limit of one causal mode to all, if the bug is that limit in another mode. Returns whether it is."""
+        smallest = Case.parse(bug.example.smallest)
+        for limit in self._domain.limits:
+            fair = limit.fair
+            if not (limit.mode and fair.selector.matches(case) and fair.selector.matches(smallest)):
+                continue
+            terms = {term_text(clause.term) for each in fair.selector.alternatives for clause in each.clauses}
+            is_named = any(term_text(clause.term) in terms for _, each in bug.conditions for clause in each.clauses)
+            cause = diagnosed(self._search, limit.witness, []).cause
+            is_same = cause == bug.example.cause if cause and bug.example.cause else is_named or not bug.conditions
+            if is_same and self._domain.is_mended_by_leaving(fair, case, fault.check):
+                self._domain.widen(limit)
+                return True
+        return False
+
+    def _add(self, new: Bug, fault: Result) -> None:
+        """Records a bug, or joins it to one that it is another part of."""
+        bug = next((old for old in self._bugs if old.is_one_with(new)), None)
+        if bug is None and not new.conditions and fault.status not in LOSSES and self._has_conditions:
+            with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left):
+                end = shrink(self._search, without_cause(fault), lambda case: not self._domain.limit_of(case))
+                bug = next((old for old in self._bugs if old.holds(end, fault.check)), None)
+        if bug is None:
+            self._bugs.append(bug := new)
+        else:
+            bug.absorb(new)
+        # Shrinking may have led to another bug than the fault's own. The fault then gets a second turn.
+        if not new.conditions or bug is not new or self._attempts[fault.key] >= _MAX_ATTEMPTS:
+            self._take(bug.members, lambda _, result: result.case == fault.case and is_alike(fault, result))
+
+    def _describe(self, limit: Limit) -> None:
+        """Gives a limit's witness its smallest case and its cause."""
+        witness = limit.witness
+        if witness.status in LOSSES:
+            return
+        others = [other for other in self._domain.limits if other.fair.family != limit.fair.family]
+
+        def allowed(case: Case) -> bool:
+            is_other = any(other.selector.matches(case) for other in others) or self._is_explained(case, witness)
+            return limit.selector.matches(case) and not is_other
+
+        failed = [case for case, result in self._search.observed("forward").items() if is_alike(witness, result)]
+        with self._search.at_most(_LIMIT_SECONDS / 2):
+            smallest = shrink(self._search, witness, allowed)
+            witness = self._search.observed("forward")[smallest]
+        limit.witness = replace(witness, smallest=witness.case)
+        limit.witness = replace(diagnosed(self._search, witness, list(filter(allowed, failed))), smallest=witness.case)

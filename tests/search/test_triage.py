@@ -1,0 +1,108 @@
+"""Triage of planted faults. The backend is made up, so that hundreds of experiments cost no time."""
+
+import random
+
+import pytest
+from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run
+
+from attncheck.cases import Case
+from attncheck.cases.config import Work
+from attncheck.results.model import FAULTS
+
+GRID = {
+    Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
+}
+
+
+def found(report):
+    assert sum(finding.results for finding in report.findings) == sum(r.status in FAULTS for r in report.results)
+    return [(finding.kind, finding.selector) for finding in report.findings]
+
+
+@pytest.mark.parametrize("seed", [1, 11, 55])
+def test_three_limits_and_a_bug_are_four_findings_that_hold_on_fresh_cases(seed):
+    backend = drawn(seed)
+    report = run(backend)
+    assert [kind for kind, _ in found(report)] == ["bug", "limit", "limit", "limit"]
+    assert not any(mistakes(backend, report).values())
+    backend.contract = [selector for _, selector in found(report)[1:]]
+    assert [kind for kind, _ in found(run(backend))] == ["bug"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "selector"),
+    [
+        ("dense", "difference", "(kv_len-q_len)%64==1"),
+        ("paged", "difference", "(keys-queries)%64==1"),
+        ("dense", "decode window", "q_len==1,window_left>0"),
+        ("dense", "band", "kv_len>=100,kv_len<120"),
+        ("dense", "large values", "values=large|negative"),
+        ("dense", "group of 3", "group==3"),
+    ],
+)
+def test_a_bug_gets_its_condition(kind, name, selector):
+    assert found(run(Planted(kind, {name: BUGS[name]}))) == [("bug", selector)]
+
+
+@pytest.mark.parametrize(
+    ("holds", "expected"),
+    [
+        (lambda c: c.kv_len % 64, ("limit", "kv_len%64!=0")),
+        (lambda c: c.kv_len % 64 and c.causal == "none", ("limit", "kv_len%64!=0,causal=none")),
+        (lambda c: c.kv_len % 64 == 1, ("bug", "kv_len%64==1")),
+        (lambda c: c.kv_len % 64 and c.dtype == "fp16", ("bug", "dtype=fp16,kv_len%64!=0")),
+        (lambda c: c.kv_len % 64 and c.kv_len > 64, ("bug", "kv_len%64!=0,kv_len>64")),
+        (lambda c: True, ("bug", "")),
+    ],
+)
+def test_only_the_whole_of_a_class_is_a_limit_and_a_users_grid_gets_no_results(holds, expected):
+    report = run(Planted("dense", {"fault": holds}), GRID, deep=False)
+    assert found(report) == [expected] and report.findings[0].isolated
+    assert len(report.results) == len(GRID)
+
+
+def test_an_option_that_never_works_is_a_bug_and_one_that_needs_a_causal_mask_a_limit():
+    assert found(run(Planted("dense", {"w": lambda c: c.windowed}))) == [("bug", "window!=none")]
+    needs_causal = Planted("dense", {"w": lambda c: c.windowed and c.causal == "none"})
+    assert found(run(needs_causal)) == [("limit", "window!=none,causal=none")]
+
+
+def test_a_limit_of_one_mode_widens_where_it_shows_in_the_other():
+    def padding(case):  # a causal mask hides the padding unless there are few queries
+        return case.kv_len % 64 and (case.causal == "none" or case.q_len < 4)
+
+    assert found(run(Planted("dense", {"padding": padding}))) == [("limit", "kv_len%64!=0")]
+
+
+def test_a_threshold_at_which_a_fault_only_fades_is_left_out():
+    faults = {"sinks": lambda c: c.softcap > 0 and c.kv_len < 150}
+    assert found(run(Planted("dense", faults))) == [("bug", "kv_len<150,softcap!=0")]
+    assert found(run(Planted("dense", faults, sigmas=lambda c: 900 / c.kv_len))) == [("bug", "softcap!=0")]
+
+
+def test_two_bugs_stay_apart():
+    backend = Planted("dense", {name: BUGS[name] for name in ("softcap in fp16", "difference")})
+    report = run(backend)
+    assert len(found(report)) == 2 and not any(mistakes(backend, report, 100).values())
+
+
+def test_crashes_are_isolated_with_few_of_them():
+    faults = {"grouped": LIMITS["groups"]["grouped"], "long": BUGS["long"]}
+    backend = Planted("dense", faults, dict.fromkeys(faults, "crash"))
+    report = run(
+        backend, GRID | {Case("fp16", kv_len=300, heads=2, kv_heads=n): Work(("forward",)) for n in (1, 2)}, deep=False
+    )
+    assert found(report) == [("bug", "kv_len>200"), ("limit", "group>1")]
+    assert backend.calls["crash"] < 30
+
+
+def test_a_fault_that_follows_no_rule_gets_no_selector():
+    report = run(
+        Planted("dense", {"chance": lambda c: random.Random(c.logical.id).random() < 0.2 and c.dim != 64}), QUICK
+    )
+    assert set(found(report)) == {("bug", "")} and len(report.findings) == 1 and not report.findings[0].isolated
+
+
+def test_without_time_the_limits_are_kept_and_the_rest_is_not_isolated():
+    report = run(Planted("dense", {"grouped": LIMITS["groups"]["grouped"], "long": BUGS["long"]}), seconds=0)
+    assert found(report) == [("bug", ""), ("limit", "group>1")] and not report.findings[0].isolated
