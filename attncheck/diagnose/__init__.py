@@ -1,4 +1,4 @@
-"""Where a result is wrong, why, the smallest case that shows it, and a script that reproduces it."""
+"""Says where a result is wrong and why, and writes a script that reproduces it."""
 
 from attncheck.diagnose.explanation import Diagnosis, explain
 from attncheck.diagnose.follow_up import diagnose

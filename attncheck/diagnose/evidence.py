@@ -1,4 +1,4 @@
-"""What is known about one failure: which tensors are wrong, and by how much in each element."""
+"""`Evidence` holds one failure: which tensors are wrong, and by how much in each element."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ BY_KEY = ("dk", "dv")
 
 
 def by_row(name: str, x: Tensor) -> Tensor:
-    """A result as (batch, position, head, channel). The LSE gets one channel."""
+    """Returns a result as (batch, position, head, channel). The LSE gets one channel."""
     return x.transpose(1, 2)[..., None] if name == "lse" else x
 
 
@@ -71,18 +71,21 @@ class Evidence:
         return not p.softmax_scale or not p.q.any() or bool((p.k == p.k[:, :1]).all())
 
     def wrong_rows(self, name: str) -> Tensor:
-        """bool (B, S, H)."""
+        """Returns bool (B, S, H): the rows that have a wrong element."""
         return (by_row(name, self.excess[name]) > 1).any(-1)
 
     @cached_property
     def worst(self) -> list[int]:
-        """(batch, position, head, channel) of the first target's worst element."""
+        """The index (batch, position, head, channel) of the first target's worst element."""
         name = self.targets[0]
         return largest_at(by_row(name, self.excess[name]))
 
 
 def _excess(comparison: Comparison) -> Tensor:
-    """Rules other than the default can fail a tensor that is within its budget. Its largest errors then count."""
+    """Returns each element's error over its limit.
+
+    Rules other than the default can fail a tensor that is within its budget. Half its largest error is then the limit.
+    """
     broken = ~comparison.value.isfinite()
     for precision in (comparison.precision, comparison.precision.replace(eager=False)):
         excess = (comparison.in_sigmas(precision) / SIGMAS).masked_fill(broken, math.inf)

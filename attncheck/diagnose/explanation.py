@@ -1,4 +1,4 @@
-"""From wrong tensors to a diagnosis, with no call to the kernel."""
+"""Diagnoses wrong tensors without calling the kernel."""
 
 import math
 from collections.abc import Iterable
@@ -32,14 +32,14 @@ class Diagnosis:
 
 
 def explain(got: Outputs, expected: Expected, rule: Rule, precision: Precision, *, hint: str = "") -> Diagnosis:
-    """Where `got` is wrong and which known mistake fits. `hint` is a cause to try first; it wins a tie."""
+    """Returns where `got` is wrong and which known mistake fits. `hint` is a cause to try first; it wins a tie."""
     evidence = Evidence(got, expected, rule, precision)
     return conclude(evidence, fitting_mistakes(evidence, hint))
 
 
 @torch.no_grad()
 def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
-    """The best fit of each cause that fits, from the first tier in which any does."""
+    """Returns the best fit of each cause that fits, from the first tier in which any does."""
     if not e.wrong or not math.prod(e.problem.shape):
         return []
     plenty = sum(int((e.excess[name] > 1).sum()) for name in e.targets) >= _MIN_FITTED
@@ -56,7 +56,7 @@ def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
 
 
 def best_of_each(fits: Iterable[Fit | None]) -> list[Fit]:
-    """Of one cause's fits that are about as good, the first: families list the likelier guess first."""
+    """Returns the best fit of each cause. The earlier wins a near tie, since families list the likelier first."""
     best: dict[str, Fit] = {}
     for found in fits:
         if found and (found.cause not in best or found.misfit < 0.9 * best[found.cause].misfit):
@@ -65,7 +65,7 @@ def best_of_each(fits: Iterable[Fit | None]) -> list[Fit]:
 
 
 def in_words(fits: list[Fit]) -> tuple[str, str]:
-    """The cause and its text."""
+    """Returns the cause and its text."""
     if all(found.cause == BLANK for found in fits) or len(fits) > _MAX_RIVALS:
         return "", ""
     if len(fits) == 1:

@@ -1,4 +1,4 @@
-"""Whether a guess fits. It must come close on a few rows, then on all, then conform, and be no empty claim."""
+"""Tests a hypothesis. It must come close on a few rows, then on all, then conform, and differ from the truth."""
 
 import dataclasses
 import math
@@ -14,17 +14,17 @@ from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
 
 _SCREEN_ROWS = 4
-_MAX_UNSCREENED = {"cpu": 2**21, "cuda": 2**27}  # scores for which every guess can afford a whole backward
-_CLOSE = 0.5  # the share of the error that may remain, on the wrong elements, for a guess to be worth a budget
-_TELLING = 2.0  # an element tells a guess from the truth where they are this many σ apart
-_REMAINING = 0.3  # the share of that distance by which the results may miss the guess, over those elements
+_MAX_UNSCREENED = {"cpu": 2**21, "cuda": 2**27}  # scores up to which each hypothesis gets a whole backward
+_CLOSE = 0.5  # a hypothesis gets a budget only if it leaves at most this share of the wrong elements' error
+_TELLING = 2.0  # an element tells a hypothesis from the truth where they are this many σ apart
+_REMAINING = 0.3  # the share of that distance by which the results may miss the hypothesis, over those elements
 
 
 @dataclass
 class Fit:
     cause: str
     text: str
-    misfit: float  # the distance from the guess, as a share of the guess's distance from the truth
+    misfit: float  # the distance from the hypothesis, as a share of the hypothesis's distance from the truth
 
 
 def fit(hypothesis: Hypothesis, e: Evidence) -> Fit | None:
@@ -61,9 +61,9 @@ def _scope(hypothesis: Hypothesis, e: Evidence) -> str:
 
 
 def _from_saved(hypothesis: Hypothesis, saved: Outputs) -> Hypothesis:
-    """The guess for a backward that makes the mistake by itself, with the output and LSE of a right forward.
+    """Returns the hypothesis that only the backward makes the mistake, with the output and LSE of a right forward.
 
-    Its P is r times the guess's own, with r = exp(L - saved L), which is the same as a dO that is r times as large.
+    Its P is r times the hypothesis's own, with r = exp(L - saved L), which equals a dO that is r times as large.
     Its Δ comes from the saved output, which adds P · r · dO · (O - saved O) to dS.
     """
     problem = hypothesis.problem
@@ -92,7 +92,7 @@ def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> b
 
 
 def _screened(hypothesis: Hypothesis, e: Evidence, *, saved: bool = False) -> bool:
-    """Compares the worst rows of one tensor in float64, which costs little and rules out nearly every guess."""
+    """Returns whether the worst rows of one tensor come close. This costs little and rules out most hypotheses."""
     name, problem = e.targets[0], hypothesis.problem
     if name not in BY_QUERY:
         return problem is e.problem or math.prod(problem.shape) <= _MAX_UNSCREENED.get(problem.q.device.type, 0)
@@ -114,23 +114,23 @@ def _screened(hypothesis: Hypothesis, e: Evidence, *, saved: bool = False) -> bo
 
 
 def _excused(name: str, got: Tensor, predicted: Outputs) -> Tensor:
-    """The elements (B, S, H, D) that a kernel may have lost because the mistake leaves their row without keys."""
+    """Returns the elements (B, S, H, D) that may be lost because the mistake leaves their row without keys."""
     assert predicted.lse is not None
     return by_row("lse", predicted.lse == -math.inf) & (~got.isfinite() | (name == "lse"))
 
 
 def _confirmed(hypothesis: Hypothesis, e: Evidence) -> float | None:
-    """The misfit, if every target conforms under the guess and the truth would not."""
+    """Returns the misfit, if every target conforms under the hypothesis and the truth would not."""
     expected = e.expected if hypothesis.problem is e.problem else Expected(hypothesis.problem)
     names = [name for name in e.targets if _comparable(name, hypothesis.problem, e.problem, expected.truth)]
-    pairs = {name: _in_its_terms(name, hypothesis, e, expected.truth) for name in names}
+    pairs = {name: _aligned(name, hypothesis, e, expected.truth) for name in names}
     if not names or not all(_is_close(*pair) for pair in pairs.values()):
         return None
     if not all(e.rule.passes(name, got, expected, e.precision) for name, (got, *_) in pairs.items()):
         return None
     # The LSE and the output come from one softmax.
     if names == ["lse"] and not hypothesis.only:
-        out = _in_its_terms("out", hypothesis, e, expected.truth)[0]
+        out = _aligned("out", hypothesis, e, expected.truth)[0]
         if not e.rule.passes("out", out, expected, e.precision):
             return None
     if hypothesis.exempt and hypothesis.problem is e.problem:
@@ -139,7 +139,7 @@ def _confirmed(hypothesis: Hypothesis, e: Evidence) -> float | None:
     distance = missed = 0.0
     for name, (got, predicted, truth, wrong) in pairs.items():
         sigma = expected.bound(name, e.precision)
-        if sigma[wrong].isinf().double().mean() > _CLOSE:  # under this guess, rounding could do anything there
+        if sigma[wrong].isinf().double().mean() > _CLOSE:  # under this hypothesis, rounding could do anything there
             return None
         apart = ((predicted - truth) / sigma).nan_to_num(0, posinf=0, neginf=0)
         telling = apart.abs() > _TELLING
@@ -148,35 +148,33 @@ def _confirmed(hypothesis: Hypothesis, e: Evidence) -> float | None:
     return math.sqrt(missed / distance) if distance and missed <= _REMAINING**2 * distance else None
 
 
-def _comparable(name: str, guessed: Problem, asked: Problem, predicted: Outputs) -> bool:
-    """A guess may do away with the bias or the sinks, and so with their gradients."""
-    if name == "dbias" and guessed.bias is not None and asked.bias is not None:
-        return name in predicted.tensors() and guessed.bias.shape == asked.bias.shape
+def _comparable(name: str, supposed: Problem, asked: Problem, predicted: Outputs) -> bool:
+    """Returns whether the hypothesis predicts this tensor. It may drop the bias or the sinks, and their gradients."""
+    if name == "dbias" and supposed.bias is not None and asked.bias is not None:
+        return name in predicted.tensors() and supposed.bias.shape == asked.bias.shape
     return name in predicted.tensors()
 
 
-def _in_its_terms(
-    name: str, hypothesis: Hypothesis, e: Evidence, outputs: Outputs
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, the guess's prediction, the truth and the wrong elements, as the guess's problem arranges them.
+def _aligned(name: str, hypothesis: Hypothesis, e: Evidence, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the result, the prediction, the truth and the wrong elements, arranged as in the hypothesis's problem.
 
-    Where the guess has nothing to say, all three are the prediction.
+    At elements that the hypothesis does not cover, the first three all hold the prediction.
     """
     predicted = outputs.tensors()[name]
     got, truth = (hypothesis.undo(name, x.tensors()[name]) for x in (e.got, e.expected.truth))
-    silent = ~hypothesis.move(name, e.expected.judged(name)) | hypothesis.exempt.get(name, False)
-    wrong = hypothesis.move(name, e.excess[name]) > 1 if name in e.excess else torch.zeros_like(silent)
+    uncovered = ~hypothesis.move(name, e.expected.judged(name)) | hypothesis.exempt.get(name, False)
+    wrong = hypothesis.move(name, e.excess[name]) > 1 if name in e.excess else torch.zeros_like(uncovered)
     if name in BY_QUERY:
         excused = _excused(name, by_row(name, got), outputs)
-        silent = silent | (excused[..., 0].transpose(1, 2) if name == "lse" else excused)
+        uncovered = uncovered | (excused[..., 0].transpose(1, 2) if name == "lse" else excused)
     elif name in BY_KEY:
-        silent = silent | ~e.problem.used_keys()[..., None, None]
+        uncovered = uncovered | ~e.problem.used_keys()[..., None, None]
 
-    corner = tuple(slice(size) for size in got.shape)  # a guess may add keys
+    corner = tuple(slice(size) for size in got.shape)  # a hypothesis may add keys
 
     def completed(x: Tensor, rest: Tensor) -> Tensor:
         rest = rest.clone()
-        rest[corner] = torch.where(silent, rest[corner], x)
+        rest[corner] = torch.where(uncovered, rest[corner], x)
         return rest
 
     nowhere = torch.zeros_like(predicted, dtype=torch.bool)

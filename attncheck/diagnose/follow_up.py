@@ -1,4 +1,4 @@
-"""A diagnosis that can put more questions to the kernel."""
+"""Diagnoses a failure with the help of further calls to the kernel."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _MAX_NEIGHBOUR_SCORES = 2**24
 
 
 def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pictures: bool = True) -> Diagnosis:
-    """`explain`, and what only the kernel can tell: the keys that it saw, and which of several equal fits holds."""
+    """Returns the diagnosis. Beyond `explain`, it reads back the keys that the kernel saw and decides between fits."""
     if check == "mask":
         keys = _keys_seen(trial)
         if keys is None:
@@ -63,7 +63,7 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
 
 
 def causes(trial: Trial, check: str, outcome: Outcome) -> list[str]:
-    """The keys of all the mistakes that fit this one case."""
+    """Returns the keys of all the mistakes that fit this one case."""
     if check == "mask":
         keys = _keys_seen(trial)
         return [found.cause for found in keys.fitting_mistakes()] if keys else []
@@ -90,7 +90,7 @@ def _keys_seen(trial: Trial) -> KeysSeen | None:
 
 
 def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
-    """A mask that is off by two looks off by one where the second key has no weight. The keys read back tell."""
+    """Drops off-by-one fits that the keys read back contradict, as when a second extra key has no weight."""
     if not any(found.cause in _OFF_BY_ONE for found in fits) or (keys := _keys_seen(trial)) is None:
         return fits
     shown = {found.cause for found in keys.fitting_mistakes()}
@@ -98,7 +98,7 @@ def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
 
 
 def _refuted(trial: Trial, check: str, cause: str) -> bool:
-    """Whether the kernel fails in another way on a case where this cause cannot be faked."""
+    """Returns whether the kernel fails in another way on a case where this cause cannot be faked."""
     if cause not in _CONFIRMED_ON or not CHECKS[check].is_direct or trial.tainted:
         return False
     lengths = {axis: max(getattr(trial.case, axis), _CONFIRMING_LENGTH) for axis in ("q_len", "kv_len")}
@@ -112,7 +112,7 @@ def _refuted(trial: Trial, check: str, cause: str) -> bool:
 
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:
-    """Mistakes that agree on this case often differ on a neighbouring one."""
+    """Returns the fits that also hold on neighbouring cases, where mistakes that agree on this one often differ."""
     if not (CHECKS[check].is_direct or check == "mask") or trial.tainted:
         return fits
     for axis, case in _neighbours(trial.case):
@@ -124,14 +124,14 @@ def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:
             there = causes(neighbour, check, outcome)
             fits = [found for found in fits if found.cause in there] or fits
         elif outcome.status == "pass":
-            # Many faults come and go with the shape. These two would not with the values, or with the strides.
+            # A pass rules out only a mistake that does not depend on the axis that was changed.
             cleared = {"values": BLANK, "layout": "axes_swapped"}.get(axis)
             fits = [found for found in fits if found.cause != cleared]
     return fits
 
 
 def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
-    """Steps towards a case on which no two mistakes agree. Each keeps the steps before it."""
+    """Yields steps towards a case on which no two mistakes agree. Each keeps the steps before it."""
     q_len = max(case.q_len, _MORE_ROWS)
     steps: list[tuple[str, dict[str, object]]] = [
         ("values", {"values": "normal"}),

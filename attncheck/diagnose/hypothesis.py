@@ -1,4 +1,4 @@
-"""A mistake as a hypothesis: the problem that the kernel would have solved, and ways to write such problems."""
+"""A `Hypothesis` is the problem that a mistaken kernel would have solved. The functions here build such problems."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Hypothesis:
     problem: Problem
     moved: Mapping[str, Change] = field(default_factory=dict)  # by tensor: puts its elements in other places
     adjusted: Mapping[str, Change] = field(default_factory=dict)  # by tensor: changes its values
-    # By tensor, the elements on which the guess is silent. Whoever makes the guess has checked them.
+    # By tensor, the elements that are not compared. The function that yields the hypothesis has checked them.
     exempt: Mapping[str, Tensor] = field(default_factory=dict)
     only: tuple[str, ...] = ()  # the tensors that the mistake can reach; empty: all
 
@@ -55,12 +55,12 @@ def can_write_out(problem: Problem) -> bool:
 
 
 def key_counts(problem: Problem) -> Tensor:
-    """(B, 1, 1, 1)."""
+    """Returns each sequence's number of keys, as (B, 1, 1, 1)."""
     return torch.tensor([keys for _, keys in problem.lengths], device=problem.q.device).view(-1, 1, 1, 1)
 
 
 def key_index(problem: Problem) -> Tensor:
-    """(1, 1, 1, Sk)."""
+    """Returns each key's position, as (1, 1, 1, Sk)."""
     return torch.arange(problem.shape[3], device=problem.q.device).view(1, 1, 1, -1)
 
 
@@ -122,7 +122,7 @@ def _as_tensors(target: Problem, block: Block, visible: Tensor) -> Problem:
 
 
 def with_filled_slots(problem: Problem, k_value: Tensor | float, v_value: Tensor | float) -> Problem:
-    """The rows past each sequence's last key hold these values."""
+    """Returns the problem with these values in the rows past each sequence's last key."""
     used = problem.used_keys()[..., None, None]
     k, v = (torch.where(used, x, fill).to(x.dtype) for x, fill in ((problem.k, k_value), (problem.v, v_value)))
     return problem.replace(k=k, v=v)

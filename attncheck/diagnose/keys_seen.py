@@ -1,4 +1,4 @@
-"""The keys that a kernel really saw, beside those asked for."""
+"""Reads back the keys that a kernel used, and compares them with those asked for."""
 
 from dataclasses import dataclass
 
@@ -49,7 +49,7 @@ class KeysSeen:
         return mask_picture(self.seen[at], self.asked[at], f"keys seen, sequence {at[0]}, head {at[1]}")
 
     def fitting_mistakes(self) -> list[Fit]:
-        """The mistakes that give exactly this mask."""
+        """Returns the mistakes that give exactly this mask."""
         trial, has_keys = self.trial, self.trial.expected.has_keys[..., None]
         evidence = Evidence(Outputs(trial.problem.q), trial.expected, trial.rule, trial.precision)
         fits = []
@@ -64,7 +64,7 @@ class KeysSeen:
 
 
 def read_keys(trial: Trial) -> KeysSeen | None:
-    """None if the kernel sees the right keys, or if they cannot be read."""
+    """Returns the keys that the kernel saw, or None if they are the right ones or cannot be read."""
     if not CHECKS["mask"].applies(trial.case) or trial.case.scores > _MAX_SCORES:
         return None
     problem = trial.problem

@@ -1,4 +1,4 @@
-"""Where the wrong elements are, and the pattern that they form."""
+"""Describes where the wrong elements are, and the pattern that they form."""
 
 from collections.abc import Iterator
 
@@ -13,13 +13,13 @@ _FILLED = 0.5  # a pattern is named if all wrong rows lie in it, and at least th
 
 
 def locate(e: Evidence) -> str:
-    """The first wrong tensor in full, and the others briefly."""
+    """Describes the first wrong tensor in full, and the others briefly."""
     first, *others = e.wrong
     return "; ".join([_describe(e, first) + _cosines(e, first), *(_describe(e, name, brief=True) for name in others)])
 
 
 def spans(chosen: Tensor, labels: list[int] | None = None) -> str:
-    """The True places of a vector, as in `0-3, 7`."""
+    """Returns the True places of a vector, as in `0-3, 7`."""
     runs: list[list[int]] = []
     for index in chosen.nonzero()[:, 0].tolist():
         place = index if labels is None else labels[index]
@@ -60,7 +60,7 @@ def _kind(values: Tensor) -> str:
 
 
 def _first_match(rows: Tensor, patterns: Iterator[tuple[str, Tensor]]) -> str:
-    """The narrowest pattern that holds all wrong rows (B, S, H), is mostly wrong itself, and leaves some rows out."""
+    """Returns the narrowest pattern that holds all wrong rows (B, S, H), is mostly wrong, and leaves some rows out."""
     # Other sequences and heads may be right for reasons of their own.
     scope = rows.any(1, keepdim=True)
     matches: list[tuple[int, int, str]] = []

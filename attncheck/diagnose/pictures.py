@@ -1,4 +1,4 @@
-"""Small maps of a failure, for the reports."""
+"""Draws small maps of a failure, for the reports."""
 
 import math
 
@@ -21,7 +21,7 @@ def _cells(levels: Tensor, marks: str) -> list[str]:
 
 
 def error_pictures(e: Evidence) -> list[Picture]:
-    """The first wrong tensor that has rows, by head and by channel, in the sequence with its worst element."""
+    """Returns maps of the first wrong tensor that has rows, by head and by channel, in its worst sequence."""
     name = next((name for name in e.wrong if name in (*BY_QUERY, *BY_KEY)), None)
     if name is None:
         return []
@@ -37,7 +37,7 @@ def error_pictures(e: Evidence) -> list[Picture]:
 
 
 def mask_picture(seen: Tensor, asked: Tensor, title: str) -> Picture:
-    """Both are bool (queries, keys)."""
+    """Returns a map of the keys seen against those asked for. Both are bool (queries, keys)."""
     levels = torch.where(seen == asked, asked.long(), 2 + seen.long())
     return Picture("mask", title, "query", "key", _shape(levels), _cells(levels, _MASK_MARKS))
 

@@ -1,4 +1,4 @@
-"""Whether the errors are those of a precision class that the backend did not declare.
+"""Tests whether the errors are those of a precision class that the backend did not declare.
 
 A wider class accepts small faults too, so conforming under it is not enough. For a class that rounds its operands,
 the errors must follow those of operands rounded in that way. For the others they must look like noise.
@@ -114,13 +114,13 @@ def _follows(e: Evidence, name: str, error: Tensor, rounded: Problem) -> bool:
 
 
 def _across(x: Tensor, direction: Tensor) -> Tensor:
-    """x without its part along the direction, over the last axis."""
+    """Returns x without its part along the direction, over the last axis."""
     share = (x * direction).sum(-1, keepdim=True) / direction.square().sum(-1, keepdim=True)
     return x - share.nan_to_num(0) * direction
 
 
 def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:
-    """Whether the errors reach most rows, and share no direction: neither the truth's nor one among the channels."""
+    """Returns whether the errors reach most rows and share no direction, be it the truth's or another."""
     error, truth = by_row(name, error), by_row(name, e.wrong[name].truth)
     if error.ndim != 4:
         return False
@@ -136,7 +136,7 @@ def _looks_like_noise(e: Evidence, name: str, error: Tensor) -> bool:
 
 
 def _strongest_share(error: Tensor) -> float:
-    """The share of the squared error (B, S, H, D) that lies in one direction of each head's channels."""
+    """Returns the share of the squared error (B, S, H, D) that lies in one direction of each head's channels."""
     if not error.isfinite().all():  # as errors in σ are where a huge input leaves no budget
         return 1.0
     return float(torch.linalg.matrix_norm(error.transpose(1, 2), 2).square().sum() / error.square().sum())

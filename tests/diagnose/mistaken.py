@@ -38,7 +38,7 @@ def to_int8(x):
 
 
 def operands(call, b, bug):
-    """q, k and v of one sequence as (H, S, D), in float32."""
+    """Returns q, k and v of one sequence as (H, S, D), in float32."""
     found = []
     for name in "qkv":
         x = getattr(call, name)
@@ -128,7 +128,7 @@ def scores(call, b, q, k, bug):
 
 
 def attend(call, b, bug, keep, saved=None):
-    """(out (S, H, D), lse (H, S)). With `saved`, the gradient is that of a backward which reuses those two."""
+    """Returns out (S, H, D) and lse (H, S). With `saved`, the gradient is that of a backward which reuses those two."""
     q, k, v = operands(call, b, bug)
     s = scores(call, b, q, k, bug)
     if saved is not None:

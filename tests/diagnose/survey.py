@@ -1,4 +1,4 @@
-"""How often the cause is named, and how often wrongly: in tests/, `python -m diagnose.survey COUNT [SEED]`."""
+"""Counts the right and the wrong causes. In tests/, run `python -m diagnose.survey COUNT [SEED]`."""
 
 import collections
 import random

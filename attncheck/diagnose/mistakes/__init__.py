@@ -1,4 +1,4 @@
-"""The known mistakes. Each function yields the guesses that make sense for a failure; `fitting` tests them."""
+"""Lists the known mistakes. Each function yields the hypotheses that apply to a failure; `fitting` tests them."""
 
 from collections.abc import Callable, Iterator
 

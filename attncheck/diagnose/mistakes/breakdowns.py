@@ -14,14 +14,14 @@ from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, TILES, Evidence, by_ro
 from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.inputs import Problem
 
-BLANK = "blank"  # a rival to other guesses, and never named itself: it is a symptom
+BLANK = "blank"  # competes with other hypotheses, but is only a symptom and is never named
 _EXP_OVERFLOWS = 88.8  # in float32
 _EXP_UNDERFLOWS = -104.0  # to zero, subnormals included
 _PRECISION_FADES = 4.0  # this far above the log of the smallest normal number, a row's small terms underflow
 
 
 def _over_rows(problem: Problem, measure: Callable[[Block, ref.Exact], Tensor]) -> Tensor:
-    """(B, H, Sq): the largest of a measure over each row's visible keys; -inf without any."""
+    """Returns (B, H, Sq): the largest of a measure over each row's visible keys; -inf without any."""
     q, k, v, _ = ref.operands(problem, torch.float64)
     result = q.new_full(problem.shape[:3], -math.inf)
     for block in ref.blocks(problem):
@@ -35,7 +35,7 @@ def row_maxima(problem: Problem) -> Tensor:
 
 
 def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
-    """bool (B, H, Sq): the rows of the first target that are not finite or, if `zeros`, all zero."""
+    """Returns bool (B, H, Sq): the rows of the first target that are not finite or, if `zeros`, all zero."""
     name = e.targets[0]
     if name not in BY_QUERY:
         return torch.zeros_like(e.expected.has_keys)
@@ -45,8 +45,8 @@ def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
     return (rows & by_row(name, e.expected.judged(name)).any(-1)).transpose(1, 2)
 
 
-def _sparing(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
-    """The guess that nothing is wrong but these rows (B, H, Sq), and the sums that a NaN in them spreads to."""
+def _except_rows(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
+    """Returns the hypothesis that only these rows (B, H, Sq) are wrong, and the sums that their NaN spreads to."""
     exempt = {name: rows if name == "lse" else rows.transpose(1, 2)[..., None] for name in BY_QUERY}
     groups = rows.unflatten(1, (-1, e.problem.group)).flatten(2).any(-1)[:, None, :, None]
     for name in set(e.targets) - set(BY_QUERY):
@@ -55,7 +55,7 @@ def _sparing(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
 
 
 def blank(e: Evidence) -> Iterator[Hypothesis]:
-    """A result with no value in it fits every mistake that destroys all rows, and a kernel that did nothing."""
+    """Yields a rival for a result of only zeros and NaN, which would fit every mistake that destroys all rows."""
     values = [e.wrong[name].value for name in e.targets]
     if not any((value.isfinite() & (value != 0)).any() for value in values):
         exempt = {name: e.expected.judged(name) for name in e.targets}
@@ -66,7 +66,7 @@ def empty_rows(e: Evidence) -> Iterator[Hypothesis]:
     dead = ~e.expected.has_keys
     if dead.any() and (_destroyed(e) & dead).any():
         text = "right attention but for NaN in rows that have no keys, which should be zero: nothing guards 0 / 0"
-        yield _sparing(e, "empty_rows", text, dead & _destroyed(e))
+        yield _except_rows(e, "empty_rows", text, dead & _destroyed(e))
 
 
 def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
@@ -88,7 +88,7 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
                 "right attention but for NaN in the rows whose first block of keys is all hidden: "
                 "the running maximum is still -inf there, and -inf - -inf is NaN"
             )
-            yield _sparing(e, "hidden_first_block", text, destroyed)
+            yield _except_rows(e, "hidden_first_block", text, destroyed)
             return
 
 
@@ -106,7 +106,7 @@ def maximum(e: Evidence) -> Iterator[Hypothesis]:
     )
     for certain, possible, text in variants:
         if certain.any() and destroyed[certain].all():
-            yield _sparing(e, "maximum", text, possible)
+            yield _except_rows(e, "maximum", text, possible)
 
 
 def softcap_overflow(e: Evidence) -> Iterator[Hypothesis]:
@@ -119,4 +119,4 @@ def softcap_overflow(e: Evidence) -> Iterator[Hypothesis]:
             text = (
                 "right attention but for NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
             )
-            yield _sparing(e, "softcap_overflow", text, destroyed)
+            yield _except_rows(e, "softcap_overflow", text, destroyed)

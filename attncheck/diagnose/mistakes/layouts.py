@@ -1,4 +1,4 @@
-"""Mistakes in where an element is looked for."""
+"""Mistakes in the address of an element: axes, strides, head groups and pages."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,14 +16,14 @@ _AXES = "bshd"
 
 
 def reread(x: Tensor, stored: str, read: str) -> Tensor:
-    """What is seen of x (B, S, H, D) if it lies in memory in one order of axes and is read in another."""
+    """Returns what is seen of x (B, S, H, D) if it lies in memory in one order of axes and is read in another."""
     memory = x.permute([_AXES.index(axis) for axis in stored])
     seen = memory.reshape([x.shape[_AXES.index(axis)] for axis in read])
     return seen.permute([read.index(axis) for axis in _AXES])
 
 
 def _when_packed(change: Change, used: Tensor) -> Change:
-    """The same change to the used rows, taken as one long sequence."""
+    """Returns the same change, applied to the used rows, taken as one long sequence."""
 
     def changed(x: Tensor) -> Tensor:
         result = x.clone()
@@ -113,7 +113,7 @@ def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
-    """None if that would read past x's memory."""
+    """Returns x's memory under the model's strides, or None if that would read past its end."""
     last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, model.stride(), strict=True))
     inside = last * x.element_size() < x.untyped_storage().nbytes()
     return x.detach().as_strided(x.shape, model.stride()) if inside else None

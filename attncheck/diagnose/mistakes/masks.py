@@ -95,7 +95,7 @@ def lost_ends(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def _distinct_tiles(problem: Problem, *, down: bool = False) -> list[int]:
-    """The tiles that leave a partial one. Of those that round the key counts alike, the one nearest the usual 64.
+    """Returns the tile sizes that leave a partial tile. Of those that round alike, it keeps the one nearest 64.
 
     The smallest is left out: its few keys of padding would equal other small sums by chance.
     """
@@ -112,7 +112,7 @@ def _the_same(numbers: list[int], noun: str) -> str:
 def _to_whole_tiles(
     problem: Problem, tile: int, k_value: torch.Tensor | float, v_value: torch.Tensor | float
 ) -> Problem:
-    """Each sequence's keys filled up to a multiple of the tile. The diagonal stays where it was."""
+    """Returns the problem with each sequence's keys padded to whole tiles. The diagonal stays where it was."""
     wide = written_out(problem, room=-problem.shape[3] % tile)
     return with_filled_slots(wide, k_value, v_value).replace(kv_lens=tuple(n + -n % tile for _, n in problem.lengths))
 
@@ -134,7 +134,7 @@ def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def _with_zero_keys(problem: Problem, number: float) -> Problem:
-    """Keys of score 0 and value 0 in every row weigh what one sink does."""
+    """Returns the problem with this many more keys of score 0 and value 0 in every row, written as one sink."""
     logit = torch.full((problem.shape[1],), math.log(number), device=problem.q.device)
     return problem.replace(sinks=logit if problem.sinks is None else torch.logaddexp(problem.sinks, logit))
 
@@ -189,7 +189,7 @@ def unused_slots(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def attending_empty_rows(e: Evidence) -> Iterator[Hypothesis]:
-    """A mask made of a large finite number hides nothing in a row where it hides everything."""
+    """Yields masks made of a large finite number, which have no effect on a row whose keys are all hidden."""
     p = e.problem
     dead = ~e.expected.has_keys & p.used_queries()[:, None]  # (B, H, Sq)
     if not dead.any() or not can_write_out(p):

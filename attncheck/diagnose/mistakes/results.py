@@ -11,7 +11,7 @@ from attncheck.diagnose.evidence import Evidence, by_row
 from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
 
-_CHANCE = 1e-6  # below this probability, a mask that keeps everything is no accident
+_CHANCE = 1e-6  # a dropout mask that keeps everything with a lower probability than this was not drawn
 _MIN_FITTED_ROWS = 4  # in fewer, any mistake in the denominator looks like a constant factor
 
 
