@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attncheck.budget.precision import Precision
 from attncheck.cases import Case
+from attncheck.diagnose.excerpt import Excerpt
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
 from attncheck.tolerance import SIGMAS, Comparison, Rule
@@ -79,6 +80,19 @@ class Evidence:
         """The index (batch, position, head, channel) of the first target's worst element."""
         name = self.targets[0]
         return largest_at(by_row(name, self.excess[name]))
+
+    @cached_property
+    def excerpt(self) -> Excerpt | None:
+        """The head with the worst element, unless it is too large or its results are not finite."""
+        wrong = {name: self.wrong[name] for name in self.targets if name in ("out", "dq", *BY_KEY)}
+        excerpt = Excerpt(wrong, self.worst) if wrong else None
+        return excerpt if excerpt and excerpt.is_usable else None
+
+    @property
+    def is_stored_plainly(self) -> bool:
+        """Whether the kernel gets the problem's own numbers: no codes, and no buffer of gigabytes."""
+        case = self.case
+        return not self.problem.fp8 and (case is None or (case.cache == "none" and not case.layout.startswith("huge")))
 
 
 def _excess(comparison: Comparison) -> Tensor:

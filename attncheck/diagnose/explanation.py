@@ -1,15 +1,16 @@
 """Diagnoses wrong tensors without calling the kernel."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
 
 from attncheck.budget.precision import Precision
 from attncheck.diagnose import mistakes
+from attncheck.diagnose.accumulator import half_accumulator
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.fitting import Fit, fit
+from attncheck.diagnose.fitting import Fit, fit, on_excerpt
 from attncheck.diagnose.locate import locate
 from attncheck.diagnose.mistakes.breakdowns import BLANK
 from attncheck.diagnose.pictures import error_pictures
@@ -19,7 +20,7 @@ from attncheck.inputs import Outputs
 from attncheck.results.model import Picture
 from attncheck.tolerance import Rule
 
-_MIN_FITTED = 16  # wrong elements; a free number can be fitted to fewer by chance
+_MIN_FITTED = 16  # wrong elements; a free number, or one of many candidates, can fit fewer by chance
 _MAX_RIVALS = 3  # more fitting mistakes than this say nothing
 
 
@@ -38,21 +39,23 @@ def explain(got: Outputs, expected: Expected, rule: Rule, precision: Precision, 
 
 
 @torch.no_grad()
-def fitting_mistakes(e: Evidence, hint: str = "") -> list[Fit]:
-    """Returns the best fit of each cause that fits, from the first tier in which any does."""
+def fitting_mistakes(e: Evidence, hint: str = "", among: Collection[str] | None = None) -> list[Fit]:
+    """Returns the best fit of each cause, from the first tier in which any fits. `among` limits the causes."""
     if not e.wrong or not math.prod(e.problem.shape):
         return []
+
+    def fits_in(tier: Iterable[mistakes.Family], causes: Collection[str] | None) -> list[Fit]:
+        hypotheses = (hypothesis for family in tier for hypothesis in family(e))
+        return best_of_each(fit(h, e) for h in hypotheses if causes is None or h.cause in causes)
+
     plenty = sum(int((e.excess[name] > 1).sum()) for name in e.targets) >= _MIN_FITTED
-    for tier in (mistakes.EXACT, mistakes.FITTED) if plenty else (mistakes.EXACT,):
-        if hint:
-            hinted = best_of_each(
-                fit(hypothesis, e) for family in tier for hypothesis in family(e) if hypothesis.cause == hint
-            )
-            if hinted and not any(mistakes.breakdowns.blank(e)):
-                return hinted
-        if fits := best_of_each(fit(hypothesis, e) for family in tier for hypothesis in family(e)):
+    for tier in mistakes.TIERS if plenty else (mistakes.EXACT,):
+        if hint and (hinted := fits_in(tier, [hint])) and not any(mistakes.breakdowns.blank(e)):
+            return hinted
+        if fits := fits_in(tier, among):
             return fits
-    return best_of_each([undeclared_class(e)])
+    found = on_excerpt("half_accumulator", text, e) if (text := half_accumulator(e)) else undeclared_class(e)
+    return [found] if found and (among is None or found.cause in among) else []
 
 
 def best_of_each(fits: Iterable[Fit | None]) -> list[Fit]:

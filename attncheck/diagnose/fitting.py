@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attncheck import ref
 from attncheck.diagnose.evidence import BY_KEY, BY_QUERY, Evidence, by_row, largest_at
+from attncheck.diagnose.excerpt import Prediction
 from attncheck.diagnose.hypothesis import Hypothesis, slab
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, Problem
@@ -27,7 +28,11 @@ class Fit:
     misfit: float  # the distance from the hypothesis, as a share of the hypothesis's distance from the truth
 
 
-def fit(hypothesis: Hypothesis, e: Evidence) -> Fit | None:
+def fit(hypothesis: Hypothesis | Prediction, e: Evidence) -> Fit | None:
+    if isinstance(hypothesis, Prediction):
+        assert e.excerpt is not None
+        misfit = e.excerpt.misfit(hypothesis.results)
+        return None if misfit is None else on_excerpt(hypothesis.cause, hypothesis.text, e, misfit)
     if hypothesis.only and not set(e.targets) <= set(hypothesis.only):
         return None
     # Rows that are unrelated under the right options need not be so under others.
@@ -46,6 +51,12 @@ def fit(hypothesis: Hypothesis, e: Evidence) -> Fit | None:
         if (misfit := _confirmed(stale, e)) is not None:
             return Fit(hypothesis.cause, f"the forward is right; {_matches(e)} {hypothesis.text}", misfit)
     return None
+
+
+def on_excerpt(cause: str, text: str, e: Evidence, misfit: float = 0.0) -> Fit:
+    """Returns the fit of a cause that was tested on one head."""
+    assert e.excerpt is not None
+    return Fit(cause, f"{_matches(e) if e.backward else 'matches'} {text}{e.excerpt.place}", misfit)
 
 
 def _matches(e: Evidence) -> str:

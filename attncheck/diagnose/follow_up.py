@@ -1,7 +1,7 @@
 """Diagnoses a failure with the help of further calls to the kernel."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from attncheck.attention.option import Mask
@@ -10,27 +10,28 @@ from attncheck.cases import Case
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.checks.trial import BackendError
+from attncheck.diagnose.allocations import unwritten_memory, unwritten_zeros
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.explanation import Diagnosis, conclude, fitting_mistakes, in_words
-from attncheck.diagnose.fitting import Fit
+from attncheck.diagnose.explanation import Diagnosis, best_of_each, conclude, fitting_mistakes, in_words
+from attncheck.diagnose.fitting import Fit, fit
 from attncheck.diagnose.keys_seen import KeysSeen, read_keys
 from attncheck.diagnose.mistakes.breakdowns import BLANK
+from attncheck.diagnose.pairs_seen import under_mask_seen
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
 
 _MASK_CAUSES = (
     *("causal_alignment", "causal_added", "diagonal_off_by_one", "window_off_by_one"),
-    *("inverted_mask", "mask_as_bias", "lost_keys"),
+    *("inverted_mask", "mask_as_bias", "lost_keys", "ignored_padding"),
     *(f"ignored_{name}" for name, option in OPTIONS.items() if issubclass(option, Mask)),
 )
 _OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
-# Causes that special inputs can fake, and the axes of a case on which they cannot be faked. A clamp that no score
-# reaches looks like no softcap. Where rows are alike or one key takes the weight, a gross fault looks like rounding.
-_CONFIRMED_ON: dict[str, dict[str, object]] = {
-    "ignored_softcap": {"values": "normal", "scale": None, "softcap": 1.0},
-    "precision": {"values": "normal"},
-}
+# Special inputs can fake a cause: with few keys, or rows that are alike, many faults give the same numbers. A cause is
+# therefore confirmed on ordinary values, and on these axes. A clamp that no score reaches looks like no softcap.
+_CONFIRMED_ON: dict[str, dict[str, object]] = {"ignored_softcap": {"scale": None, "softcap": 1.0}}
 _CONFIRMING_LENGTH = 16  # queries and keys that such a case has at least
+_OBSERVED = ("never_written", "uninitialised_memory")  # seen in the kernel's memory, and not inferred from values
+_KERNEL_FAILURES = (BackendError, Unsupported, CannotJudge, Malformed)
 _MORE_ROWS = 5  # queries that a neighbouring case has at least
 _MAX_NEIGHBOUR_SCORES = 2**24
 
@@ -48,11 +49,12 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
     evidence = _evidence(trial, check, outcome)
     if evidence is None:
         return Diagnosis()
-    fits = _narrowed(trial, check, fitting_mistakes(evidence, hint))
+    fits = _fits(trial, evidence, hint)
+    if not all(found.cause in (hint, BLANK, *_OBSERVED) for found in fits):
+        fits = _confirmed(trial, check, evidence, fits)
+    fits = _narrowed(trial, check, fits)
     if "out" in evidence.wrong and CHECKS[check].is_direct:
         fits = _exactly_one_off(trial, fits)
-    if len(fits) == 1 and fits[0].cause != hint and _refuted(trial, check, fits[0].cause):
-        fits = []
     diagnosis = conclude(evidence, fits, pictures=pictures)
     finite = "out" in evidence.wrong and bool(evidence.wrong["out"].value.isfinite().all())
     mask_like = finite and CHECKS[check].is_direct and all(found.cause in _MASK_CAUSES for found in fits)
@@ -68,7 +70,7 @@ def causes(trial: Trial, check: str, outcome: Outcome) -> list[str]:
         keys = _keys_seen(trial)
         return [found.cause for found in keys.fitting_mistakes()] if keys else []
     evidence = _evidence(trial, check, outcome)
-    return [found.cause for found in fitting_mistakes(evidence)] if evidence else []
+    return [found.cause for found in _fits(trial, evidence)] if evidence else []
 
 
 def on_case(trial: Trial, case: Case) -> Trial:
@@ -84,7 +86,7 @@ def _evidence(trial: Trial, check: str, outcome: Outcome) -> Evidence | None:
 
 
 def _keys_seen(trial: Trial) -> KeysSeen | None:
-    with suppress(BackendError, Unsupported, CannotJudge, Malformed):
+    with suppress(*_KERNEL_FAILURES):
         return None if trial.tainted else read_keys(trial)
     return None
 
@@ -97,18 +99,43 @@ def _exactly_one_off(trial: Trial, fits: list[Fit]) -> list[Fit]:
     return [found for found in fits if found.cause not in _OFF_BY_ONE or found.cause in shown]
 
 
-def _refuted(trial: Trial, check: str, cause: str) -> bool:
-    """Returns whether the kernel fails in another way on a case where this cause cannot be faked."""
-    if cause not in _CONFIRMED_ON or not CHECKS[check].is_direct or trial.tainted:
-        return False
-    lengths = {axis: max(getattr(trial.case, axis), _CONFIRMING_LENGTH) for axis in ("q_len", "kv_len")}
-    with suppress(UsageError):
-        case = trial.case.replace(**_CONFIRMED_ON[cause], **lengths)
-        if case != trial.case:
+def _fits(trial: Trial, e: Evidence, hint: str = "", among: Collection[str] | None = None) -> list[Fit]:
+    """Returns the mistakes that fit. With `among`, it tries only those causes, and so gets past more specific ones."""
+    if not e.wrong or e.expected is not trial.expected or trial.tainted:
+        return fitting_mistakes(e, hint, among)
+    with suppress(*_KERNEL_FAILURES):
+        if among is None and (found := unwritten_memory(trial, e)):
+            return [found]
+    fits = fitting_mistakes(e, hint, among)
+    with suppress(*_KERNEL_FAILURES):
+        if all(found.cause == BLANK for found in fits):
+            if among is None and (found := unwritten_zeros(trial, e)):
+                return [found]
+            predictions = (p for p in under_mask_seen(trial, e) if among is None or p.cause in among)
+            return best_of_each(fit(prediction, e) for prediction in predictions)[:1] or fits
+    return fits
+
+
+def _confirmed(trial: Trial, check: str, e: Evidence, fits: list[Fit]) -> list[Fit]:
+    """Returns the fits that hold on an ordinary case too. If none does, it tries here the causes that fit there."""
+    if not CHECKS[check].is_direct or trial.tainted:
+        return fits
+    axes = {"values": "normal", **(_CONFIRMED_ON.get(fits[0].cause, {}) if len(fits) == 1 else {})}
+    for grown in (("q_len", "kv_len"), ("kv_len",), ()):  # a kernel may take only some lengths
+        with suppress(UsageError):
+            case = trial.case.replace(**axes, **{n: max(getattr(trial.case, n), _CONFIRMING_LENGTH) for n in grown})
+            if case == trial.case:
+                break
             neighbour = on_case(trial, case)
             outcome = run_check(neighbour, check)
-            return outcome.status == "fail" and cause not in causes(neighbour, check, outcome)
-    return False
+            if outcome.status == "fail" and (evidence := _evidence(neighbour, check, outcome)):
+                there = {found.cause for found in _fits(neighbour, evidence, fits[0].cause if len(fits) == 1 else "")}
+                return [found for found in fits if found.cause in there] or (
+                    _fits(trial, e, among=there) if there else []
+                )
+            if outcome.status != "unsupported":
+                break
+    return fits
 
 
 def _narrowed(trial: Trial, check: str, fits: list[Fit]) -> list[Fit]:

@@ -44,6 +44,10 @@ class Hypothesis:
         return not (self.moved or self.adjusted or self.exempt or self.only)
 
 
+def input_name(name: str) -> str:
+    return "dO" if name == "do" else name.upper()
+
+
 def divided_by(factor: float) -> Change:
     return lambda x: x / factor
 

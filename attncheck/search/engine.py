@@ -20,6 +20,8 @@ class Experiment:
     check: str = "forward"
     # What is found out about a `fail`: nothing more, every cause that fits, or the diagnosis with its pictures.
     detail: Literal["status", "causes", "diagnosis"] = "status"
+    # The status of a fault. The case then runs under the checked interpreter instead, and gives only a `location`.
+    accesses_after: str = ""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,10 @@ def investigate(search: Search, result: Result, seconds: float) -> Investigation
             with search.at_most(seconds):
                 smallest = shrink(search, result)
             result = replace(result, smallest=smallest.id)
+    if result.status in ("fail", "crash") and result.cause in ("", "never_written", "uninitialised_memory"):
+        with suppress(OutOfTime):
+            (seen,) = search.observe([Experiment(smallest, result.check, accesses_after=result.status)])
+            result = replace(result, location="; ".join(filter(None, (seen.result.location, result.location))))
     return Investigation(result, search.script(replace(result, case=smallest.id)))
 
 

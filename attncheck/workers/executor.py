@@ -71,6 +71,7 @@ class Executor:
         self._diagnosis_seconds = setup.diagnosis_seconds
         self._crash_is_known = False  # in the check that is under way
         self._causes: dict[str, list[str]] = {}  # found so far, by backend
+        self._accesses = diagnose.AccessFinder()
 
     @cached_property
     def device(self) -> torch.device:
@@ -285,6 +286,11 @@ class Executor:
         """Runs one experiment of a search."""
         check, job = experiment.check, Job(name, experiment.case, (experiment.check,))
         trial = self.trial(name, job.case, gradients=self._needs_gradients(job))
+        if experiment.accesses_after:
+            line = self._accesses.find(
+                trial, self.setup.specs[name], check, crashed=experiment.accesses_after == "crash"
+            )
+            return Observation(job.result(check, "skipped", "", location=line))
         result, outcome = self._judged(trial, job, check)
         causes: list[str] = []
         if outcome and outcome.status == "fail" and experiment.detail == "diagnosis":

@@ -3,17 +3,29 @@
 from collections.abc import Callable, Iterator
 
 from attncheck.diagnose.evidence import Evidence
+from attncheck.diagnose.excerpt import Prediction
 from attncheck.diagnose.hypothesis import Hypothesis
-from attncheck.diagnose.mistakes import breakdowns, layouts, masks, results, scores
+from attncheck.diagnose.mistakes import (
+    breakdowns,
+    gradients,
+    layouts,
+    masks,
+    online_softmax,
+    reads,
+    results,
+    scores,
+    softcap,
+)
 
-Family = Callable[[Evidence], Iterator[Hypothesis]]
+Family = Callable[[Evidence], Iterator[Hypothesis | Prediction]]
 
 # Mistakes that change which keys a query sees, and nothing else.
-OF_THE_MASK: tuple[Family, ...] = (
+OF_THE_MASK: tuple[Callable[[Evidence], Iterator[Hypothesis]], ...] = (
     masks.causality,
     masks.off_by_one,
     masks.ignored_masks,
     masks.inverted,
+    masks.lost_padding,
     masks.lost_ends,
 )
 # Mistakes that predict every value.
@@ -26,7 +38,11 @@ EXACT: tuple[Family, ...] = (
     scores.scales,
     scores.ignored_terms,
     scores.misplaced_terms,
+    scores.term_factors,
     scores.missing_descales,
+    softcap.forms,
+    softcap.after_mask,
+    gradients.wrong_terms,
     layouts.transposed,
     layouts.swapped_axes,
     layouts.round_robin,
@@ -41,6 +57,14 @@ EXACT: tuple[Family, ...] = (
     breakdowns.maximum,
     breakdowns.softcap_overflow,
 )
+# Data from some other place. The exact mistakes of layout are among these, and say more.
+MISREAD: tuple[Family, ...] = (
+    reads.other_places,
+    reads.other_strides,
+    reads.lost_channels,
+    reads.joined_sequences,
+    reads.misread_options,
+)
 # Mistakes with a number that is fitted to the results. They include exact ones, so they are tried after those.
 FITTED: tuple[Family, ...] = (
     scores.fitted_scale,
@@ -48,4 +72,14 @@ FITTED: tuple[Family, ...] = (
     masks.fitted_extra_keys,
     results.fitted_factors,
     results.fitted_lse_offset,
+    gradients.fitted_derivative,
 )
+# Mistakes with a number for each row, which say only which step is wrong.
+GENERAL: tuple[Family, ...] = (
+    online_softmax.fitted_denominators,
+    online_softmax.fitted_tile_weights,
+    gradients.fitted_delta,
+    gradients.fitted_query_weights,
+    reads.misplaced_results,
+)
+TIERS = (EXACT, MISREAD, FITTED, GENERAL)

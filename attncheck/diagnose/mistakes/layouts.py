@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.hypothesis import Change, Hypothesis
+from attncheck.diagnose.hypothesis import Change, Hypothesis, input_name
 from attncheck.inputs import store
 from attncheck.inputs.layouts import FILLER
 
@@ -93,7 +93,7 @@ def round_robin(e: Evidence) -> Iterator[Hypothesis]:
 
 def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     p, case = e.problem, e.case
-    if case is None or case.storage != "dense" or case.fp8 or case.cache != "none" or case.layout.startswith("huge"):
+    if case is None or case.storage != "dense" or not e.is_stored_plainly:
         return
     if case.layout in ("contiguous", "v_transposed") and case.do_layout == "contiguous":
         return
@@ -103,7 +103,7 @@ def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     inputs = () if case.layout == "v_transposed" else (("q", "k", "v"), ("k", "v"), ("q",), ("k",), ("v",))
     for names in (*inputs, ("do",)) if e.backward else inputs:
         misread = {name: _with_strides(stored[name], usual[name]) for name in names}
-        words = ", ".join("dO" if name == "do" else name.upper() for name in names)
+        words = ", ".join(map(input_name, names))
         if all(x is not None for x in misread.values()):
             yield Hypothesis(
                 "ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread)

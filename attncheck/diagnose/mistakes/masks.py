@@ -83,12 +83,27 @@ def inverted(e: Evidence) -> Iterator[Hypothesis]:
         yield Hypothesis("inverted_mask", text, e.problem.replace(mask=~mask, predicate=None))
 
 
+def lost_padding(e: Evidence) -> Iterator[Hypothesis]:
+    """Splits a mask into its padding, the keys that no query sees, and a pattern. A kernel may keep only one."""
+    p = e.problem
+    if p.mask is None or p.mask.shape[2] == 1 or (used := p.mask.any(2, keepdim=True)).all():
+        return
+    ahead = key_index(p) - Block.whole(p).query
+    for pattern in (ahead <= 0, ahead <= p.shape[3] - p.shape[2], p.mask.any(0, keepdim=True)):
+        if not pattern.all() and ((pattern & used) == p.mask).all() and (pattern & ~used).any():
+            text = "the mask without its padding: keys that are hidden from every query are seen, and the rest holds"
+            yield Hypothesis("ignored_padding", text, p.replace(mask=pattern))
+            text = "the mask's padding alone: what it hides from only some queries is seen"
+            yield Hypothesis("ignored_mask", text, p.replace(mask=used))
+            return
+
+
 def lost_ends(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     keys, key = key_counts(p), key_index(p)
     yield Hypothesis("lost_keys", "attention without the last key", hiding(p, key == keys - 1))
     yield Hypothesis("lost_keys", "attention without the first key", hiding(p, key == 0))
-    for tile in _distinct_tiles(p, down=True):
+    for tile in (tile for tile in _distinct_tiles(p, down=True) if tile < p.shape[3]):
         lost = _the_same([n % tile for _, n in p.lengths], "key") or "keys"
         text = f"attention without the last {lost}, past the last whole tile of {tile}: the partial tile is lost"
         yield Hypothesis("lost_keys", text, hiding(p, key >= keys // tile * tile))

@@ -20,6 +20,7 @@ def lse_forms(e: Evidence) -> Iterator[Hypothesis]:
         return
     p, ln2 = e.problem, math.log(2)
     top, scale = row_maxima(p).nan_to_num(neginf=0), p.softmax_scale or 1.0
+    log_sum = (e.wrong["lse"].truth - top).masked_fill(~e.expected.judged("lse"), 0)
     forms = (
         ("lse_base_2", "an LSE in base 2: multiply it by ln 2 for the natural log", lambda x: x * ln2),
         ("lse_base_2", "an LSE whose maximum is in base 2 and whose log is natural", lambda x: x - top / ln2 + top),
@@ -27,6 +28,9 @@ def lse_forms(e: Evidence) -> Iterator[Hypothesis]:
         ("lse_without_max", "an LSE without the row's maximum: it is log(l), not m + log(l)", lambda x: x + top),
         ("lse_unscaled", "an LSE in units of unscaled scores: multiply it by the scale", lambda x: x * scale),
         ("lse_unscaled", "an LSE whose maximum is of the unscaled scores", lambda x: x - top / scale + top),
+        ("lse_sum", "an LSE that is the row's maximum alone: log(l) is missing", lambda x: x + log_sum),
+        ("lse_sum", "an LSE of m - log(l), not m + log(l)", lambda x: x + 2 * log_sum),
+        ("lse_sum", "an LSE of m + l, not m + log(l)", lambda x: x - log_sum.exp() + log_sum),
         ("lse_negated", "the LSE with its sign flipped", lambda x: -x),
     )
     for cause, text, undo in forms:

@@ -100,6 +100,21 @@ def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
         yield Hypothesis("bias_before_scale", text, p.replace(alibi=p.alibi * scale))
 
 
+def term_factors(e: Evidence) -> Iterator[Hypothesis]:
+    p = e.problem
+    for modifier in (modifier for modifier in p.modifiers if modifier.kind == "tensor"):
+        factors = {
+            "with its sign flipped": -1.0,
+            "times log2(e)": 1 / math.log(2),
+            "given to exp2 without the factor log2(e)": math.log(2),
+        }
+        if modifier.name == "sinks":
+            factors["scaled with the scores"] = p.softmax_scale
+        for how, factor in factors.items():
+            changed = p.replace(**{modifier.name: modifier.value.double() * factor})
+            yield Hypothesis(f"{modifier.name}_factor", f"{modifier.words} {how}", changed)
+
+
 def missing_descales(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if p.descales is None:

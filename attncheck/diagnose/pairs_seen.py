@@ -1,0 +1,96 @@
+"""Explains a result by the mask that the kernel really applies, in its forward or in one part of its backward.
+
+With Q = 0 no weight underflows. One-hot rows in V, K or dO then copy the matrix that multiplies them into the output,
+dQ or dV, and an element is zero exactly where that pair of a query and a key was left out.
+"""
+
+import torch
+from torch import Tensor
+
+from attncheck.checks import Trial
+from attncheck.checks.probes import probe_problem
+from attncheck.diagnose.evidence import Evidence
+from attncheck.diagnose.excerpt import Excerpt, Prediction, row_factors
+from attncheck.diagnose.locate import spans
+from attncheck.diagnose.mistakes.softcap import AFTER_MASK, with_capped_keys
+
+_MAX_CALLS = 32
+_MAX_INTERPRETED_CALLS = 6
+_OPERANDS = {"out": "v", "dq": "k", "dv": "do"}  # by result, the input that is made one-hot
+_RESOLVED = 1e-3  # of the largest dS; a smaller one may round to zero
+
+
+def _probe_inputs(x: Excerpt, name: str, first: int) -> dict[str, Tensor]:
+    """Returns inputs whose one-hot rows start at this key or, for dV, at this one of the group's queries."""
+    operand, problem = _OPERANDS[name], x.problem
+    like, inputs = getattr(problem, operand), {}
+    position = torch.arange(like.shape[1], device=like.device)[:, None]
+    if name == "dv":
+        position = position + torch.arange(like.shape[2], device=like.device) % problem.group * x.rows.stop
+    if name == "dq":  # dS must not vanish
+        generator = torch.Generator().manual_seed(0)
+        inputs = {
+            n: torch.randn(t.shape, generator=generator).to(t)
+            for n in ("v", "do")
+            if (t := getattr(problem, n)) is not None
+        }
+    one_hot = position[..., None] == first + torch.arange(like.shape[3], device=like.device)
+    return inputs | {operand: one_hot.to(like.dtype).expand_as(like)}
+
+
+def _read_pairs(trial: Trial, x: Excerpt, name: str) -> Tensor | None:
+    """Returns bool (G, n, m): the pairs that reach this result. None if they cannot be read."""
+    t, neutral = x.terms, probe_problem(x.problem, 0)
+    count = t.q.shape[0] * t.q.shape[1] if name == "dv" else x.keys.stop
+    starts = range(0, count, x.got[name].shape[-1])
+    if len(starts) > (_MAX_INTERPRETED_CALLS if trial.backend.interpreted else _MAX_CALLS):
+        return None
+    parts = []
+    for first in starts:
+        probe = neutral.replace(**_probe_inputs(x, name, first))
+        parts.append(x.cut(name, trial.run(probe, gradients=name != "out").tensors()[name]))
+    given = torch.cat(parts, -1)[..., :count]
+    if not given.isfinite().all():
+        return None
+    seen = (given[0].T.unflatten(0, t.q.shape[:2]) if name == "dv" else given) != 0
+    if name == "dq":
+        flat = t.replace(q=0 * t.q, v=x.cut("v", probe.v), do=x.cut("do", probe.do))  # type: ignore[arg-type]
+        ds = (flat.dp - (flat.dp * t.visible).sum(-1, keepdim=True) / t.visible.sum(-1, keepdim=True)).abs()
+        seen |= t.visible & (ds < _RESOLVED * ds.nan_to_num(0).max())
+    return seen
+
+
+def _describe(x: Excerpt, name: str, seen: Tensor) -> str:
+    asked = x.terms.visible
+    head = int((seen != asked).sum((1, 2)).argmax())
+    seen, asked = (seen[head].T, asked[head].T) if name == "dv" else (seen[head], asked[head])
+    rows = (seen != asked).any(-1).nonzero()[:, 0].tolist()
+    subject, verb, first = ("key", "gets queries", 0) if name == "dv" else ("query", "sees keys", x.rows.start)
+    examples = dict.fromkeys((rows[0], rows[-1]))
+    return ", ".join(f"{subject} {first + i} {verb} {spans(seen[i])} instead of {spans(asked[i])}" for i in examples)
+
+
+def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
+    """Returns the results under the mask that is read back from the kernel, if that is not the one asked for."""
+    x, p = e.excerpt, e.problem
+    if x is None or p.keep is not None or not e.is_stored_plainly or not set(x.names) & set(_OPERANDS):
+        return []
+    masks = {name: _read_pairs(trial, x, name) for name in x.names if name in _OPERANDS}
+    results, text = {}, ""
+    for name in x.names:
+        if (seen := masks.get(name, masks.get("dv", masks.get("dq")))) is None:
+            return []
+        results[name] = x.terms.replace(visible=seen).result(name)
+        # Rows of zeros alone are no evidence: they may never have been written.
+        if not text and name in masks and (seen != x.terms.visible).any() and (x.got[name] * x.wrong_rows[name]).any():
+            text = f"a wrong mask or loop bound: {_describe(x, name, seen)}"
+    if not text:
+        return []
+    if e.backward:
+        return [Prediction("wrong_mask", text, results)]
+    assert seen is not None
+    outs = [("wrong_mask", text, results["out"])]
+    if p.softcap:
+        outs.append(("softcap_after_mask", AFTER_MASK, x.terms.replace(scores=with_capped_keys(x, seen)).out))
+    # The padding of a tile cannot be read back. It adds only to the denominator, so that is left free.
+    return [Prediction(cause, words, {"out": out * row_factors(x.got["out"], out)}) for cause, words, out in outs]

@@ -1,0 +1,160 @@
+"""Counts the mutants of a Triton kernel that `quick` catches, and those whose cause or line it gives rightly.
+
+    python benchmarks/mutants.py KERNEL [--jobs N] [--seconds S] [--sample N] [--out DIR]
+
+KERNEL names a file of `mutation/`, beside which a TOML file holds the right answers. Each mutant gets one
+`attncheck run`, which stops after a few failures. A mutant is
+
+    right    if a failure has a cause that is true of it, or a line that the mutated token reaches, and none is wrong
+    wrong    if any failure has another cause or line
+    absent   otherwise
+
+Mutants run in a seeded random order, so a run that is cut short is a sample. The same `--out` continues it.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from mutation.operators import Mutant, dependent_lines, mutants_of
+
+KERNELS = Path(__file__).parent / "mutation"
+FAULTS = ("fail", "error", "crash", "timeout")
+ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ORIGINAL = "original"  # the id of the kernel itself, which runs first and must pass
+
+
+class Answers:
+    def __init__(self, kernel):
+        table = tomllib.loads((KERNELS / f"{kernel}.toml").read_text())
+        self.source = (KERNELS / f"{kernel}.py").read_text()
+        self.equivalent = {id: reason for reason, ids in table["equivalent"].items() for id in ids.split()}
+        self._causes = table["causes"]
+
+    def causes(self, mutant):
+        if mutant.id in self.equivalent:
+            return []
+        return self._causes[mutant.id if mutant.id in self._causes else str(mutant.line)].split()
+
+    def grade(self, mutant, faults):
+        """Returns `right`, `wrong` or `absent`, and the causes and lines that were given."""
+        causes = sorted({fault["cause"] for fault in faults if fault.get("cause")})
+        found = (re.findall(r"kernel\.py:(\d+)", fault.get("location", "")) for fault in faults)
+        claims = [set(map(int, lines)) for lines in found if lines]  # several stores may be named together
+        reached = dependent_lines(self.source, mutant.line)
+        given = [*causes, *(f"line {line}" for line in sorted(set().union(*claims)))]
+        if not set(causes) <= set(self.causes(mutant)) or not all(claim & reached for claim in claims):
+            return "wrong", given
+        return "right" if given else "absent", given
+
+
+def run(mutant, folder, options, deadline):
+    """Runs `quick` on a mutant, unless its folder has a finished run or the time is up."""
+    if (folder / "finished").exists() or time.monotonic() >= deadline:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "kernel.py").write_text(mutant.source)
+    command = [
+        sys.executable,
+        "-m",
+        "attncheck",
+        "run",
+        "--config",
+        "quick",
+        "--backend",
+        f"{folder}/kernel.py:attention",
+    ]
+    command += ["--workers", "1", "--device", options.device, "--max-failures", str(options.max_failures)]
+    started = time.monotonic()
+    with (folder / "output.txt").open("w") as output:
+        try:
+            limit = deadline - started if options.seconds else None
+            subprocess.run(
+                [*command, "--out", folder / "run"], stdout=output, stderr=output, env=ONE_THREAD, timeout=limit
+            )
+        except subprocess.TimeoutExpired:  # its workers end with it
+            return
+    (folder / "finished").write_text(f"{time.monotonic() - started:.1f}")
+
+
+def outcome(mutant, folder, answers):
+    """Returns what became of a mutant, and a remark."""
+    if not (folder / "finished").exists():
+        return "unfinished" if folder.exists() else "not run", ""
+    if not (report := folder / "run" / "report.json").exists():
+        return "no report", (folder / "output.txt").read_text().strip().rpartition("\n")[2]
+    results = json.loads(report.read_text())["results"]
+    faults = [result for result in results if result["status"] in FAULTS]
+    if mutant.id == ORIGINAL or mutant.id in answers.equivalent:
+        if faults:
+            return "false alarm", faults[0]["case"]
+        return "passes" if mutant.id == ORIGINAL else "equivalent", answers.equivalent.get(mutant.id, "")
+    if not faults:
+        return "missed", ""
+    if all(fault["status"] == "error" for fault in faults) and not any(r["status"] == "pass" for r in results):
+        return "does not compile", faults[0]["reason"]
+    grade, given = answers.grade(mutant, faults)
+    return grade, ", ".join(given)
+
+
+def summarise(mutants, out, answers):
+    outcomes = {mutant: outcome(mutant, out / mutant.id, answers) for mutant in mutants}
+    for mutant, (word, remark) in sorted(outcomes.items(), key=lambda item: (item[1][0], item[0].line)):
+        if word != "not run":
+            print(f"{word:<11} {mutant}" + (f"   [{remark}]" if remark else ""))
+    counts = Counter(word for word, _ in outcomes.values())
+    caught = counts["right"] + counts["absent"] + counts["wrong"]
+    print("\n" + ", ".join(f"{number} {word}" for word, number in counts.most_common()))
+    if caught:
+        changed = caught + counts["missed"]
+        print(f"Caught {caught} of the {changed} that change behaviour ({caught / changed:.1%}).")
+        print("Of those:", ", ".join(f"{counts[word] / caught:.1%} {word}" for word in ("right", "absent", "wrong")))
+        right = {mutant: remark.split(", ") for mutant, (word, remark) in outcomes.items() if word == "right"}
+        named = [mutant for mutant, given in right.items() if not given[0].startswith("line")]
+        own = sum(f"line {mutant.line}" in given for mutant, given in right.items() if mutant not in named)
+        print(f"Right by a cause: {len(named)}. By a line alone: {len(right) - len(named)}, {own} the mutated line.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kernel", choices=sorted(path.stem for path in KERNELS.glob("*.toml")))
+    parser.add_argument("--jobs", type=int, default=1, help="mutants at a time")
+    parser.add_argument("--seconds", type=float, default=0, help="end after this long; 0 means no limit")
+    parser.add_argument("--sample", type=int, help="only this many mutants")
+    parser.add_argument("--only", nargs="+", metavar="ID", help="only these mutants")
+    parser.add_argument("--seed", type=int, default=0, help="of the order")
+    parser.add_argument("--max-failures", type=int, default=12, help="for each mutant")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--out", type=Path, help="keeps each mutant's source and run here")
+    parser.add_argument("--list", action="store_true", help="print the mutants and their labels, and run nothing")
+    options = parser.parse_args()
+
+    answers = Answers(options.kernel)
+    mutants = mutants_of(answers.source)
+    if options.list:
+        for mutant in mutants:
+            print(f"{mutant}   [{answers.equivalent.get(mutant.id) or ' '.join(answers.causes(mutant))}]")
+        return
+    random.Random(options.seed).shuffle(mutants)
+    mutants = [Mutant(ORIGINAL, 0, "", "", answers.source), *mutants[: options.sample]]
+    mutants = [mutant for mutant in mutants if not options.only or mutant.id in options.only]
+    deadline = time.monotonic() + (options.seconds or float("inf"))
+    with tempfile.TemporaryDirectory() as temporary:
+        out = (options.out or Path(temporary)).resolve()
+        with ThreadPoolExecutor(options.jobs) as jobs:
+            list(jobs.map(lambda mutant: run(mutant, out / mutant.id, options, deadline), mutants))
+        summarise(mutants, out, answers)
+
+
+if __name__ == "__main__":
+    main()
