@@ -9,6 +9,8 @@ KERNEL names a file of `mutation/`, beside which a TOML file holds the right ans
     wrong    if any failure has another cause or line
     absent   otherwise
 
+A mutant that only raises, as when it does not compile, is left out of the figures.
+
 Mutants run in a seeded random order, so a run that is cut short is a sample. The same `--out` continues it.
 """
 
@@ -95,14 +97,15 @@ def outcome(mutant, folder, answers):
         return "no report", (folder / "output.txt").read_text().strip().rpartition("\n")[2]
     results = json.loads(report.read_text())["results"]
     faults = [result for result in results if result["status"] in FAULTS]
-    if mutant.id == ORIGINAL or mutant.id in answers.equivalent:
+    crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can
+    if mutant.id == ORIGINAL or (mutant.id in answers.equivalent and not crashed):
         if faults:
             return "false alarm", faults[0]["case"]
         return "passes" if mutant.id == ORIGINAL else "equivalent", answers.equivalent.get(mutant.id, "")
     if not faults:
         return "missed", ""
-    if all(fault["status"] == "error" for fault in faults) and not any(r["status"] == "pass" for r in results):
-        return "does not compile", faults[0]["reason"]
+    if all(fault["status"] == "error" for fault in faults):
+        return "raises", faults[0]["reason"]
     grade, given = answers.grade(mutant, faults)
     return grade, ", ".join(given)
 
