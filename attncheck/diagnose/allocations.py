@@ -13,7 +13,8 @@ from attncheck.diagnose.fitting import Fit
 from attncheck.inputs import gather
 
 MARKER = -23552.0  # exact in every dtype of two bytes or more, and far from any result
-_SECOND_MARKER = 29696.0  # a wild result can equal one marker by chance, but not both
+# A wild result can equal the first marker by chance, and one that is added to it can be rounded away.
+_SECOND_MARKER = 23 * 2.0**-14
 _REPEATS = 2
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _FULL = ("full", "full_like", "new_full")
@@ -23,6 +24,8 @@ _ZEROS = ("zeros", "zeros_like", "new_zeros")
 class FilledAllocations(TorchDispatchMode):
     """Fills each new float tensor that is empty or all NaN. With `zeros`, it fills those that are all zero instead."""
 
+    supports_higher_order_operators = True  # such as FlexAttention
+
     def __init__(self, value: float, *, zeros: bool = False) -> None:
         super().__init__()
         self._value, self._zeros = value, zeros
@@ -31,8 +34,12 @@ class FilledAllocations(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch would import its compiler, which takes seconds
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # a compiled function would otherwise fall back to eager code
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        result, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
         is_blank = name in _EMPTY or (name in _FULL and math.isnan(args[-1]))
         if (name in _ZEROS if self._zeros else is_blank) and takes_marker(result):
             result.fill_(self._value)

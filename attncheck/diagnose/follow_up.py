@@ -166,6 +166,7 @@ def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
         ("q_len", {"q_len": q_len, "kv_len": q_len if case.q_len == case.kv_len else case.kv_len}),
         ("kv_len", {"kv_len": max(case.kv_len, q_len) + 37}),
         ("scale", {"scale": None if case.scale is None else 0.37}),
+        ("softcap", {"softcap": case.softcap and 3.7}),
     ]
     for axis, changes in steps:
         with suppress(UsageError):

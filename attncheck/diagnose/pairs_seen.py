@@ -65,9 +65,13 @@ def _describe(x: Excerpt, name: str, seen: Tensor) -> str:
     head = int((seen != asked).sum((1, 2)).argmax())
     seen, asked = (seen[head].T, asked[head].T) if name == "dv" else (seen[head], asked[head])
     rows = (seen != asked).any(-1).nonzero()[:, 0].tolist()
-    subject, verb, first = ("key", "gets queries", 0) if name == "dv" else ("query", "sees keys", x.rows.start)
-    examples = dict.fromkeys((rows[0], rows[-1]))
-    return ", ".join(f"{subject} {first + i} {verb} {spans(seen[i])} instead of {spans(asked[i])}" for i in examples)
+    subject, nouns, first = ("key", "queries", 0) if name == "dv" else ("query", "keys", x.rows.start)
+
+    def example(row: int) -> str:
+        met = f"{nouns} {spans(seen[row])}" if seen[row].any() else f"no {nouns}"
+        return f"{subject} {first + row} meets {met} instead of {spans(asked[row])}"
+
+    return ", ".join(map(example, dict.fromkeys((rows[0], rows[-1]))))
 
 
 def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
@@ -89,7 +93,10 @@ def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
     if e.backward:
         return [Prediction("wrong_mask", text, results)]
     assert seen is not None
-    outs = [("wrong_mask", text, results["out"])]
+    # A row that a finite mask leaves without keys reads as seeing all of them, and gives the mean of V.
+    out, mean = results["out"], x.terms.v.mean(1, keepdim=True)
+    is_nearer = (x.got["out"] - mean).norm(dim=-1, keepdim=True) < (x.got["out"] - out).norm(dim=-1, keepdim=True)
+    outs = [("wrong_mask", text, torch.where(seen.all(-1, keepdim=True) & is_nearer, mean, out))]
     if p.softcap:
         outs.append(("softcap_after_mask", AFTER_MASK, x.terms.replace(scores=with_capped_keys(x, seen)).out))
     # The padding of a tile cannot be read back. It adds only to the denominator, so that is left free.

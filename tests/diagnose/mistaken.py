@@ -19,7 +19,11 @@ def rows(x, call, b, is_key, bug):
         pages = call.page_table[b].long()
         if bug == "no_page_table":
             pages = (torch.arange(len(pages)) + b * len(pages)) % len(x)
+        if bug == "short_table":
+            pages = pages * (torch.arange(len(pages)) < 1)
         return x[pages].flatten(0, 1)[: m + -m % x.shape[1] if bug == "whole_pages" else m]
+    if bug == "joined":
+        return x
     starts = call.cu_seqlens_k if call.kv_starts is None else call.kv_starts
     return x[b, : None if bug == "whole_cache" else m] if starts is None else x[starts[b] : starts[b] + m]
 
@@ -73,6 +77,17 @@ def operands(call, b, bug):
             q = q * (torch.arange(q.shape[2]) < q.shape[2] - 1)
         case "noisy_k":
             k = k + 0.03 * k.detach().roll(1, 2)
+        case "k_first_tile":
+            k = k[:, torch.arange(k.shape[1]) % 16]
+        case "k_of_sequence_0":
+            k = k + (rows(call.k.float(), call, 0, True, "").transpose(0, 1) - k).detach()
+        case "q_first_head":
+            q = q[:1].expand_as(q)
+        case "q_with_k_stride":
+            strides = call.q.stride(0), call.k.stride(1), *call.q.stride()[2:]
+            q = call.q.as_strided(call.q.shape, strides)[b].float().transpose(0, 1)
+        case "v_from_row_0":
+            v = call.v[: v.shape[1]].float().transpose(0, 1)
         case "first_kv_head":
             k, v = k[:1].expand_as(k), v[:1].expand_as(v)
     group = len(q) // len(k)
@@ -94,6 +109,8 @@ def hidden_keys(call, b, i, j, bug):
         hidden = hidden | (j // call.chunk != i // call.chunk)
     if call.mask is not None and bug not in ("no_mask", "mask_added"):
         mask = call.mask[b % len(call.mask), ..., :m]
+        if bug == "first_mask":
+            mask = call.mask[0, ..., :m]
         hidden = hidden | (mask if bug == "inverted" else ~mask)
     lost = {"last_key": j == m - 1, "key_17": j == 17, "partial_tile": j >= m // 32 * 32, "odd_keys": j % 2 == 1}
     return hidden | lost.get(bug, False)
@@ -106,7 +123,14 @@ def scores(call, b, q, k, bug):
         bug, scale
     )
     s = q @ k.mT * scale
-    if call.softcap and bug != "no_softcap":
+    if bug == "unscaled_cap":
+        s = s.tanh() * call.softcap
+    elif bug == "flat_cap":
+        s = s + (call.softcap * (s / call.softcap).tanh() - s).detach()
+    elif bug == "steep_cap":
+        t = (s.detach() / call.softcap).tanh()
+        s = call.softcap * t + (s - s.detach()) * (1 + t * t)
+    elif call.softcap and bug not in ("no_softcap", "late_cap", "cap_after_bias"):
         s = (
             call.softcap * (s / call.softcap).clamp(-1, 1)
             if bug == "clamped"
@@ -117,14 +141,36 @@ def scores(call, b, q, k, bug):
     if call.bias is not None:
         bias = call.bias[b % len(call.bias), ..., :m].float()
         bias = bias.flip(-1) if bug == "flipped_bias" else bias
-        s = s + bias * {"no_bias": 0, "early_bias": scale}.get(bug, 1)
+        s = s + bias * {"no_bias": 0, "early_bias": scale, "base_2_bias": math.log(2)}.get(bug, 1)
+    if bug == "cap_after_bias":
+        s = call.softcap * (s / call.softcap).tanh()
     if call.alibi is not None and bug != "no_alibi":
-        s = s - (call.alibi if call.alibi.ndim == 1 else call.alibi[b])[:, None, None] * (i - j).abs()
+        slopes = call.alibi if call.alibi.ndim == 1 else call.alibi[b]
+        slopes = {"alibi_sign": -slopes, "first_slope": slopes[:1]}.get(bug, slopes)
+        s = s - slopes[:, None, None] * (i - j).abs()
     if bug == "mask_added":
         s = s + call.mask[b % len(call.mask), ..., :m]
     if bug == "key_twice":
         s = s + math.log(2) * (j == m // 2)
-    return s.masked_fill(hidden_keys(call, b, i, j, bug), -1e30 if bug == "finite_mask" else -math.inf)
+    s = s.masked_fill(hidden_keys(call, b, i, j, bug), -1e30 if bug == "finite_mask" else -math.inf)
+    return call.softcap * (s / call.softcap).tanh() if bug == "late_cap" else s
+
+
+def leftovers(like):
+    """Returns memory that is never written. It is a buffer of NaN, since an empty one could be right by luck."""
+    return torch.full_like(like, math.nan)
+
+
+def tiled(s, v, bug, tile=16):
+    """Returns the output of an online softmax."""
+    top, total, acc = s.new_full((*s.shape[:2], 1), -1e30), 0, 0
+    for s_tile, v_tile in zip(s.split(tile, -1), v.split(tile, 1), strict=True):
+        before, top = top, torch.maximum(top, s_tile.detach().amax(-1, keepdim=True))
+        p, shrink = (s_tile - top).exp(), (before - top).exp()
+        total = total * (1 if bug == "stale_sum" else shrink) + p.sum(-1, keepdim=True)
+        acc = acc * {"stale_acc": 1, "last_tile": 0}.get(bug, shrink) + p @ v_tile
+        acc = acc.half().float() if bug == "half_acc" else acc
+    return acc if bug == "undivided" else acc / total.clamp(min=1e-30)
 
 
 def attend(call, b, bug, keep, saved=None):
@@ -132,11 +178,22 @@ def attend(call, b, bug, keep, saved=None):
     q, k, v = operands(call, b, bug)
     s = scores(call, b, q, k, bug)
     if saved is not None:
-        p = (s - saved[1].nan_to_num(neginf=math.inf)[..., None]).exp()
-        return (p @ v).transpose(0, 1) - p.sum(-1).T[..., None] * saved[0], None
+        out = {"no_delta": 0 * saved[0], "shifted_delta": saved[0].roll(1, 0)}.get(bug, saved[0])
+        lse = saved[1].roll(1, 1) if bug == "shifted_lse" else saved[1]
+        p = (s - lse.nan_to_num(neginf=math.inf)[..., None]).exp()
+        if bug == "short_loop":  # dK and dV miss the later queries
+            late = (torch.arange(q.shape[1]) >= 16)[:, None]
+            own = (scores(call, b, q, k.detach(), "") - lse.nan_to_num(neginf=math.inf)[..., None]).exp()
+            weighted, p = torch.where(late, own @ v.detach(), p @ v), torch.where(late, own, p)
+            return weighted.transpose(0, 1) - p.sum(-1).T[..., None] * out, None
+        if bug == "no_p":
+            p = p.detach() + (s - s.detach()).nan_to_num(0).masked_fill(s.isinf(), 0)
+        return (p @ v).transpose(0, 1) - p.sum(-1).T[..., None] * out, None
     extra = [s.new_full((*s.shape[:2], 1), -math.inf)]
     if call.sinks is not None:
         extra.append(call.sinks[:, None, None].expand(*s.shape[:2], 1) - (1e30 if bug == "no_sinks" else 0))
+        if bug == "one_row_of_sinks":
+            extra[-1] = extra[-1] - 1e30 * (torch.arange(s.shape[1]) > 0)[:, None]
     if bug == "padding":
         extra.append(s.new_zeros(*s.shape[:2], -s.shape[2] % 64))
     whole = torch.cat((s, *extra), -1)
@@ -151,6 +208,17 @@ def attend(call, b, bug, keep, saved=None):
     if bug == "nan_first_block":
         out = out.masked_fill(s[..., :16].isneginf().all(-1, keepdim=True) & ~dead, math.nan)
     match bug:
+        case "stale_acc" | "stale_sum" | "last_tile" | "undivided" | "half_acc":
+            out = tiled(s, v, bug, 1 if bug == "half_acc" else 16)
+        case "unwritten" | "unwritten_zeros":
+            whole, out = out, (leftovers if bug == "unwritten" else torch.zeros_like)(out)
+            out[:, :-1] = whole[:, :-1]
+        case "stale_scratch":
+            out = out + leftovers(out)
+        case "rolled_out":
+            out = out.roll(5, 1)
+        case "lse_only_max":
+            lse = top[..., 0]
         case "lse_base_2":
             lse = lse / math.log(2)
         case "lse_no_max":
@@ -285,16 +353,50 @@ LISTED = {
     "fp8": ("precision", "dtype=fp16"),
     "int8": ("precision", "dtype=fp16"),
     "epsilon": ("epsilon", ""),
+    "unwritten": ("never_written", ""),
+    "unwritten_zeros": ("never_written", ""),
+    "first_kv_head": ("misread_kv", "heads=6,kv_heads=3"),
+    "k_of_sequence_0": ("misread_k", "batch=2"),
+    "k_first_tile": ("misread_k", ""),
+    "q_first_head": ("misread_q", "heads=4"),
+    "q_with_k_stride": ("misread_q", "layout=sliced,q_len=20,kv_len=20"),
+    "v_from_row_0": ("misread_v", "storage=packed,batch=3"),
+    "rolled_v": ("misread_v", "causal=top_left"),
+    "short_table": ("wrong_page", "storage=paged"),
+    "joined": ("joined_sequences", "storage=packed,batch=3"),
+    "one_row_of_sinks": ("ignored_sinks", "sinks=true"),
+    "stale_scratch": ("uninitialised_memory", ""),
+    "first_mask": ("misread_mask", "mask=random,batch=2"),
+    "first_slope": ("misread_alibi", "alibi=head,heads=4"),
+    "last_channel": ("lost_channels", ""),
+    "rolled_out": ("misplaced_result", ""),
+    "left_by_3": ("wrong_mask", "window=9:4"),
+    "peek_2": ("wrong_mask", "causal=top_left"),
+    "odd_keys": ("wrong_mask", ""),
+    "late_cap": ("softcap_after_mask", "softcap=2,causal=top_left"),
+    "cap_after_bias": ("softcap_order", "softcap=2,bias=1hqk"),
+    "unscaled_cap": ("softcap_form", "softcap=2"),
+    "alibi_sign": ("alibi_factor", "alibi=head"),
+    "base_2_bias": ("bias_factor", "bias=1hqk"),
+    "stale_acc": ("rescaling", "dim=64"),
+    "last_tile": ("lost_keys", "dim=64,kv_len=64"),
+    "stale_sum": ("normalisation", ""),
+    "undivided": ("normalisation", ""),
+    "half_acc": ("half_accumulator", "dtype=fp16,q_len=4,kv_len=700,values=uniform"),
+    "lse_only_max": ("lse_sum", ""),
+    "backward:no_delta": ("delta", ""),
+    "backward:shifted_delta": ("delta", ""),
+    "backward:shifted_lse": ("backward_lse", ""),
+    "backward:no_p": ("gradient_term", ""),
+    "backward:flat_cap": ("score_derivative", "softcap=2"),
+    "backward:steep_cap": ("score_derivative", "softcap=2"),
+    "backward:short_loop": ("lost_queries", ""),
+    "backward:odd_keys": ("wrong_mask", ""),
+    "backward:k_of_sequence_0": ("misread_k", "batch=2"),
 }
 # Faults that no hypothesis describes.
 UNLISTED = {
-    "rolled_v": "",
-    "last_channel": "",
     "noisy_k": "",
-    "first_kv_head": "heads=6,kv_heads=3",
-    "left_by_3": "window=9:4",
-    "peek_2": "causal=top_left",
-    "odd_keys": "",
     "clamped": "softcap=2",
     "flipped_bias": "bias=1hqk",
     "key_twice": "",

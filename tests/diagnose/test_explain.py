@@ -104,7 +104,7 @@ def test_mistakes_that_agree_are_listed_and_not_named_unless_something_parts_the
 
 def test_a_hint_that_does_not_fit_is_not_believed():
     assert diagnosed("padding", hint="scale").cause == "padding_keys"
-    assert diagnosed("rolled_v", hint="v_transposed").cause == ""
+    assert diagnosed("noisy_k", hint="v_transposed").cause == ""
     assert diagnosed("all_nan", "values=negative", hint="maximum").cause == ""
 
 
@@ -184,6 +184,31 @@ def test_a_cause_that_the_inputs_fake_is_withdrawn(bug, check, case):
 @pytest.mark.parametrize(("bug", "axes"), [("fp8", "q_len=7,dim=64"), ("backward:no_softcap", "softcap=2,dim=64")])
 def test_a_true_cause_survives_its_confirmation(bug, axes):
     assert diagnosed(bug, axes).cause == LISTED[bug][0]
+
+
+def test_a_cause_that_one_key_fakes_gives_way_to_the_true_one():
+    failed = failure("first_kv_head", "dtype=fp16,q_len=3,kv_len=1,heads=6,kv_heads=3,dim=16")
+    assert "misread_v" in causes(*failed)
+    assert diagnose(*failed).cause == "misread_kv"
+
+
+def test_the_text_says_where_the_data_came_from():
+    assert "K read from sequence 0 instead of 1" in diagnosed("k_of_sequence_0", "batch=2").text
+    assert "leaves out queries 16-39" in diagnosed("backward:short_loop").text
+    assert "query 39 meets keys 33-39 instead of 30-39" in diagnosed("left_by_3", "kv_len=40,window=9:4").text
+
+
+def test_a_mask_that_loses_its_padding_or_its_pattern_is_told_apart():
+    causal = torch.ones(1, 1, 40, 40, dtype=torch.bool).tril()
+    used = torch.arange(40) >= torch.tensor([0, 7]).view(2, 1, 1, 1)
+    problem = problem_of("batch=2,kv_len=40").replace(mask=causal & used)
+    for kept, cause in ((causal, "ignored_padding"), (used, "ignored_mask")):
+        assert explained(problem, ref.truth(problem.replace(mask=kept)).out).cause == cause
+
+
+def test_nan_in_some_channels_is_not_blamed_on_the_running_maximum():
+    problem = problem_of("q_len=4,kv_len=200,window=0:0")
+    assert explained(problem, ref.truth(problem).out.index_fill(-1, torch.tensor([5]), torch.nan)).cause == ""
 
 
 def test_the_manual_lists_every_cause():

@@ -61,6 +61,7 @@ EXACT: tuple[Family, ...] = (
 MISREAD: tuple[Family, ...] = (
     reads.other_places,
     reads.other_strides,
+    reads.page_zero,
     reads.lost_channels,
     reads.joined_sequences,
     reads.misread_options,
@@ -68,6 +69,7 @@ MISREAD: tuple[Family, ...] = (
 # Mistakes with a number that is fitted to the results. They include exact ones, so they are tried after those.
 FITTED: tuple[Family, ...] = (
     scores.fitted_scale,
+    scores.partly_ignored_terms,
     masks.fitted_lost_keys,
     masks.fitted_extra_keys,
     results.fitted_factors,

@@ -35,13 +35,13 @@ def row_maxima(problem: Problem) -> Tensor:
 
 
 def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
-    """Returns bool (B, H, Sq): the rows of the first target that are not finite or, if `zeros`, all zero."""
+    """Returns bool (B, H, Sq): the rows of the first target that have no finite value or, if `zeros`, only zeros."""
     name = e.targets[0]
     if name not in BY_QUERY:
         return torch.zeros_like(e.expected.has_keys)
     value = by_row(name, e.wrong[name].value)
     lost = value.isnan() if name == "lse" and not zeros else ~value.isfinite()  # an infinite LSE says: no keys
-    rows = lost.any(-1) | ((value == 0).all(-1) & zeros)
+    rows = lost.all(-1) | ((value == 0).all(-1) & zeros)
     return (rows & by_row(name, e.expected.judged(name)).any(-1)).transpose(1, 2)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.hypothesis import Change, Hypothesis, input_name
+from attncheck.diagnose.hypothesis import Change, Hypothesis, hiding, input_name, key_index
 from attncheck.inputs import store
 from attncheck.inputs.layouts import FILLER
 
@@ -139,3 +139,8 @@ def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
         rows = (first[:, None] * case.page_size + torch.arange(p.shape[3], device=table.device)) % len(pools["k"])
         text = f"pages read in order, {how}: the page table is ignored"
         yield Hypothesis("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))
+    rows = (sequence[:, None] * case.page_size + key_index(p)[0, 0]) % len(pools["k"])
+    one_page = hiding(p.replace(k=pools["k"][rows], v=pools["v"][rows]), key_index(p) >= case.page_size)
+    yield Hypothesis(
+        "ignored_page_table", "page b as the whole cache of sequence b: the page table is ignored", one_page
+    )

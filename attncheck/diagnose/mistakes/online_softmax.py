@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from attncheck.diagnose.evidence import TILES, Evidence, by_row
 from attncheck.diagnose.excerpt import Excerpt, Prediction, least_squares, row_factors
 from attncheck.diagnose.hypothesis import Hypothesis
+from attncheck.diagnose.locate import spans
 from attncheck.diagnose.mistakes.breakdowns import row_maxima
 
 _MIN_ROWS = 4  # in fewer, a factor for each row cannot be told from one constant
@@ -73,7 +74,10 @@ def _tile_weights(x: Excerpt, name: str, tile: int) -> Prediction | None:
     kept = (factors.abs() > _LOST * factors.abs().amax(-1, keepdim=True))[..., None]
     remaining = (parts * kept).sum(-2)
     if x.misfit(without := {name: remaining * row_factors(got, remaining)}) is not None:
-        return Prediction("lost_keys", f"a sum that leaves out whole tiles of {tile} keys", without)
+        row = int(x.error[name][0].norm(dim=-1).argmax())
+        lost = x.terms.visible[0, row] & ~kept[0, row, :, 0].repeat_interleave(tile)[x.keys]
+        text = f"a sum that leaves out whole tiles of {tile} keys: query {x.rows.start + row} loses keys {spans(lost)}"
+        return Prediction("lost_keys", text, without)
     if name == "dq":
         return None
     text = f"tiles of {tile} keys that are each right, joined with wrong weights: the rescaling by the maximum is wrong"

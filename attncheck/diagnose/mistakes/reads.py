@@ -13,6 +13,7 @@ from attncheck.diagnose.hypothesis import Hypothesis, input_name
 from attncheck.inputs import store
 
 _MAX_SOURCES = 16  # other heads and sequences that are tried
+_MAX_PAGES = 128
 _MAX_COMPARED = 2**24  # pairs of a wrong row and a true one, times their channels
 _NOUNS = {"b": "sequence", "h": "head", "q": "query", "k": "key"}
 _STRIDES = ("sequences", "rows", "heads")
@@ -114,6 +115,24 @@ def other_strides(e: Evidence) -> Iterator[Prediction]:
             if stride != tensor.stride(axis) and rows.max() + channels[-1] < len(memory):
                 how = f"with {whose} as its stride between {_STRIDES[axis]}"
                 yield from _misread(x, how, {name: memory[rows[..., None] + channels].double()})
+
+
+def page_zero(e: Evidence) -> Iterator[Prediction]:
+    """Yields page tables whose later entries, or whose higher page numbers, are lost and read as 0."""
+    x, case, p = e.excerpt, e.case, e.problem
+    if x is None or case is None or not case.paged or p.fp8 or case.cache != "none":
+        return
+    call = store(p, case.replace(layout="contiguous"))
+    assert call.page_table is not None
+    key = torch.arange(x.keys.stop, device=p.q.device)
+    entry, slot = key // case.page_size, key % case.page_size
+    page = call.page_table[x.sequence].long()[entry]
+    k, v = (t[0, slot, x.kv_head].double() for t in (call.k, call.v))
+    for numbers, what in ((entry, "entries of the page table"), (page, "page numbers")):
+        for first in numbers.unique()[1:][-_MAX_PAGES:].tolist():
+            lost = (numbers >= first)[:, None]
+            text = f"page 0 read in place of the {what} from {first} on"
+            yield x.predict("wrong_page", text, k=torch.where(lost, k, x.terms.k), v=torch.where(lost, v, x.terms.v))
 
 
 def lost_channels(e: Evidence) -> Iterator[Prediction]:

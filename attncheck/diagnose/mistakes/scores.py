@@ -1,5 +1,6 @@
 """Mistakes in the scores: the scale, and the terms that are added to them."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from attncheck import ref
 from attncheck.attention.block import Block
 from attncheck.attention.formats.floats import spread
 from attncheck.diagnose.evidence import Evidence, by_row
+from attncheck.diagnose.excerpt import Prediction, Terms
 from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, given_mask, slab
 
 _FIT_ROWS = 8
@@ -34,6 +36,7 @@ def scales(e: Evidence) -> Iterator[Hypothesis]:
         (-asked, "its sign is flipped"),
         (1 / (asked or 1), "it is inverted"),
         (p.v.shape[-1] ** -0.5, "it comes from V's dimension"),
+        (p.shape[1] ** -0.5, "it comes from the number of heads"),
     )
     tried = [asked, default]
     for scale, how in usual:
@@ -83,6 +86,18 @@ def ignored_terms(e: Evidence) -> Iterator[Hypothesis]:
     for modifier in p.modifiers:
         text = f"attention without {modifier.words}: it is ignored"
         yield Hypothesis(f"ignored_{modifier.name}", text, p.without(modifier))
+
+
+def partly_ignored_terms(e: Evidence) -> Iterator[Prediction]:
+    """Yields each modifier as ignored in just the wrong rows, as when one path of a kernel lacks it."""
+    if (x := e.excerpt) is None or e.backward:
+        return
+    t = x.terms
+    for modifier in t.block.problem.modifiers:
+        block = dataclasses.replace(t.block, problem=t.block.problem.without(modifier))
+        out = torch.where(x.wrong_rows["out"], Terms(block, q=t.q, k=t.k, v=t.v).out, t.out)
+        text = f"attention without {modifier.words} in the wrong rows: it is ignored there, and applied elsewhere"
+        yield Prediction(f"ignored_{modifier.name}", text, {"out": out})
 
 
 def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
