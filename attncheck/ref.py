@@ -9,6 +9,8 @@ For one head, with c the scale, f the modifiers that bend the scores, and Z the 
     dbias = P ∘ (dP - Δ)                        dsink = -Σ_i exp(sink - L) Δ
     dS = dbias ∘ f'                             dQ = c · dS K        dK = c · dSᵀ Q
 
+Where V is the leading channels of K, their one gradient is dK + dV.
+
 Both work through blocks of queries, each against the keys that it can see, so memory is linear in the lengths. Inside
 this module tensors are (batch, head, sequence, dim); a block has b sequences, n queries and m keys.
 """
@@ -67,7 +69,8 @@ def visibility(problem: Problem) -> Tensor:
 def rows_with_keys(problem: Problem) -> Tensor:
     """Returns bool (B, H, Sq): the queries that see a key."""
     has_keys = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
-    if problem.bias is None and all(mask.is_band for mask in problem.masks):  # such rows are one run
+    only_bands = all(mask.is_band for mask in problem.masks) and not any(m.hides_keys for m in problem.modifiers)
+    if only_bands:  # such rows are one run
         uniform = len(set(zip(problem.lengths, problem.offsets, strict=True))) == 1
         for sequence, (queries, keys) in enumerate(problem.lengths[: 1 if uniform else None]):
             lowest, highest = band(problem, sequence)
@@ -179,6 +182,14 @@ def sequence_first(result: Outputs) -> Outputs:
     return result.replace(**moved)
 
 
+def _with_shared_gradient(result: Outputs, problem: Problem) -> Outputs:
+    """Adds dV to dK, in place, if K and V are one tensor."""
+    if problem.shared_kv and result.dk is not None and result.dv is not None:
+        result.dk[..., : result.dv.shape[-1]] += result.dv
+        result.dv = None
+    return result
+
+
 @torch.no_grad()
 def truth(problem: Problem) -> Outputs:
     """Returns the float64 output and LSE and, if the problem has a dO, gradients."""
@@ -202,7 +213,7 @@ def truth(problem: Problem) -> Outputs:
             add_reduced(block, total["dbias"], dbias)
         if problem.sinks is not None:
             total["dsinks"] -= ((problem.sinks[:, None, None] - exact.lse).exp() * delta).sum((0, 2, 3))
-    return sequence_first(result)
+    return sequence_first(_with_shared_gradient(result, problem))
 
 
 @contextmanager
@@ -256,6 +267,8 @@ def _plain_block(block: Block, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | N
 def baseline(problem: Problem) -> Outputs:
     """Returns, in float32, what plain PyTorch and autograd give in the input dtype (bf16 for fp8)."""
     q, k, v, do = operands(problem, torch.float32)
+    if problem.rotary is not None:
+        q, k = (x.to(problem.dtype).float() for x in (q, k))
     result = _blank(problem, q, k, v, gradients=do is not None)
     total = result.tensors()
     for block in blocks(problem):
@@ -276,6 +289,7 @@ def baseline(problem: Problem) -> Outputs:
         for name, grad in zip(names, grads, strict=True):
             place = {"dq": block.at_rows, "dk": block.at_keys, "dv": block.at_keys}.get(name, ...)
             (block.of(total[name]) if name == "dbias" else total[name][place]).add_(grad)
+    total = _with_shared_gradient(result, problem).tensors()
     for name in total.keys() & {"dq", "dk", "dv", "dbias"}:
         total[name].copy_(total[name].to(problem.out_dtype))
     return sequence_first(result)

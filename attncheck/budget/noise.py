@@ -75,7 +75,7 @@ def _row_sum(x: Tensor) -> Tensor:
 
 
 def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
-    """Underflow loses half a subnormal step, and never more than the value."""
+    """Returns the variance of underflow, which loses half a subnormal step and never more than the value."""
     return x.abs().clamp_(max=tiny).square_()
 
 
@@ -85,19 +85,28 @@ def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
     return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
 
 
+def rotation_variance(problem: Problem, name: str) -> Tensor:
+    """Returns the variance that the kernel's own RoPE leaves in "q" or "k", shaped like that."""
+    x, number_format = getattr(problem, name), FloatFormat(problem.dtype)
+    if problem.rotary is None:
+        return torch.zeros_like(x, dtype=torch.float32)
+    squares = problem.rotary.rounded_squares(name, x).float()
+    return number_format.unit**2 * squares + number_format.tiny**2 * (squares > 0)
+
+
 @ref.true_float32()
 def near_duplicates_of(
     problem: Problem, precision: Precision, q: Tensor, k: Tensor, v: Tensor, do: Tensor | None
 ) -> tuple[NearDuplicates, NearDuplicates]:
-    """Returns those among the keys and among the queries, from the float64 `ref.operands`."""
+    """Returns the near-duplicate keys and the near-duplicate queries, from the float64 `ref.operands`."""
     partner = q[..., :0] if do is None else do
     if problem.independent_rows or not math.prod(problem.shape):
         return alone(k, v), alone(q, partner)
     # Probabilities round alike while their scores differ by a few of their own steps. A rounded or prescaled
-    # operand errs alike for a whole cluster of rows, hence the wider circles.
+    # operand errs alike for a whole cluster of rows, hence the wider tolerances.
     units = units_of(problem, precision)
     tolerances = [min(0.25, 16 * max(units.p, 2.0**-11))]
-    if precision.eager or units.operand or precision.int8_scores:
+    if precision.eager or units.operand or precision.int8_scores or problem.rotary:
         tolerances += [0.25, 1.0]
     scale, group = abs(problem.softmax_scale), problem.group
     typical_query = q.square().mean(-2, keepdim=True).unflatten(1, (-1, group)).mean(2).sqrt()
@@ -148,6 +157,9 @@ class _Model:
         self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
         self.keys, self.queries = near_duplicates_of(problem, precision, self.q64, self.k64, self.v64, self.do64)
+        self.var_rotated = None
+        if problem.rotary is not None:
+            self.var_rotated = [rotation_variance(problem, name).transpose(1, 2) for name in "qk"]
 
         batch, heads, q_len, kv_len = problem.shape
         zeros = self.q.new_zeros
@@ -185,6 +197,9 @@ class _Model:
         # Each product of the dot is rounded, and so is the sum.
         var = per_kv_head(q_squares, k_squares.mT).add_(exact.raw.float().square())
         var *= units.score**2 + units.operand**2
+        if self.var_rotated is not None:
+            var_q, var_k = self.var_rotated[0][block.at_rows] * self.scale**2, self.var_rotated[1][block.at_keys]
+            var += per_kv_head(var_q, k_squares.mT) + per_kv_head(q_squares, var_k.mT)
         if self.precision.int8_scores:  # an absolute step, set by the largest element of the head
             top_q, top_k = (x[block.batch].amax((2, 3), keepdim=True) for x in (self.q_squares, self.k_squares))
             from_k = _row_sum(q_squares) * top_k.repeat_interleave(problem.group, 1)
@@ -285,7 +300,7 @@ class _Model:
             )
 
     def _summand(self, var: Tensor) -> Tensor:
-        """Sums over rows, heads and sequences add variances; where rows may repeat, standard deviations."""
+        """Returns what adds up over rows, heads and sequences: the variance or, where rows may repeat, its root."""
         return var if self.problem.independent_rows else var.sqrt()
 
     def _summed(self, total: Tensor) -> Tensor:
@@ -297,19 +312,22 @@ class _Model:
             result.lse = self.var_lse.maximum((self.units.score * truth.lse.float()).square() + DOT32**2)
         if self.do64 is None:
             return result
-        assert truth.dk is not None and truth.dv is not None
         units, (_, _, q_len, kv_len) = self.units, self.problem.shape
 
-        def over_group(var: Tensor, per_head: Tensor, total: Tensor) -> Tensor:
+        def over_group(var: Tensor, per_head: Tensor) -> Tensor:
             var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
             if self.problem.group > 1:
-                var += units.stored(total.transpose(1, 2).float())
+                var += units.stored(per_head.unflatten(1, (-1, self.problem.group)).sum(2))
             return var * accumulations(self.precision, q_len, self.problem.group)
 
         var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
         result.dq = self.var_dq * accumulations(self.precision, kv_len)
-        result.dk = over_group(var_dk, self.head_dk, truth.dk)
-        result.dv = over_group(self.dv.variance(), self.head_dv, truth.dv)
+        result.dk = over_group(var_dk, self.head_dk)
+        result.dv = var_dv = over_group(self.dv.variance(), self.head_dv)
+        if self.problem.shared_kv:  # both gradients come from one rounded P, so their errors need not be independent
+            shared = result.dk[..., : var_dv.shape[-1]]
+            shared.copy_((shared.sqrt() + var_dv.sqrt()).square())
+            result.dv = None
         if self.dbias is not None and truth.dbias is not None:
             result.dbias = self._summed(self.dbias) + units.stored(truth.dbias.float())
         if truth.dsinks is not None:

@@ -56,10 +56,11 @@ class Axis:
 _HALF = ("fp16", "bf16")
 _FP32 = "float32 float f32 single"
 _E4M3 = "fp8 float8 e4m3fn fp8_e4m3 float8_e4m3 float8_e4m3fn"
-_STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
+_STORAGES = ("dense", "packed", "padded", "gappy", "paged", "packed_paged", "indexed", "left_padded")
 _CACHES = ("int4", "int4_g8", "fp8")
 _WITH_BIAS: tuple[Condition, str] = (lambda c: c.bias != "none", "a bias")
 _WITH_PAGES: tuple[Condition, str] = (lambda c: c.paged, "paged storage")
+_WITH_LISTS: tuple[Condition, str] = (lambda c: c.index_lists != "none", "index lists")
 
 
 def _stored_as(storage: str) -> Condition:
@@ -68,6 +69,14 @@ def _stored_as(storage: str) -> Condition:
 
 def _cached_as(family: str) -> Condition:
     return lambda c: c.cache.partition("_")[0] == family
+
+
+def _matrix_features(axis: str) -> dict[str, Condition]:
+    """Returns the features of a mask or a bias. Few kernels take one where sequences are not rows of a batch."""
+    return {
+        axis: lambda c: getattr(c, axis) != "none",
+        f"ragged_{axis}": lambda c: getattr(c, axis) != "none" and c.storage not in ("dense", "padded"),
+    }
 
 
 # In the order of a case id and of the arguments of `Case`, so a new row goes last. docs/configs.md describes each.
@@ -125,10 +134,17 @@ AXES: dict[str, Axis] = {
     ),
     "window": Axis(read_window, (OPEN, OPEN), None, smaller=moves.narrower_window, has_diagonal=True),
     "chunk": Axis(or_off(integer_reader(0), 0), 0, None, smaller=moves.lower("chunk"), has_diagonal=True),
-    "mask": Axis(choice("none random padding leading rows prefix documents dilated", file=FUNCTION), "none", None),
+    "mask": Axis(
+        choice("none random scattered padding leading rows prefix documents dilated", file=FUNCTION),
+        "none",
+        _matrix_features("mask"),
+    ),
     "scale": Axis(or_off(number_reader(), None), None, None),
     "bias": Axis(
-        choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"), "none", None, plainer=("11qk",)
+        choice("none bhqk b1qk 1hqk 11qk b11k 1h1k", bhqk="full true yes on"),
+        "none",
+        _matrix_features("bias"),
+        plainer=("11qk",),
     ),
     "bias_dtype": Axis(choice("input fp32", fp32=_FP32, input="same"), "input", needs=_WITH_BIAS),
     "bias_layout": Axis(choice("contiguous permuted"), "contiguous", needs=_WITH_BIAS, is_mode=True),
@@ -142,10 +158,6 @@ AXES: dict[str, Axis] = {
         "dense",
         {storage: _stored_as(storage) for storage in _STORAGES},
         conflicts=[
-            (
-                lambda c: c.storage != "padded" and (c.mask != "none" or c.bias != "none"),
-                "a mask or bias tensor needs dense or padded storage",
-            ),
             (lambda c: c.empty, "only dense storage has empty tensors; lengths=empty empties sequences"),
             (lambda c: c.lengths == "empty" and c.batch < 2, "lengths=empty needs a batch of 2"),
             (lambda c: c.pages == "shared" and c.batch < 2, "pages=shared needs a batch of 2"),
@@ -154,9 +166,10 @@ AXES: dict[str, Axis] = {
         plainer=("padded", "packed", "paged"),
     ),
     "lengths": Axis(
-        choice("ragged full uneven empty"),
+        choice("ragged full uneven empty extend"),
         "ragged",
         needs=(lambda c: c.storage != "dense", "a storage other than dense"),
+        conflicts=[(lambda c: c.lengths == "extend" and c.q_len > c.kv_len, "lengths=extend needs q_len <= kv_len")],
     ),
     "page_size": Axis(integer_reader(1), 16, needs=_WITH_PAGES, smaller=moves.smaller_pages),
     "pages": Axis(choice("shuffled ordered shared"), "shuffled", needs=_WITH_PAGES),
@@ -221,19 +234,86 @@ AXES: dict[str, Axis] = {
         or_off(number_reader(0, 1), 0.0),
         0.0,
         None,
-        conflicts=[(lambda c: c.paged or c.cache != "none", "caches are for inference, dropout for training")],
+        conflicts=[
+            (
+                lambda c: c.paged or c.cache != "none" or c.storage in ("indexed", "left_padded"),
+                "caches are for inference, dropout for training",
+            )
+        ],
     ),
     "deterministic": Axis(read_flag, False, is_mode=True),
     "splits": Axis(or_off(integer_reader(0, 1024), 0), 0, None, plainer=(2,), is_mode=True),
     "seed": Axis(integer_reader(0, 2**63 - 1), 0),
     "tree": Axis(
-        choice("none random binary"),
+        choice("none random shared binary"),
         "none",
         None,
         conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],
         has_diagonal=True,
     ),
     "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
+    "shared_kv": Axis(
+        read_flag,
+        False,
+        None,
+        conflicts=[
+            (lambda c: c.v_dim > c.dim, "shared_kv takes V from K's channels, so v_dim is at most dim"),
+            (lambda c: c.layout in ("qkv", "v_transposed"), "a shared V has no layout of its own"),
+            (lambda c: c.cache.startswith("int4"), "a packed row cannot be cut into K and V"),
+            (lambda c: c.dropout > 0, "shared K and V are not judged under dropout"),
+        ],
+    ),
+    "index_lists": Axis(
+        choice("none shared kv_head", shared="true yes on"),
+        "none",
+        None,
+        conflicts=[
+            (lambda c: c.empty, "an empty tensor has no index lists"),
+            (lambda c: c.dropout > 0, "index lists are not judged under dropout"),
+        ],
+        plainer=("shared",),
+    ),
+    "topk": Axis(integer_reader(1), 16, needs=_WITH_LISTS, smaller=moves.shorter_lists),
+    "list_block": Axis(integer_reader(1), 1, None, needs=_WITH_LISTS),
+    "list_order": Axis(
+        choice("shuffled sorted repeats future"),
+        "shuffled",
+        needs=_WITH_LISTS,
+        conflicts=[(lambda c: c.list_order == "future" and c.causal == "none", "list_order=future needs causal")],
+    ),
+    "list_holes": Axis(choice("end anywhere rows"), "end", needs=_WITH_LISTS, plainer=("anywhere",)),
+    "list_invalid": Axis(choice("negative past"), "negative", needs=_WITH_LISTS, is_mode=True),
+    "append": Axis(
+        read_flag,
+        False,
+        None,
+        conflicts=[
+            (lambda c: c.storage in ("dense", "packed"), "append needs a cache: padded, gappy or paged keys"),
+            (
+                lambda c: c.lengths not in ("extend", "full") or c.q_len > c.kv_len,
+                "append needs a key for each query: lengths=extend or full, and q_len <= kv_len",
+            ),
+            (lambda c: c.causal == "top_left" and not c.square, "the queries of an append stand at the last keys"),
+            (lambda c: c.pages == "shared" or c.layout == "broadcast", "shared memory is not written"),
+            (lambda c: c.fp8 or c.cache != "none", "new keys are not quantised"),
+            (lambda c: c.dropout > 0, "caches are for inference, dropout for training"),
+        ],
+    ),
+    "rope": Axis(
+        choice("none interleaved halves", interleaved="gptj", halves="neox"),
+        "none",
+        None,
+        needs=(lambda c: c.append, "append"),
+        conflicts=[
+            (
+                lambda c: c.rotated_channels % 2 or not 0 < c.rotated_channels <= c.dim - c.shared_kv * c.v_dim,
+                "RoPE turns an even number of K's channels, and none of a shared V",
+            ),
+            (lambda c: c.tree != "none", "the positions of a tree's drafts are not in order"),
+            (lambda c: c.storage == "left_padded", "libraries differ on whether padding counts in a position"),
+        ],
+    ),
+    "rope_dim": Axis(integer_reader(0, 4096), 0, needs=(lambda c: c.rope != "none", "rope")),
 }
 DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 # The axes whose value may be a user's file.

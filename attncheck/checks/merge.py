@@ -23,7 +23,7 @@ class _Part:
 
     @property
     def lse(self) -> Tensor:
-        """With -inf in rows without keys, whatever the backend's own mark for those."""
+        """The LSE, with -inf in rows without keys whatever the backend puts there."""
         assert self.outputs.lse is not None
         return self.outputs.lse.float().masked_fill(~ref.rows_with_keys(self.problem), -math.inf)
 
@@ -73,7 +73,7 @@ def _run_part(trial: Trial, problem: Problem, *, gradients: bool = False) -> _Pa
 
 
 def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
-    """Two uneven parts; for a kernel that takes only whole tiles, two halves."""
+    """Runs two uneven parts of the keys or, if the kernel declines those, two halves."""
     kv_len = trial.case.kv_len
     for cut in (max(kv_len // 3, 1), kv_len // 2):
         keys = (slice(cut), slice(cut, None))
@@ -84,7 +84,7 @@ def _run_parts(trial: Trial, *, gradients: bool) -> list[_Part]:
 
 
 def _join(trial: Trial, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outputs:
-    """By the library's own function if it has one, which is then given two empty parts as well."""
+    """Joins the parts. If the library has a function for that, it is used, and gets two empty parts as well."""
     nothing = [torch.zeros_like(outs[0])] * 2, [torch.full_like(lses[0], -math.inf)] * 2
     with trial.blamed(), torch.enable_grad():
         own = trial.backend.merge([*nothing[0], *outs], [*nothing[1], *lses])
@@ -102,14 +102,14 @@ def _join(trial: Trial, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Outpu
 
 
 def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | None:
-    """Through a differentiable LSE; or as ring attention does, by giving each part the whole's output and LSE."""
+    """Returns the gradients through a differentiable LSE, or by giving each part the joined output and LSE."""
     assert joined.lse is not None
     backend, each = trial.backend, []
     if backend.differentiable_lse:
-        inputs = [x for part in parts for x in (part.call.q, part.call.k, part.call.v)]
+        inputs = [part.call.differentiable() for part in parts]
         with trial.blamed():
-            grads = torch.autograd.grad(joined.out, inputs, trial.problem.do)
-        each = [Outputs(joined.out, joined.lse, *grads[i : i + 3]) for i in range(0, len(grads), 3)]
+            grads = iter(torch.autograd.grad(joined.out, [x for own in inputs for x in own.values()], trial.problem.do))
+        each = [Outputs(joined.out, joined.lse, **{name: next(grads) for name in own}) for own in inputs]
     else:
         lse = joined.lse.detach().masked_fill(joined.lse == -math.inf, next(iter(backend.dead_lse), -math.inf))
         try:
@@ -118,12 +118,12 @@ def _gradients(trial: Trial, parts: list[_Part], joined: Outputs) -> Outputs | N
         except Unsupported:
             return None
     logical = [gather(got, part.call, part.problem).tensors() for got, part in zip(each, parts, strict=True)]
-    dk, dv = (torch.cat([got[name] for got in logical], 1) for name in ("dk", "dv"))
-    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), dk=dk, dv=dv)
+    by_key = {name: torch.cat([got[name] for got in logical], 1) for name in logical[0].keys() & {"dk", "dv"}}
+    return Outputs(joined.out, dq=torch.stack([got["dq"].float() for got in logical]).sum(0), **by_key)
 
 
 def _shared_prefix(trial: Trial) -> Outcome | None:
-    """All sequences' queries attend to a common prefix in one call, and each to the rest of its own keys in another."""
+    """Joins one call of all queries on a common prefix with one of each sequence on the rest of its keys."""
     problem, cut = trial.problem.replace(do=None, ignore_rows=None), trial.case.kv_len // 2
     batch, heads, q_len, _ = problem.shape
     k, v = (torch.cat((x[:1, :cut].expand(batch, -1, -1, -1), x[:, cut:]), 1) for x in (problem.k, problem.v))

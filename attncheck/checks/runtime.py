@@ -17,15 +17,17 @@ _DELAY_CYCLES = 100_000_000  # about 50 ms: far longer than the host needs to la
 
 
 def _late_inputs(trial: Trial) -> tuple[Call, Callable[[], None]]:
-    """A call whose V is wrong until the returned function has run."""
+    """Returns a call with a wrong V, and a function that writes the right one into it."""
     if trial.backend.device.type != "cuda":
         raise CannotJudge("needs a GPU")
-    call, real = trial.store(trial.problem.replace(v=-trial.problem.v)), trial.store()
+    call, real = trial.store(trial.problem.with_values(-trial.problem.v)), trial.store()
     # A broadcast tensor cannot be written through all of its heads at once.
     at = (..., slice(1), slice(None)) if trial.case.layout == "broadcast" else ...
 
     def fill() -> None:
         call.v[at].copy_(real.v[at])
+        if call.v_new is not None and real.v_new is not None:
+            call.v_new.copy_(real.v_new)
 
     return call, fill
 
@@ -44,9 +46,9 @@ def stream(trial: Trial) -> Outcome:
 
 @contextmanager
 def _optional(trial: Trial, check: str) -> Iterator[None]:
-    """To raise under graph capture or compilation is a clean refusal, unless the backend promised to work there.
+    """Turns an exception under graph capture or compilation into a refusal, unless the backend promised to work.
 
-    A crash of the compiler, on code that it had agreed to trace, is none.
+    A crash of the compiler on code that it had traced stays an error.
     """
     try:
         with trial.blamed():
@@ -80,14 +82,16 @@ def compiled(trial: Trial) -> Outcome:
     usual = trial.training_outputs if gradients else trial.inference_outputs
     call = trial.store(gradients=gradients)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return trial.backend.forward(call.replace(q=q, k=k, v=v)).out
+    def attend(**inputs: Tensor) -> Tensor:
+        return trial.backend.forward(call.replace(**inputs)).out
+
+    inputs = {"q": call.q, "k": call.k} | ({} if call.shared_kv else {"v": call.v})
 
     # On a CPU, inductor needs a C++ compiler and adds nothing to what tracing shows about a kernel.
     compiler = "inductor" if trial.backend.device.type == "cuda" else "aot_eager"
     torch.compiler.reset()
     with _optional(trial, "compile"), torch.set_grad_enabled(gradients):
-        outputs = Outputs(torch.compile(attend, fullgraph=True, backend=compiler)(call.q, call.k, call.v))
+        outputs = Outputs(torch.compile(attend, fullgraph=True, backend=compiler)(**inputs))
         if gradients:
             outputs = trial.backend.backward(call, outputs)
     return trial.agrees(gather(outputs, call, trial.problem), usual, "under torch.compile")

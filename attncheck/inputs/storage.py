@@ -8,14 +8,17 @@ from torch import Tensor
 
 from attncheck.attention.formats import CACHES
 from attncheck.attention.formats.floats import FloatFormat
+from attncheck.attention.modifiers.index_lists import HOLE, listed_keys
 from attncheck.attention.problem import Outputs, Problem
 from attncheck.attention.tensors import plain_tensor
 from attncheck.cases import Case
+from attncheck.inputs.append import before_rope, new_keys, new_rows
 from attncheck.inputs.call import Call, CallWithLargeMask
 from attncheck.inputs.layouts import FILLER, Allocator
 from attncheck.inputs.placements import STORAGES, Placement, RowMap
 
 _MAX_WRITTEN_MASK = 2**28  # scores; a larger predicate becomes a tensor only for a backend that asks
+_FAR_PAST = 2**20  # slots
 
 
 class Malformed(Exception):
@@ -35,26 +38,31 @@ def store(
     """Returns fresh tensors for one call, stored as the case says. Sizes and options come from the problem alone.
 
     `order` is the backend's own memory order. `guarded` surrounds each tensor with NaN, and `unused` is what a cache
-    holds in slots that no sequence uses.
+    holds in slots that no sequence uses. Under `guarded`, so do the slots that no index list names.
     """
     allocator = Allocator(order, math.nan if guarded else FILLER, guarded)
     of_queries, of_keys = placements = STORAGES[case.storage]
     (queries, q_metadata), (keys, k_metadata) = (_place(placement, problem, case) for placement in placements)
     stored: dict[str, Any] = q_metadata | k_metadata
+    filled = keys.only(listed_keys(problem)) if guarded and problem.index_lists is not None else keys
 
-    q, k, v = problem.q, problem.k, problem.v
+    q, k, v = before_rope(problem, "q"), before_rope(problem, "k"), problem.v
+    if case.append:
+        filled = filled.only(~new_keys(problem))
+        stored |= _appended(problem, k, queries, of_queries, allocator)
     if problem.fp8:
         descales = problem.descales or (None, None, None)
         q, k, v = (FloatFormat(problem.dtype).encode(x, d) for x, d in zip((q, k, v), descales, strict=True))
         stored |= {f"{name}_descale": d.clone() for name, d in zip("qkv", descales, strict=True) if d is not None}
     if case.cache != "none":
-        (k, k_scale), (v, v_scale) = map(CACHES[case.cache].encode, (k, v))
+        k, k_scale = CACHES[case.cache].encode(k)
+        v, v_scale = (k[..., : v.shape[-1]], k_scale) if problem.shared_kv else CACHES[case.cache].encode(v)
         if k_scale is not None and v_scale is not None:
             scales = {"k_scale": k_scale, "v_scale": v_scale}
-            stored |= {name: _handed(keys.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
+            stored |= {name: _handed(filled.scatter(x, unused)[..., 0], of_keys) for name, x in scales.items()}
 
     q_order, k_order = ("bshd" if placement.token_major else order for placement in placements)
-    placed = queries.scatter(q, unused), keys.scatter(k, unused), keys.scatter(v, unused)
+    placed = queries.scatter(q, unused), filled.scatter(k, unused), filled.scatter(v, unused)
     q, k, v = allocator.qkv(case.layout, *placed, native=(q_order, k_order, k_order))
     inputs = _handed(q, of_queries), _handed(k, of_keys), _handed(v, of_keys)
     is_large = problem.predicate is not None and problem.mask is None and math.prod(problem.shape) > _MAX_WRITTEN_MASK
@@ -68,6 +76,8 @@ def store(
     for name in ("q", "k", "v", "sinks", *(("bias",) if problem.bias_grad else ())):
         if (x := getattr(call, name)) is not None:
             setattr(call, name, x.detach().requires_grad_(gradients))
+    if problem.shared_kv:
+        call.v = call.k[..., : call.v.shape[-1]]
     call.buffers = allocator.buffers
     return call
 
@@ -85,12 +95,29 @@ def _handed(x: Tensor, placement: Placement) -> Tensor:
     return x if placement.has_batch_axis else x[0]
 
 
+def _appended(
+    problem: Problem, k: Tensor, queries: RowMap, placement: Placement, allocator: Allocator
+) -> dict[str, Any]:
+    """Returns the fields of a call that hold the new keys and values, and their RoPE."""
+    order = "bshd" if placement.token_major else allocator.order
+    k_new, v_new = (
+        _handed(allocator.copy(queries.scatter(new_rows(problem, x), 0), order), placement) for x in (k, problem.v)
+    )
+    fields: dict[str, Any] = {"k_new": k_new, "v_new": k_new[..., : v_new.shape[-1]] if problem.shared_kv else v_new}
+    if rotary := problem.rotary:
+        fields |= {"rotary_cos": allocator.table(rotary.cos), "rotary_sin": allocator.table(rotary.sin)}
+        fields["rotary_interleaved"] = rotary.interleaved
+    return fields
+
+
 def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
     call.scale, call.dropout = problem.scale, problem.dropout
     for option in problem.options:
         value = option.value
         if option.axes == "bhqk":
             value = allocator.matrix(value, permuted=option.name == "bias" and call.case.bias_layout == "permuted")
+        elif option.by_query:
+            value = _stored_lists(value, call, allocator)
         elif option.kind == "tensor":
             value = value.clone()
         setattr(call, option.name, value)
@@ -98,6 +125,20 @@ def _add_options(call: Call, problem: Problem, allocator: Allocator) -> None:
         written = call.written_predicate()
         call.mask = allocator.matrix(written if problem.mask is None else written & problem.mask)
         call.predicate = problem.predicate if problem.mask is None else None
+
+
+def _stored_lists(lists: Tensor, call: Call, allocator: Allocator) -> Tensor:
+    if call.case.list_invalid == "past":  # two holes in three: the first slot past the pool, and one far past it
+        entry = torch.arange(lists.shape[-1], device=lists.device)
+        past = math.prod(call.rows[1].room) + entry % 3 // 2 * _FAR_PAST
+        lists = torch.where((lists == HOLE) & (entry % 3 > 0), past.int(), lists)
+    return _handed(allocator.copy(call.rows[0].scatter(lists, 0), "bshd"), STORAGES[call.case.storage][0])
+
+
+def with_batch_axis(name: str, call: Call) -> Tensor:
+    """Returns the call's "k" or "v" as a view whose first two axes are its room."""
+    x = getattr(call, name)
+    return x if STORAGES[call.case.storage][1].has_batch_axis else x[None]
 
 
 def logical_rows(name: str, x: Tensor, call: Call) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.launching import Launcher
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer
+from attncheck.backends.spec import Fatal
 from attncheck.cases import Case
 from attncheck.inputs import Call, Problem, build_problem, store
 
@@ -47,10 +48,6 @@ class Failed(Exception):
         self.error = error
 
 
-class Fatal(Exception):
-    """Stands for a call that crashed or hung an earlier worker, and that is not made again."""
-
-
 def _pad(x: Tensor) -> None:
     storage = x.untyped_storage()
     if storage.resizable():
@@ -73,7 +70,8 @@ class _Roomy(TorchFunctionMode):
         is_new = getattr(func, "__name__", "") in _FACTORIES and type(result) is Tensor and result is not (*args, 0)[0]
         if is_new and self.count < _PADDED_ALLOCATIONS and not result.is_inference():
             self.count += 1
-            _pad(result)
+            with suppress(RuntimeError):  # under vmap a tensor has no storage
+                _pad(result)
         return result
 
 
@@ -82,7 +80,7 @@ class Prober:
     binding: Binding
     device: torch.device
     launcher: Launcher
-    fatal: Mapping[int, str] = dataclasses.field(default_factory=dict)  # calls that lost a worker, and how
+    fatal: Mapping[int, Fatal] = dataclasses.field(default_factory=dict)
     announce: Announce = lambda call, topic: None
     topic: str = ""  # what the present calls are to find out
     _problems: dict[Case, Problem] = dataclasses.field(default_factory=dict)
@@ -108,7 +106,7 @@ class Prober:
         """Runs the function's code. `identity` tells this call from all others, and is the same in every process."""
         number = zlib.crc32(identity.encode()) or 1
         if number in self.fatal:
-            raise Failed(Fatal(self.fatal[number]))
+            raise Failed(self.fatal[number])
         self.announce(number, self.topic)
         try:
             with warnings.catch_warnings():
