@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.block import Block
-from attncheck.attention.option import Step
+from attncheck.attention.option import Option, Step
 from attncheck.tolerance import SIGMAS, Comparison
 
 _MAX_SCORES = {"cpu": 2**19, "cuda": 2**22}
@@ -128,7 +128,10 @@ class Terms:
         return weights.flatten(0, 1).T[None], rows.flatten(0, 1)[None]
 
     def result(self, name: str) -> Tensor:
-        return torch.matmul(*self.product(name))
+        result = torch.matmul(*self.product(name))
+        if name == "dk" and self.block.problem.shared_kv:
+            result[..., : self.v.shape[-1]] += self.result("dv")
+        return result
 
 
 class Excerpt:
@@ -200,10 +203,16 @@ class Excerpt:
         """The right terms. Where only gradients are wrong, L and Δ stay those of the right forward."""
         p = self.problem
         order = torch.arange(self.heads.start, self.heads.stop, device=p.q.device)
+
+        def for_heads(option: Option) -> Any:
+            if option.by_query:
+                return option.value.index_select(2, order * option.value.shape[2] // p.shape[1])
+            return option.with_heads(order)
+
         narrowed = p.replace(
             q=p.q[:, :, self.heads],
             keep=None if p.keep is None else p.keep.expand(p.shape)[:, self.heads],
-            **{option.name: option.with_heads(order) for option in p.options},
+            **{option.name: for_heads(option) for option in p.options},
         )
         inputs = {name: self.cut(name, x) for name in ("q", "k", "v", "do") if (x := getattr(p, name)) is not None}
         terms = Terms(Block(narrowed, slice(self.sequence, self.sequence + 1), self.rows, self.keys), **inputs)
@@ -238,7 +247,9 @@ def solve_normal(gram: Tensor, moments: Tensor) -> Tensor:
     norms = gram.diagonal(dim1=-2, dim2=-1).sqrt().clamp(min=1e-150)
     ridge = 1e-10 * torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     scaled = gram / norms[..., None] / norms[..., None, :] + ridge
-    return torch.linalg.solve_ex(scaled, (moments / norms)[..., None])[0][..., 0] / norms
+    # The systems are small, and loading a GPU's solver takes seconds.
+    solution = torch.linalg.solve_ex(scaled.cpu(), (moments / norms)[..., None].cpu())[0]
+    return solution[..., 0].to(gram.device) / norms
 
 
 def row_factors(got: Tensor, predicted: Tensor) -> Tensor:

@@ -13,41 +13,41 @@ from attncheck.diagnose.evidence import Evidence
 from attncheck.diagnose.excerpt import Excerpt, Prediction, row_factors
 from attncheck.diagnose.locate import spans
 from attncheck.diagnose.mistakes.softcap import AFTER_MASK, with_capped_keys
+from attncheck.inputs import Problem
 
 _MAX_CALLS = 32
 _MAX_INTERPRETED_CALLS = 6
-_OPERANDS = {"out": "v", "dq": "k", "dv": "do"}  # by result, the input that is made one-hot
+_READABLE = ("out", "dq", "dv")
 _RESOLVED = 1e-3  # of the largest dS; a smaller one may round to zero
 
 
-def _probe_inputs(x: Excerpt, name: str, first: int) -> dict[str, Tensor]:
-    """Returns inputs whose one-hot rows start at this key or, for dV, at this one of the group's queries."""
-    operand, problem = _OPERANDS[name], x.problem
-    like, inputs = getattr(problem, operand), {}
-    position = torch.arange(like.shape[1], device=like.device)[:, None]
+def _probe(x: Excerpt, name: str, first: int) -> Problem:
+    """Returns a problem whose one-hot rows start at this key or, for dV, at this one of the group's queries."""
+    probe = probe_problem(x.problem, first)
+    if name == "out":
+        return probe
+    assert probe.do is not None
+    like = probe.k if name == "dq" else probe.do
+    row, head, channel = (torch.arange(size, device=like.device) for size in like.shape[1:])
+    position = row[:, None] + (0 if name == "dq" else head % probe.group * x.rows.stop)
+    one_hot = (position[..., None] == first + channel).to(like.dtype).expand_as(like)
     if name == "dv":
-        position = position + torch.arange(like.shape[2], device=like.device) % problem.group * x.rows.stop
-    if name == "dq":  # dS must not vanish
-        generator = torch.Generator().manual_seed(0)
-        inputs = {
-            n: torch.randn(t.shape, generator=generator).to(t)
-            for n in ("v", "do")
-            if (t := getattr(problem, n)) is not None
-        }
-    one_hot = position[..., None] == first + torch.arange(like.shape[3], device=like.device)
-    return inputs | {operand: one_hot.to(like.dtype).expand_as(like)}
+        return probe.replace(do=one_hot)
+    generator = torch.Generator().manual_seed(0)  # with random V and dO, dS does not vanish
+    v, do = (torch.randn(t.shape, generator=generator).to(t) for t in (probe.v, probe.do))
+    return probe.replace(k=one_hot, v=v, do=do)
 
 
 def _read_pairs(trial: Trial, x: Excerpt, name: str) -> Tensor | None:
     """Returns bool (G, n, m): the pairs that reach this result. None if they cannot be read."""
-    t, neutral = x.terms, probe_problem(x.problem, 0)
+    t = x.terms
     count = t.q.shape[0] * t.q.shape[1] if name == "dv" else x.keys.stop
     starts = range(0, count, x.got[name].shape[-1])
     if len(starts) > (_MAX_INTERPRETED_CALLS if trial.backend.interpreted else _MAX_CALLS):
         return None
     parts = []
     for first in starts:
-        probe = neutral.replace(**_probe_inputs(x, name, first))
+        probe = _probe(x, name, first)
         parts.append(x.cut(name, trial.run(probe, gradients=name != "out").tensors()[name]))
     given = torch.cat(parts, -1)[..., :count]
     if not given.isfinite().all():
@@ -77,9 +77,9 @@ def _describe(x: Excerpt, name: str, seen: Tensor) -> str:
 def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
     """Returns the results under the mask that is read back from the kernel, if that is not the one asked for."""
     x, p = e.excerpt, e.problem
-    if x is None or p.keep is not None or not e.is_stored_plainly or not set(x.names) & set(_OPERANDS):
+    if x is None or p.keep is not None or (e.backward and (p.shared_kv or not e.is_stored_plainly)):
         return []
-    masks = {name: _read_pairs(trial, x, name) for name in x.names if name in _OPERANDS}
+    masks = {name: _read_pairs(trial, x, name) for name in x.names if name in _READABLE}
     results, text = {}, ""
     for name in x.names:
         if (seen := masks.get(name, masks.get("dv", masks.get("dq")))) is None:

@@ -363,7 +363,7 @@ LISTED = {
     "v_from_row_0": ("misread_v", "storage=packed,batch=3"),
     "rolled_v": ("misread_v", "causal=top_left"),
     "short_table": ("wrong_page", "storage=paged"),
-    "joined": ("joined_sequences", "storage=packed,batch=3"),
+    "joined": ("joined_sequences", "storage=packed,batch=3,causal=none"),
     "one_row_of_sinks": ("ignored_sinks", "sinks=true"),
     "stale_scratch": ("uninitialised_memory", ""),
     "first_mask": ("misread_mask", "mask=random,batch=2"),

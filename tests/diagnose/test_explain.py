@@ -7,14 +7,17 @@ from diagnose.mistaken import LISTED, UNLISTED, Mistaken, failure, with_axes
 from kit import Simple, scores_of
 
 from attncheck import ref
+from attncheck.attention.options import OPTIONS
 from attncheck.budget.precision import EAGER, FUSED
 from attncheck.cases import Case
+from attncheck.cases.axes import AXES
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.diagnose import diagnose, explain
+from attncheck.diagnose.excerpt import Excerpt
 from attncheck.diagnose.follow_up import causes
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
-from attncheck.tolerance import Rule
+from attncheck.tolerance import Comparison, Rule
 
 BASE = "dtype=fp16,q_len=40,kv_len=53,heads=2,dim=16"
 
@@ -209,6 +212,21 @@ def test_a_mask_that_loses_its_padding_or_its_pattern_is_told_apart():
 def test_nan_in_some_channels_is_not_blamed_on_the_running_maximum():
     problem = problem_of("q_len=4,kv_len=200,window=0:0")
     assert explained(problem, ref.truth(problem).out.index_fill(-1, torch.tensor([5]), torch.nan)).cause == ""
+
+
+@pytest.mark.parametrize("option", OPTIONS.values(), ids=list(OPTIONS))
+def test_an_excerpt_gives_the_truth_under_every_option(option):
+    needs = {"list_block": {"index_lists": "kv_head"}, "predicate": {"mask": "documents"}}
+    axes = {option.name: option.example} if option.name in AXES else {}
+    axes |= {"causal": {"causal": "top_left"}, "window": {"window": "9:4"}, "chunk": {"chunk": 16}}.get(option.name, {})
+    case = Case.parse(with_axes(BASE, "batch=2,heads=4,kv_heads=2")).replace(**axes | needs.get(option.name, {}))
+    expected = Expected(build_problem(case))
+    assert option.name in [each.name for each in expected.problem.options]
+    for names in (["out"], [name for name in ("dq", "dk", "dv") if name in expected.truth.tensors()]):
+        wrong = {name: Comparison(name, getattr(expected.truth, name), expected, EAGER) for name in names}
+        excerpt = Excerpt(wrong, [1, 3, 3, 0])
+        for name in names:
+            torch.testing.assert_close(excerpt.terms.result(name), excerpt.got[name])
 
 
 def test_the_manual_lists_every_cause():

@@ -62,6 +62,8 @@ def _query_weights(x: Excerpt, terms: Terms, name: str, target: Tensor) -> Tenso
     """Returns the weight (G, n, 1) of each query's term that brings a gradient nearest to the target."""
     if name == "dq":
         return row_factors(target, terms.result(name))
+    if x.problem.shared_kv:  # dK is then a sum of two products
+        return None
     weights, rows = (matrix[0] for matrix in terms.product(name))  # (m, G · n) and (G · n, D)
     if len(rows) > min(_MAX_UNKNOWNS, target.numel() // _OVERDETERMINED):
         return None

@@ -117,7 +117,7 @@ def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
 
 def term_factors(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
-    for modifier in (modifier for modifier in p.modifiers if modifier.kind == "tensor"):
+    for modifier in (m for m in p.modifiers if m.kind == "tensor" and m.value.is_floating_point()):
         factors = {
             "with its sign flipped": -1.0,
             "times log2(e)": 1 / math.log(2),

@@ -16,20 +16,21 @@ def forms(e: Evidence) -> Iterator[Prediction]:
     if (x := e.excerpt) is None or not (cap := e.problem.softcap):
         return
     t = x.terms
+    # The cause and its text, and the factors inside and outside tanh.
     variants = [
-        ("softcap_form", "cap · tanh(s) as the softcap: the score is not divided by the cap", t.raw, cap, t.added),
-        ("softcap_form", "tanh(s / cap) as the softcap: it is not multiplied by the cap", t.raw / cap, 1.0, t.added),
-        ("softcap_form", "cap · tanh(s · cap) as the softcap", t.raw * cap, cap, t.added),
+        ("softcap_form", "cap · tanh(s) as the softcap: the score is not divided by the cap", 1.0, cap),
+        ("softcap_form", "tanh(s / cap) as the softcap: it is not multiplied by the cap", 1 / cap, 1.0),
+        ("softcap_form", "cap · tanh(s · cap) as the softcap", cap, cap),
     ]
     if t.scale:
-        text = "the softcap applied before the scale"
-        variants.append(("softcap_order", text, t.raw / t.scale / cap, cap * t.scale, t.added))
+        variants.append(("softcap_order", "the softcap applied before the scale", 1 / t.scale / cap, cap * t.scale))
+    for cause, text, inner, outer in variants:
+        tanh = (inner * t.raw).tanh()
+        for gain in dict.fromkeys((1.0, inner * outer)) if e.backward else (1.0,):  # the usual derivative, or its own
+            yield x.predict(cause, text, bent=outer * tanh, slope=gain * (1 - tanh.square()))
     if t.added.any():
-        text = "the softcap applied after the bias is added"
-        variants.append(("softcap_order", text, (t.raw + t.added) / cap, cap, 0 * t.added))
-    for cause, text, argument, factor, added in variants:
-        tanh = argument.tanh()
-        yield x.predict(cause, text, bent=factor * tanh, added=added, slope=1 - tanh.square())
+        tanh, text = ((t.raw + t.added) / cap).tanh(), "the softcap applied after the bias is added"
+        yield x.predict("softcap_order", text, bent=cap * tanh, added=0.0, slope=1 - tanh.square())
 
 
 def with_capped_keys(x: Excerpt, leaking: Tensor) -> Tensor:
