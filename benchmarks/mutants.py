@@ -94,7 +94,7 @@ def outcome(mutant, folder, answers):
     if not (folder / "finished").exists():
         return "unfinished" if folder.exists() else "not run", ""
     if not (report := folder / "run" / "report.json").exists():
-        return "no report", (folder / "output.txt").read_text().strip().rpartition("\n")[2]
+        return "no report", (folder / "output.txt").read_text().strip().partition("\n")[0]
     results = json.loads(report.read_text())["results"]
     faults = [result for result in results if result["status"] in FAULTS]
     crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can

@@ -105,8 +105,8 @@ def dependent_lines(source, line):
     function = next(f for f in triton_functions(source) if f.lineno <= line <= f.end_lineno)
     statements = [node for node in ast.walk(function) if isinstance(node, ast.stmt) and node is not function]
     lines, changed, size = {line}, set(), 0
-    while size != len(lines):
-        size = len(lines)
+    while size != len(lines) + len(changed):
+        size = len(lines) + len(changed)
         for statement in statements:
             head = getattr(statement, "iter", getattr(statement, "test", statement))
             names = [node for node in ast.walk(head) if isinstance(node, ast.Name)]

@@ -24,6 +24,14 @@ def test_every_mutant_changes_one_line_and_has_a_label(benchmark, kernel, count)
         assert [number for number, (a, b) in enumerate(pairs, 1) if a != b] == [mutant.line]
 
 
+def test_a_change_at_the_end_of_a_loop_reaches_its_start(benchmark):
+    source = benchmark.Answers("packed").source
+    lines = [line.strip() for line in source.split("\n")]
+    reached = {lines[number - 1] for number in benchmark.dependent_lines(source, lines.index("j = j + N") + 1)}
+    assert any(line.startswith("k = tl.load") for line in reached)
+    assert not any(line.startswith("q = tl.load") for line in reached)
+
+
 @pytest.mark.parametrize(
     ("faults", "grade"),
     [

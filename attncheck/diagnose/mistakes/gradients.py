@@ -100,9 +100,8 @@ def fitted_query_weights(e: Evidence) -> Iterator[Prediction]:
     def results(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: t.replace(p=t.p * weight).result(name) for name, weight in weights.items()}
 
-    counted = t.p.amax(-1, keepdim=True).clamp(max=1 - 1e-6) == t.p.amax(-1, keepdim=True)  # one key gives dS = 0
-    counted &= t.visible.any(-1, keepdim=True)
     last, whole = x.names[-1], {name: weight.round() for name, weight in factors.items()}
+    counted = t.visible.sum(-1, keepdim=True) > (0 if last == "dv" else 1)  # a query with one key has no dS
     if x.misfit(results(whole)) is None:
         if _varies(factors[last][counted]):
             text = "P off by one factor in each row: the backward has the wrong LSE"
