@@ -25,6 +25,8 @@ CLASSES = {
     "Index lists",
     "Trees and functions",
     "Append and RoPE",
+    "Scaled caches",
+    "Batches and ranks",
 }
 GPU_CHECKS = {"stream", "graph"}
 CATCHES = stored.read("catches")
@@ -42,6 +44,7 @@ VARIED = [
     ",list_block=8,list_holes=rows,causal=bottom_right",
     "dtype=fp16,batch=3,q_len=6,kv_len=40,heads=2,dim=32,storage=packed,tree=random,mask=scattered,score_mod=bent",
     "dtype=bf16,batch=2,q_len=3,kv_len=40,dim=32,storage=paged,lengths=extend,append=true,rope=halves",
+    "dtype=bf16,batch=2,q_len=2,kv_len=30,heads=2,dim=32,storage=indexed,cache=nvfp4",
 ]
 
 
@@ -61,8 +64,8 @@ def test_every_cpu_check_has_a_catch():
     assert {catch["check"] for catch in CATCHES.values()} == CHECKS.keys() - GPU_CHECKS
 
 
-def test_every_fault_has_a_catch_that_standard_runs():
-    planned = {(case.id, check) for case, work in load_suite("standard").cases.items() for check in work.checks}
+def test_every_fault_has_a_catch_that_a_shipped_suite_runs():
+    planned = {(case.id, check) for case, work in load_suite(catches.SUITES).cases.items() for check in work.checks}
     held = [name for name, catch in CATCHES.items() if (catch["case"], catch["check"]) in planned]
     assert held == catches.CPU_FAULTS, "run: python -m tests.pins catches"
 

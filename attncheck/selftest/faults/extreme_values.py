@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from attncheck.selftest.correct import LOG2_E, Flash, FlashFused, SmallTiles
+from attncheck.selftest.correct import LOG2_E, Flash, FlashFused, SmallTiles, added_in
 from attncheck.selftest.faults.fault import FaultClass
 from attncheck.selftest.kernel import Partial, finite_or_zero
 from attncheck.selftest.loading import rounded
 
 fault = FaultClass("Extreme values")
 HALF = "dtype!=fp32"
-MMA_KEYS = 16  # a tensor core adds this many products to its accumulator at a time
 
 
 @fault()
@@ -29,6 +28,32 @@ class MaxStartsAtSentinel(Flash):
 
     def first_max(self) -> float:
         return -1e4
+
+
+@fault("dtype=bf16")
+class Bf16MaxStartsAtSentinel(Flash):
+    """The same in bf16 alone, where such scores are too coarse for the budget to bound their rows."""
+
+    def first_max(self) -> float:
+        return -1e4 if self.call.q.dtype == torch.bfloat16 else -math.inf
+
+
+@fault(needs="nonfinite")
+class NanScoresHidden(Flash):
+    """A score that is NaN counts as hidden, as it does under a maximum that ignores NaN."""
+
+    def hide(self, scores: Tensor, visible: Tensor) -> Tensor:
+        return super().hide(scores, visible & ~scores.isnan())
+
+
+@fault(needs="nonfinite")
+class InfinityClamped(Flash):
+    """The output is clamped to the range of its dtype."""
+
+    def attend(self) -> Partial:
+        out, lse = super().attend()
+        limit = min(torch.finfo(self.dtype).max, torch.finfo(out.dtype).max)
+        return Partial(out.clamp(-limit, limit), lse)
 
 
 @fault("kv_len>128")
@@ -98,12 +123,7 @@ class HalfAccumulator(Flash):
     """The output is accumulated in half precision."""
 
     def add_values(self, acc: Tensor, decay: Tensor, p: Tensor, v: Tensor) -> Tensor:
-        if self.dtype == torch.float32:
-            return super().add_values(acc, decay, p, v)
-        acc = acc * decay
-        for weights, values in zip(p.split(MMA_KEYS, -1), v.split(MMA_KEYS, -2), strict=True):
-            acc = rounded(acc + weights @ values, self.dtype)
-        return acc
+        return added_in(self.dtype, acc * decay, p, v)
 
 
 @fault(HALF)
@@ -163,7 +183,7 @@ class SubnormalWeightsFlushed(Flash):
         return super().round_p(p * (p >= 2.0**-14) if self.dtype == torch.float16 else p)
 
 
-@fault("dtype=e4m3|e5m2|e4m3fnuz; quantize!=none", report="ROCm/FlyDSL/pull/1020")
+@fault("dtype=e4m3|e5m2|e4m3fnuz|e5m2fnuz; quantize!=none", report="ROCm/FlyDSL/pull/1020")
 class Fp8WeightsUnderflow(Flash):
     """P is not scaled up before it is rounded to fp8, so that the many small weights of a long row vanish."""
 
