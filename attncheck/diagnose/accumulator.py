@@ -52,5 +52,13 @@ def half_accumulator(e: Evidence) -> str:
             if (missed < _FOLLOWS * across(error).norm()).any():
                 noun = "queries" if name in ("dk", "dv") else "keys"
                 often = "term" if step == 1 else f"{step} {noun}"
-                return f"the errors of a {word} accumulator, rounded after every {often}: accumulate in float32"
+                return f"the errors of a {word} accumulator, rounded after every {often}{_declaration(e)}"
+    return ""
+
+
+def _declaration(e: Evidence) -> str:
+    """Returns advice on the precision class under which the results conform, if there is one."""
+    precision = e.precision.replace(**{"half_grads" if e.backward else "half_acc": True})
+    if all(e.rule.passes(name, e.wrong[name].got, e.expected, precision) for name in e.targets):
+        return f'; if that is meant, precision="{precision}" makes it conform'
     return ""
