@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from attncheck.cases import Case
 from attncheck.cases.rng import stable_hash
 from attncheck.results.findings import without_cause
@@ -42,3 +44,12 @@ def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
 def _awkwardness(case: Case) -> tuple[object, ...]:
     """Orders cases from those on which a cause shows most clearly."""
     return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0]
+
+
+def with_bad_access(search: Search, fault: Result) -> Result:
+    """Returns the fault with the line of a Triton kernel's first bad access, if it has no better explanation."""
+    if fault.status not in ("fail", "crash") or fault.cause not in ("", "never_written", "uninitialised_memory"):
+        return fault
+    case = Case.parse(fault.smallest or fault.case)
+    (seen,) = search.observe([Experiment(case, fault.check, accesses_after=fault.status)])
+    return replace(fault, location="; ".join(filter(None, (seen.result.location, fault.location))))

@@ -22,6 +22,8 @@ class Experiment:
     detail: Literal["status", "causes", "diagnosis"] = "status"
     ignores_contract: bool = False  # the case may lie in a limit that the backend's contract lists
     avoided: str | None = None  # a selector in place of the search's own
+    # The status of a fault. The case then runs under the checked interpreter instead, and gives only a `location`.
+    accesses_after: str = ""
 
 
 @dataclass(frozen=True)

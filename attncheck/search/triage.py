@@ -14,7 +14,7 @@ from attncheck.results.findings import without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
 from attncheck.search.bug import Bug, term_text
-from attncheck.search.causes import diagnosed
+from attncheck.search.causes import diagnosed, with_bad_access
 from attncheck.search.conditions import Condition
 from attncheck.search.engine import Experiment, OutOfTime
 from attncheck.search.isolation import Isolation, is_alike
@@ -70,6 +70,10 @@ class Triage:
             if self._in_limits[family]:
                 with self._search.at_most(_LIMIT_SECONDS):
                     self._describe(limit)
+        with suppress(OutOfTime):
+            for bug in self._bugs:
+                if bug.members:
+                    bug.example = with_bad_access(self._search, bug.example)
         limits = [(each, self._in_limits[each.family]) for each in limit_findings(backend, self._domain.limits)]
         return [(bug.finding(), bug.members) for bug in self._bugs if bug.members] + limits
 

@@ -1,4 +1,4 @@
-"""Mistakes in where an element is looked for."""
+"""Mistakes in the address of an element: axes, strides, head groups and pages."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.hypothesis import Change, Hypothesis
+from attncheck.diagnose.hypothesis import Change, Hypothesis, hiding, input_name, key_index
 from attncheck.inputs import store
 from attncheck.inputs.layouts import FILLER
 
@@ -16,14 +16,14 @@ _AXES = "bshd"
 
 
 def reread(x: Tensor, stored: str, read: str) -> Tensor:
-    """What is seen of x (B, S, H, D) if it lies in memory in one order of axes and is read in another."""
+    """Returns what is seen of x (B, S, H, D) if it lies in memory in one order of axes and is read in another."""
     memory = x.permute([_AXES.index(axis) for axis in stored])
     seen = memory.reshape([x.shape[_AXES.index(axis)] for axis in read])
     return seen.permute([read.index(axis) for axis in _AXES])
 
 
 def _when_packed(change: Change, used: Tensor) -> Change:
-    """The same change to the used rows, taken as one long sequence."""
+    """Returns the same change, applied to the used rows, taken as one long sequence."""
 
     def changed(x: Tensor) -> Tensor:
         result = x.clone()
@@ -93,7 +93,7 @@ def round_robin(e: Evidence) -> Iterator[Hypothesis]:
 
 def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     p, case = e.problem, e.case
-    if case is None or case.storage != "dense" or case.fp8 or case.cache != "none" or case.layout.startswith("huge"):
+    if case is None or case.storage != "dense" or not e.is_stored_plainly:
         return
     if case.layout in ("contiguous", "v_transposed") and case.do_layout == "contiguous":
         return
@@ -103,7 +103,7 @@ def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     inputs = () if case.layout == "v_transposed" else (("q", "k", "v"), ("k", "v"), ("q",), ("k",), ("v",))
     for names in (*inputs, ("do",)) if e.backward else inputs:
         misread = {name: _with_strides(stored[name], usual[name]) for name in names}
-        words = ", ".join("dO" if name == "do" else name.upper() for name in names)
+        words = ", ".join(map(input_name, names))
         if all(x is not None for x in misread.values()):
             yield Hypothesis(
                 "ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread)
@@ -113,7 +113,7 @@ def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
-    """None if that would read past x's memory."""
+    """Returns x's memory under the model's strides, or None if that would read past its end."""
     last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, model.stride(), strict=True))
     inside = last * x.element_size() < x.untyped_storage().nbytes()
     return x.detach().as_strided(x.shape, model.stride()) if inside else None
@@ -139,3 +139,8 @@ def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
         rows = (first[:, None] * case.page_size + torch.arange(p.shape[3], device=table.device)) % len(pools["k"])
         text = f"pages read in order, {how}: the page table is ignored"
         yield Hypothesis("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))
+    rows = (sequence[:, None] * case.page_size + key_index(p)[0, 0]) % len(pools["k"])
+    one_page = hiding(p.replace(k=pools["k"][rows], v=pools["v"][rows]), key_index(p) >= case.page_size)
+    yield Hypothesis(
+        "ignored_page_table", "page b as the whole cache of sequence b: the page table is ignored", one_page
+    )

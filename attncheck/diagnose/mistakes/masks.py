@@ -83,19 +83,34 @@ def inverted(e: Evidence) -> Iterator[Hypothesis]:
         yield Hypothesis("inverted_mask", text, e.problem.replace(mask=~mask, predicate=None))
 
 
+def lost_padding(e: Evidence) -> Iterator[Hypothesis]:
+    """Splits a mask into its padding, the keys that no query sees, and a pattern. A kernel may keep only one."""
+    p = e.problem
+    if p.mask is None or p.mask.shape[2] == 1 or (used := p.mask.any(2, keepdim=True)).all():
+        return
+    ahead = key_index(p) - Block.whole(p).query
+    for pattern in (ahead <= 0, ahead <= p.shape[3] - p.shape[2], p.mask.any(0, keepdim=True)):
+        if not pattern.all() and ((pattern & used) == p.mask).all() and (pattern & ~used).any():
+            text = "the mask without its padding: keys that are hidden from every query are seen, and the rest holds"
+            yield Hypothesis("ignored_padding", text, p.replace(mask=pattern))
+            text = "the mask's padding alone: what it hides from only some queries is seen"
+            yield Hypothesis("ignored_mask", text, p.replace(mask=used))
+            return
+
+
 def lost_ends(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     keys, key = key_counts(p), key_index(p)
     yield Hypothesis("lost_keys", "attention without the last key", hiding(p, key == keys - 1))
     yield Hypothesis("lost_keys", "attention without the first key", hiding(p, key == 0))
-    for tile in _distinct_tiles(p, down=True):
+    for tile in (tile for tile in _distinct_tiles(p, down=True) if tile < p.shape[3]):
         lost = _the_same([n % tile for _, n in p.lengths], "key") or "keys"
         text = f"attention without the last {lost}, past the last whole tile of {tile}: the partial tile is lost"
         yield Hypothesis("lost_keys", text, hiding(p, key >= keys // tile * tile))
 
 
 def _distinct_tiles(problem: Problem, *, down: bool = False) -> list[int]:
-    """The tiles that leave a partial one. Of those that round the key counts alike, the one nearest the usual 64.
+    """Returns the tile sizes that leave a partial tile. Of those that round alike, it keeps the one nearest 64.
 
     The smallest is left out: its few keys of padding would equal other small sums by chance.
     """
@@ -112,7 +127,7 @@ def _the_same(numbers: list[int], noun: str) -> str:
 def _to_whole_tiles(
     problem: Problem, tile: int, k_value: torch.Tensor | float, v_value: torch.Tensor | float
 ) -> Problem:
-    """Each sequence's keys filled up to a multiple of the tile. The diagonal stays where it was."""
+    """Returns the problem with each sequence's keys padded to whole tiles. The diagonal stays where it was."""
     wide = written_out(problem, room=-problem.shape[3] % tile)
     return with_filled_slots(wide, k_value, v_value).replace(kv_lens=tuple(n + -n % tile for _, n in problem.lengths))
 
@@ -134,7 +149,7 @@ def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def _with_zero_keys(problem: Problem, number: float) -> Problem:
-    """Keys of score 0 and value 0 in every row weigh what one sink does."""
+    """Returns the problem with this many more keys of score 0 and value 0 in every row, written as one sink."""
     logit = torch.full((problem.shape[1],), math.log(number), device=problem.q.device)
     return problem.replace(sinks=logit if problem.sinks is None else torch.logaddexp(problem.sinks, logit))
 
@@ -189,7 +204,7 @@ def unused_slots(e: Evidence) -> Iterator[Hypothesis]:
 
 
 def attending_empty_rows(e: Evidence) -> Iterator[Hypothesis]:
-    """A mask made of a large finite number hides nothing in a row where it hides everything."""
+    """Yields masks made of a large finite number, which have no effect on a row whose keys are all hidden."""
     p = e.problem
     dead = ~e.expected.has_keys & p.used_queries()[:, None]  # (B, H, Sq)
     if not dead.any() or not can_write_out(p):

@@ -1,5 +1,6 @@
 """Mistakes in the scores: the scale, and the terms that are added to them."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from attncheck import ref
 from attncheck.attention.block import Block
 from attncheck.attention.formats.floats import spread
 from attncheck.diagnose.evidence import Evidence, by_row
+from attncheck.diagnose.excerpt import Prediction, Terms
 from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, given_mask, slab
 
 _FIT_ROWS = 8
@@ -34,6 +36,7 @@ def scales(e: Evidence) -> Iterator[Hypothesis]:
         (-asked, "its sign is flipped"),
         (1 / (asked or 1), "it is inverted"),
         (p.v.shape[-1] ** -0.5, "it comes from V's dimension"),
+        (p.shape[1] ** -0.5, "it comes from the number of heads"),
     )
     tried = [asked, default]
     for scale, how in usual:
@@ -85,6 +88,18 @@ def ignored_terms(e: Evidence) -> Iterator[Hypothesis]:
         yield Hypothesis(f"ignored_{modifier.name}", text, p.without(modifier))
 
 
+def partly_ignored_terms(e: Evidence) -> Iterator[Prediction]:
+    """Yields each modifier as ignored in just the wrong rows, as when one path of a kernel lacks it."""
+    if (x := e.excerpt) is None or e.backward:
+        return
+    t = x.terms
+    for modifier in t.block.problem.modifiers:
+        block = dataclasses.replace(t.block, problem=t.block.problem.without(modifier))
+        out = torch.where(x.wrong_rows["out"], Terms(block, q=t.q, k=t.k, v=t.v).out, t.out)
+        text = f"attention without {modifier.words} in the wrong rows: it is ignored there, and applied elsewhere"
+        yield Prediction(f"ignored_{modifier.name}", text, {"out": out})
+
+
 def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
     p, scale = e.problem, e.problem.softmax_scale
     if (mask := given_mask(p)) is not None:
@@ -98,6 +113,21 @@ def misplaced_terms(e: Evidence) -> Iterator[Hypothesis]:
     if p.alibi is not None:
         text = "ALiBi added before the scale, and so scaled with the scores"
         yield Hypothesis("bias_before_scale", text, p.replace(alibi=p.alibi * scale))
+
+
+def term_factors(e: Evidence) -> Iterator[Hypothesis]:
+    p = e.problem
+    for modifier in (m for m in p.modifiers if m.kind == "tensor" and m.value.is_floating_point()):
+        factors = {
+            "with its sign flipped": -1.0,
+            "times log2(e)": 1 / math.log(2),
+            "given to exp2 without the factor log2(e)": math.log(2),
+        }
+        if modifier.name == "sinks":
+            factors["scaled with the scores"] = p.softmax_scale
+        for how, factor in factors.items():
+            changed = p.replace(**{modifier.name: modifier.value.double() * factor})
+            yield Hypothesis(f"{modifier.name}_factor", f"{modifier.words} {how}", changed)
 
 
 def missing_descales(e: Evidence) -> Iterator[Hypothesis]:

@@ -1,0 +1,57 @@
+"""Mistakes in the softcap: its formula, and its place among the scale, the added terms and the mask."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attncheck.diagnose.evidence import TILES, Evidence
+from attncheck.diagnose.excerpt import Excerpt, Prediction
+
+AFTER_MASK = "the softcap applied after the mask: tanh turns a hidden key's -inf into the score -cap"
+
+
+def forms(e: Evidence) -> Iterator[Prediction]:
+    if (x := e.excerpt) is None or not (cap := e.problem.softcap):
+        return
+    t = x.terms
+    # The cause and its text, and the factors inside and outside tanh.
+    variants = [
+        ("softcap_form", "cap · tanh(s) as the softcap: the score is not divided by the cap", 1.0, cap),
+        ("softcap_form", "tanh(s / cap) as the softcap: it is not multiplied by the cap", 1 / cap, 1.0),
+        ("softcap_form", "cap · tanh(s · cap) as the softcap", cap, cap),
+    ]
+    if t.scale:
+        variants.append(("softcap_order", "the softcap applied before the scale", 1 / t.scale / cap, cap * t.scale))
+    for cause, text, inner, outer in variants:
+        tanh = (inner * t.raw).tanh()
+        for gain in dict.fromkeys((1.0, inner * outer)) if e.backward else (1.0,):  # the usual derivative, or its own
+            yield x.predict(cause, text, bent=outer * tanh, slope=gain * (1 - tanh.square()))
+    if t.added.any():
+        tanh, text = ((t.raw + t.added) / cap).tanh(), "the softcap applied after the bias is added"
+        yield x.predict("softcap_order", text, bent=cap * tanh, added=0.0, slope=1 - tanh.square())
+
+
+def with_capped_keys(x: Excerpt, leaking: Tensor) -> Tensor:
+    """Returns the scores with -cap at the hidden keys that are `leaking`."""
+    return x.terms.scores.masked_fill(leaking & ~x.terms.visible, -x.problem.softcap)
+
+
+def after_mask(e: Evidence) -> Iterator[Prediction]:
+    """Yields kernels that visit every key, or the tiles up to the diagonal's. The last tile's padding may leak too."""
+    if (x := e.excerpt) is None or not (cap := e.problem.softcap) or e.backward:
+        return
+    t, keys = x.terms, x.keys.stop
+    visited = [torch.ones_like(t.visible)]
+    if e.problem.reach[1] < math.inf:
+        shift = e.problem.offsets[x.sequence] + e.problem.reach[1]
+        for tile in TILES[1:]:
+            end = (t.block.query[0] // tile + 1) * tile + shift
+            visited.append(t.block.key[0] < (end / tile).ceil() * tile)
+    for leaking in visited:
+        scores = with_capped_keys(x, leaking)
+        lse = t.replace(scores=scores).lse
+        for padding in {0, *(-keys % tile for tile in TILES[1:])}:
+            extra = (padding * leaking[..., -1:].double()).log() - cap
+            yield x.predict("softcap_after_mask", AFTER_MASK, scores=scores, lse=lse.logaddexp(extra))
