@@ -69,6 +69,20 @@ class _Snapshot:
                 if replaces and callable(now) and now is not old.get(name):
                     yield partial(_set_attribute, namespace, name), old.get(name, _ABSENT), now
 
+    def restore(self) -> list[_Change]:
+        """Undoes everything that has changed since, and returns those changes."""
+        found = list(self.differences())
+        _make([(write, old) for write, old, _ in found])
+        return [(write, now) for write, _, now in found]
+
+
+_entered: list[_Snapshot] = []  # the state before each block of a backend's code that is running
+
+
+def _make(changes: list[_Change]) -> None:
+    for write, value in changes:
+        write(value)
+
 
 def _set_attribute(namespace: Any, name: str, value: Any) -> None:
     if value is _ABSENT:
@@ -86,13 +100,19 @@ class GlobalState:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Runs the backend's code under its own changes, records its new ones, and undoes them all."""
-        before = _Snapshot()
-        for write, value in self._changes:
-            write(value)
+        _entered.append(_Snapshot())
+        _make(self._changes)
         try:
             yield
         finally:
-            found = list(before.differences())
-            self._changes = [(write, now) for write, _, now in found]
-            for write, old, _ in found:
-                write(old)
+            self._changes = _entered.pop().restore()
+
+
+@contextmanager
+def without_the_backends_changes() -> Iterator[None]:
+    """Runs the reference in the middle of a backend's setup, where a bare function is probed."""
+    changes = _entered[0].restore() if _entered else []
+    try:
+        yield
+    finally:
+        _make(changes)

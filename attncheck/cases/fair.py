@@ -158,6 +158,14 @@ def _options() -> Iterator[FairClass]:
     windows = _each("window", (16, 0), (9, 9), (3, -1), (20, 9), (-1, 5))
     words = "a window without a causal mask"
     yield FairClass("window", words, "window!=none,causal=none", windows, _to(causal="bottom_right"), is_option=True)
+    slopes: list[Changes] = [{"alibi": "head"}, {"alibi": "head", "q_len": 40, "kv_len": 40}]
+    words = "ALiBi without a causal mask"
+    yield FairClass("alibi", words, "alibi!=none,causal=none", slopes, _to(causal="bottom_right"), is_option=True)
+    slopes = [{"alibi": "batch", "batch": batch} for batch in (2, 3)]
+    yield FairClass("alibi", "slopes for each sequence", "alibi=batch", slopes, _to(alibi="head"), is_option=True)
+    descales = [heads | {"dtype": "e4m3", "descale": "head"} for heads in (_GROUPS[0], {"heads": 3, "kv_heads": 3})]
+    words = "a descale for each head"
+    yield FairClass("descale", words, "descale=head", descales, _to(descale="tensor"), is_option=True)
 
 
 def _page_sizes() -> Iterator[FairClass]:

@@ -52,6 +52,9 @@ Rule = Annotated[
         metavar="RULE", help="default, flash-attn, xformers, aiter or 'allclose,atol=A,rtol=R'.", show_default=False
     ),
 ]
+Precision = Annotated[
+    str, Option(metavar="CLASS", help="Hold the backends to this class, as in 'fused+tf32'.", show_default=False)
+]
 Contract = Annotated[Path | None, Option(metavar="FILE", help="Hold the backends to this contract.")]
 Seed = Annotated[int, Option(help="Added to every case's seed.")]
 Shard = Annotated[str, Option(metavar="I/N", help="Only the I-th of N parts of the suite, I from 1.")]

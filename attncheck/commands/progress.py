@@ -40,23 +40,24 @@ class Progress(Observer):
 
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
         self.__exit__()
-        out, available = console(), [info for info in backends if not info.unavailable]
         resumed = f", {reused:,} of them resumed" if reused else ""
-        out.print(one_line(f"{self._suite}: {count(total, 'check')}{resumed}, on {machine(environment)}"), style="bold")
-        for info in available:
-            if ":" in info.spec:  # a user's backend, whose author needs to see which conventions were found
-                held = ", ".join(f"{name} {value}" for name, value in info.conventions.items())
-                out.print(one_line(f"{info.name}: {held}"))
+        heading = f"{self._suite}: {count(total, 'check')}{resumed}, on {machine(environment)}"
+        console().print(one_line(heading), style="bold")
         self._bar.update(self._task, description=self._suite, total=total, completed=reused)
         self.__enter__()
 
     def searching(self, what: str) -> None:
         self._bar.update(self._task, description=one_line(what))
+        self._log(one_line(what))
 
     def advanced(self, result: Result, *, fault: bool) -> None:
         self._faults += fault
         failures = f", {count(self._faults, 'failure')}" if self._faults else ""
         self._bar.update(self._task, advance=1, description=self._suite + failures)
+        task = self._bar.tasks[0]
+        self._log(f"{task.completed:,.0f} of {task.total:,.0f}{failures}")
+
+    def _log(self, line: str) -> None:
         if not self._errors.is_terminal and time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged, task = time.monotonic(), self._bar.tasks[0]
-            self._errors.print(f"{task.completed:,.0f} of {task.total:,.0f}{failures}")
+            self._logged = time.monotonic()
+            self._errors.print(line)

@@ -21,6 +21,7 @@ def repro(
     arg: options.Args = None,
     autotune: options.Autotune = "first",
     rule: options.Rule = "",
+    precision: options.Precision = "",
     contract: options.Contract = None,
     shrink: Annotated[bool, Option("--shrink", help="Find the smallest case that fails in the same way.")] = False,
     script: Annotated[Path | None, Option(metavar="FILE", help="Write a script that reproduces the failure.")] = None,
@@ -40,6 +41,7 @@ def repro(
         args=read_args(arg or ()),
         autotune=autotune,
         rule=rule,
+        precision=precision,
         contract=contract,
     )
     reproduction = Reproduction(settings)

@@ -44,6 +44,7 @@ def run(
     ] = None,
     known: Annotated[list[Path] | None, Option(metavar="FILE", help="Known faults; repeatable.")] = None,
     write_known: Annotated[Path | None, Option(metavar="FILE", help="Add this run's faults to a file.")] = None,
+    precision: options.Precision = "",
     contract: options.Contract = None,
     write_contract: Annotated[
         Path | None, Option(metavar="FILE", help="Write what was learned, with the limits.")
@@ -79,6 +80,7 @@ def run(
         baseline=baseline,
         known=known or (),
         write_known=write_known,
+        precision=precision,
         contract=contract,
         write_contract=write_contract,
         shard=read_shard(shard),

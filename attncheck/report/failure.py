@@ -84,6 +84,8 @@ def rerun_options(spec: str, check: str, run: RunInfo, device: str) -> str:
         words += ["--check", check]
     for name, value in run.args.items():
         words += ["--arg", f"{name}={value}"]
+    if run.precision:
+        words += ["--precision", run.precision]
     if run.contract:
         words += ["--contract", run.contract]
     if run.rule != "default":

@@ -45,14 +45,14 @@ def with_findings(report: Report) -> Report:
     their symptom, and get no selector, since none was tested.
     """
     groups: dict[object, _Group] = {}
-    numbered = [_joined(groups, finding) for finding in report.findings]
+    numbered = {n: _joined(groups, each) for n, each in enumerate(report.findings, 1) if _was_investigated(each)}
     loose: dict[str, list[Result]] = defaultdict(list)
     for result in report.results:
         if result.status in FAULTS:
-            is_placed = (
-                0 < result.finding <= len(numbered) and numbered[result.finding - 1].finding.backend == result.backend
+            group = numbered.get(result.finding)
+            (group.members if group and group.finding.backend == result.backend else loose[result.backend]).append(
+                result
             )
-            (numbered[result.finding - 1].members if is_placed else loose[result.backend]).append(result)
     every = list(groups.values())
     for backend, faults in loose.items():
         every += _placed(faults, [group for group in groups.values() if group.finding.backend == backend])
@@ -62,6 +62,11 @@ def with_findings(report: Report) -> Report:
     number = {id(member): index for index, group in enumerate(kept, 1) for member in group.members}
     results = [r if r.finding == (own := number.get(id(r), 0)) else replace(r, finding=own) for r in report.results]
     return replace(report, results=results, findings=list(map(_counted, kept)))
+
+
+def _was_investigated(finding: Finding) -> bool:
+    """Returns whether a finding holds more than its results do. Any other is grouped afresh."""
+    return finding.isolated or bool(finding.example.smallest or finding.example.script)
 
 
 def _rank(group: _Group, position: dict[str, int]) -> tuple[object, ...]:
@@ -145,7 +150,9 @@ def _counted(group: _Group) -> Finding:
         )
         finding = replace(finding, example=lead if finding.cause else without_cause(lead))
     checks = sorted({member.check for member in group.members}, key=check_order)
-    return replace(finding, results=len(group.members), checks=checks)
+    differs = next((each.differs for each in group.members if each.differs), "")
+    example = replace(finding.example, differs=differs, finding=0)
+    return replace(finding, example=example, results=len(group.members), checks=checks)
 
 
 def concatenated(reports: Iterable[Report]) -> tuple[list[Result], list[Finding]]:

@@ -135,6 +135,7 @@ class RunInfo(Struct, omit_defaults=True):
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     contract: str = ""  # its path
+    precision: str = ""  # --precision
 
 
 class Report(Struct):

@@ -13,12 +13,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from attncheck.backends.spec import BackendSpec, entries, read_specs
+from attncheck.budget.precision import Precision
 from attncheck.cases import Case, Selector
 from attncheck.cases.checks import checks_for, read_checks
 from attncheck.cases.config import Suite, Work, load_suite
 from attncheck.cases.grid import MAX_CASES
 from attncheck.disk import require_writable
-from attncheck.errors import UsageError
+from attncheck.errors import UsageError, within
 from attncheck.results.contract import require_replaceable
 from attncheck.results.known_file import KnownFault, load_known, shipped_known_path
 from attncheck.results.known_writing import require_extensible
@@ -172,6 +173,9 @@ def make_plan(settings: Settings) -> Plan:
     inherited = [b.spec for b in baseline.backends if b.spec in known_names and not b.unavailable] if baseline else []
     asked = settings.backends or suite.backends or inherited
     specs = read_specs(asked or list(known_names), {**suite.args, **settings.args}, settings.autotune)
+    if settings.precision:
+        with within("--precision"):
+            specs = [dataclasses.replace(spec, precision=str(Precision.parse(settings.precision))) for spec in specs]
     if baseline:
         if asked and settings.backends and len(baseline.backends) > 1:
             baseline = _only(baseline, {spec.name for spec in specs})

@@ -27,6 +27,10 @@ class Observer:
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
         """Is called before the first case. `total` counts results, the reused ones included."""
 
+    def probing(self, backend: str, topic: str) -> None:
+        """Is called as a bare function is probed. `topic` is what the present calls are to find out."""
+        self.searching(f"probing {backend}: {topic}")
+
     def searching(self, what: str) -> None:
         """Is called when a search begins, before the first case or after the last."""
 
@@ -51,6 +55,7 @@ def run_info(plan: Plan) -> RunInfo:
         shard=plan.settings.shard,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         contract=str(plan.contract or ""),
+        precision=plan.settings.precision,
     )
 
 

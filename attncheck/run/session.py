@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import partial
 
 from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case
@@ -33,7 +34,7 @@ def held_to(specs: Iterable[BackendSpec], infos: Mapping[str, BackendInfo]) -> l
     return [dataclasses.replace(spec, conventions=infos[spec.name].conventions) for spec in available]
 
 
-def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
+def start_pool(pool: WorkerPool, plan: Plan, observer: Observer | None = None) -> dict[str, BackendInfo]:
     """Starts the workers and loads every backend. Returns what was found of each, in the plan's order."""
     # The cluster's nodes may have what this machine lacks.
     absent = {spec.name: reason for spec in plan.specs if not plan.settings.ray and (reason := why_absent(spec))}
@@ -53,7 +54,8 @@ def start_pool(pool: WorkerPool, plan: Plan) -> dict[str, BackendInfo]:
                 infos[spec.name].unavailable = f"runs on {pool.environment.device} only when it is named"
 
         def describe(supervisor: Supervisor, together: list[BackendSpec]) -> None:
-            infos.update((spec.name, supervisor.describe(spec)) for spec in together)
+            for spec in together:
+                infos[spec.name] = supervisor.describe(spec, partial((observer or Observer()).probing, spec.name))
 
         pool.each(list(by_worker.values()), describe)
         pool.share(setup_of(plan, held_to(specs, infos)))
@@ -84,7 +86,7 @@ class Session:
         """Returns the report. Once cases have begun to run, Ctrl-C gives a partial report instead of an exception."""
         plan, recorder = self._plan, self._recorder
         with closing(self._pool()) as pool, closing(recorder):
-            infos = start_pool(pool, plan)
+            infos = start_pool(pool, plan, self._observer)
             require_runnable(pool, plan, infos)
             explorations = explorations_of(pool, plan, infos)
             cases = recorder.begin(

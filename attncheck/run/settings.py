@@ -50,6 +50,7 @@ class Settings:
     diagnosis_seconds: float = 30.0  # for explaining failures as they occur; triage gets three times as long
     contract: Path | None = None
     write_contract: Path | None = None
+    precision: str = ""  # in place of the class that a backend declares, or that is learned
 
     def __post_init__(self) -> None:
         read_fields({name: getattr(self, name) for name in _READERS}, _READERS)

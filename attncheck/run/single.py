@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ from attncheck.run.plan import make_plan
 from attncheck.run.recorder import run_info
 from attncheck.run.session import setup_of
 from attncheck.run.settings import Settings
-from attncheck.search.engine import Search
+from attncheck.search.causes import with_bad_access
+from attncheck.search.engine import OutOfTime, Search
 from attncheck.search.shrinking import shrink
 from attncheck.text import one_line
 from attncheck.workers.drivers import InProcessDriver
@@ -66,6 +68,8 @@ class Reproduction:
         search = Search(InProcessDriver(self._executor, self._spec.name), _SHRINK_SECONDS)
         if shrinks and fault.status not in LOSSES:
             fault = replace(fault, smallest=shrink(search, fault).id)
+            with suppress(OutOfTime):
+                fault = with_bad_access(search, fault)
         if script and (source := search.script(replace(fault, case=fault.smallest or fault.case))):
             write_atomically(script, source.encode())
             fault = replace(fault, script=str(script))

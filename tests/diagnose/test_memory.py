@@ -147,6 +147,7 @@ def test_the_line_reaches_the_report_of_the_smallest_case(changed):
     spec, line = changed("tl.store(Out + b * n * 16", "tl.store(Out")
     axes = {"dtype": "fp32", "batch": 2, "q_len": 4, "kv_len": 4, "dim": 16}
     settings = Settings({"checks": ["forward"], "grid": [axes]}, [spec.text], "cpu")
-    (result,) = Reproduction(settings).run(shrink=True).results
+    (finding,) = Reproduction(settings).run(shrink=True).findings
+    result = finding.example
     assert (result.status, result.cause) == ("fail", "never_written")
     assert result.location.startswith(f"{line} should store all of Out")

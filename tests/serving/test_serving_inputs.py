@@ -130,12 +130,17 @@ def test_an_axis_without_effect_is_reset():
         "storage=padded,lengths=full,append=true",
     ],
 )
-def test_a_backend_that_does_not_list_a_feature_declines_it(axes):
+def test_a_backend_that_does_not_list_a_feature_declines_it(axes, without_serving_features):
+    case = case_of(f"dtype=bf16,{axes}")
+    assert all(backend.unsupported(case) for backend in without_serving_features)
+
+
+@pytest.fixture(scope="module")
+def without_serving_features():
     def bare(q, k, v, mask=None, indices=None, cu_seqlens_q=None, cu_seqlens_k=None):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 
-    case = case_of(f"dtype=bf16,{axes}")
-    assert all(backend.unsupported(case) for backend in (named("flex-eager"), load(bare)))
+    return named("flex-eager"), load(bare)
 
 
 @pytest.mark.parametrize("axes", ["shared_kv=true", "index_lists=shared", f"{APPEND},rope=halves"])

@@ -20,6 +20,7 @@ from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.launching import Launcher
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer
+from attncheck.backends.global_state import without_the_backends_changes
 from attncheck.backends.spec import Fatal
 from attncheck.cases import Case
 from attncheck.inputs import Call, Problem, build_problem, store
@@ -149,7 +150,8 @@ class Prober:
 
 
 def truth(problem: Problem, **changes: Any) -> Tensor:
-    return ref.truth(problem.replace(do=None, **changes)).out
+    with without_the_backends_changes():
+        return ref.truth(problem.replace(do=None, **changes)).out
 
 
 def distance(got: Tensor, true: Tensor) -> float:

@@ -6,6 +6,7 @@ from attncheck.backends.function import support
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.prober import Failed, Prober
+from attncheck.backends.global_state import without_the_backends_changes
 from attncheck.budget.precision import EAGER
 from attncheck.cases import Case, Selector
 from attncheck.expected import Expected
@@ -47,5 +48,6 @@ def _needs_tf32(prober: Prober, conventions: Conventions, case: Case, gradients:
         got = gather(outputs, call, problem)
     except (Failed, Malformed):
         return False
-    expected = Expected(problem)
-    return not Rule().judge(got, expected, EAGER).ok and Rule().judge(got, expected, EAGER.replace(tf32=True)).ok
+    with without_the_backends_changes():
+        expected, rule = Expected(problem), Rule()
+        return not rule.judge(got, expected, EAGER).ok and rule.judge(got, expected, EAGER.replace(tf32=True)).ok
