@@ -45,6 +45,7 @@ class Plan:
     named: bool  # whether the backends were asked for, rather than being all that are available
     known: list[KnownFault]
     baseline: Report | None
+    draws_cases: bool = False  # the suite only suggests what to draw, and none of its cases is run
     _earlier: dict[str, dict[str, list[Result]]] = field(default_factory=dict, init=False)
 
     @property
@@ -77,7 +78,7 @@ class Plan:
     def core(self) -> Cases:
         """The cases that every backend gets."""
         narrows = self.select.text or self.settings.shard or self.settings.checks
-        return self.narrowed(self.whole) if narrows else self.whole
+        return self.narrowed(self.whole) if narrows and not self.draws_cases else self.whole
 
     @cached_property
     def suite_hash(self) -> str:
@@ -99,12 +100,17 @@ class Plan:
         named = shipping.file_values([*self.core, *replayed])
         return [Case(q_len=1, kv_len=1).replace(**{axis: value}) for axis, value in sorted(named)]
 
+    def selects(self, case: Case) -> bool:
+        """Returns whether `select` and `shard` leave a case."""
+        shard = self.settings.shard
+        return self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0])
+
     def narrowed(self, cases: Cases) -> Cases:
         """Returns what `select`, `shard` and `checks` leave of some cases."""
-        shard, wanted = self.settings.shard, read_checks(self.settings.checks)
+        wanted = read_checks(self.settings.checks)
         kept = {}
         for case, work in cases.items():
-            if self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0]):
+            if self.selects(case):
                 asked = Work(checks_for(case, wanted), work.skip_if_costly) if wanted else work
                 if asked.checks:
                     kept[case] = asked
@@ -154,7 +160,7 @@ def _functions_named(cases: Iterable[Case]) -> set[str]:
     return {value for axis, value in shipping.file_values(cases) if axis != "values"}
 
 
-def make_plan(settings: Settings) -> Plan:
+def make_plan(settings: Settings, *, draws_cases: bool = False) -> Plan:
     if settings.out:
         require_writable(settings.out)
     if settings.write_known:
@@ -188,7 +194,7 @@ def make_plan(settings: Settings) -> Plan:
     if contract := settings.contract or suite.contract:
         specs = under_contract(specs, contract)
     known = load_known([shipped_known_path(), *suite.known, *settings.known])
-    plan = Plan(settings, suite, specs, bool(asked), known, baseline)
+    plan = Plan(settings, suite, specs, bool(asked), known, baseline, draws_cases)
     Selector(plan.assume)
     replayed = [plan.replayed(spec.name) for spec in specs]
     if not plan.core and not settings.shard and not any(replayed):

@@ -70,6 +70,7 @@ class Recorder:
         self._stack, self._lock = ExitStack(), threading.Lock()
         self._faults = 0
         self._dependencies: dict[str, folder.Dependencies] = {}
+        self.resumable: dict[tuple[str, str, str], Result] = {}  # the earlier results that still hold, by key
 
     def begin(
         self, environment: Environment, infos: Mapping[str, BackendInfo], cases: Mapping[str, Cases]
@@ -89,8 +90,8 @@ class Recorder:
                 report.warnings += [
                     f"--resume reused nothing of {n}: its source or the setup has changed" for n in stale
                 ]
-                done = {result.key: result for result in earlier}
-                cases = {name: self._reuse(name, own, done) for name, own in cases.items()}
+                self.resumable = {result.key: result for result in earlier}
+                cases = {name: self._reuse(name, own, self.resumable) for name, own in cases.items()}
             folder.begin(out, self._dependencies, report.results)
             self._journal = self._stack.enter_context(Journal(out / folder.JOURNAL))
         left, reused = sum(len(work.checks) for own in cases.values() for work in own.values()), len(report.results)
