@@ -22,12 +22,14 @@ _EXTENTS = ("window", "chunk", "scale")  # options whose being on makes a varian
 _KIND = ("dtype", "dim", "v_dim", "causal", "storage", "page_size")
 OPTIONS = tuple(axis for axis in AXES if axis not in (*_SHAPE, *_KIND) and not AXES[axis].needs)
 _DETAILS = tuple(axis for axis in AXES if axis not in (*_SHAPE, *_KIND, *OPTIONS))  # each needs some option
-_WEIGHTS = {"window": 4, "layout": 4, "mask": 2, "bias": 2}  # these have the most values and the most edges
+# Windows, layouts, masks and biases have the most values and edges. Judging dropout takes many calls.
+_WEIGHTS, _USUAL_WEIGHT = {"window": 20, "layout": 20, "mask": 10, "bias": 10, "dropout": 1}, 5
 _AT_A_TIME = (0, 0, 0, 1, 1, 1, 1, 2, 2, 3)  # options in one case
 _LENGTHS = ("ragged", "ragged", "extend", "extend", "uneven", "full", "empty")
 _MOST_IN_A_GROUP, _MOST_KV_HEADS, _LARGEST_PAGE = 160, 160, 600
 _REACHES = (24, 80, 160, 160, 300, 300, 600, 1100, 2200)  # of lengths; a tenth of the draws may go as far as any
 _LARGE, _LARGE_PERCENT = 12, 6  # times the ordinary cost, which this share of cases may have
+_GROWN = 3  # times the ordinary cost, to which a case may grow by small steps
 _TRIES = 40  # at a case whose axes agree and which is not too large
 _SAMPLES = 24  # of an option, from which the declarations tell whether the backend has it
 
@@ -56,9 +58,10 @@ class Draws:
         rarer = [word for word in words_of("dtype") if word not in projection.dtypes]
         self._dtypes = 6 * projection.dtypes[:3] + projection.dtypes[3:]
         self._dtypes += [word for word in rarer if projection.takes({"dtype": word})]
-        longer = {"q_len": 1, "kv_len": anchor.kv_len}
-        modes = [mode for mode in MODES if projection.takes({"causal": mode} | longer)]
-        self._modes = modes or [mode for mode in MODES if projection.takes({"causal": mode})] or [anchor.causal]
+        # With equal lengths either alignment is taken. Longer keys show which is the backend's own.
+        modes = [mode for mode in MODES if projection.takes({"causal": mode})]
+        aligned = [mode for mode in MODES[1:] if projection.takes({"causal": mode, "kv_len": 2 * anchor.kv_len})]
+        self._modes = [mode for mode in modes if mode == "none" or mode in (aligned or MODES)] or [anchor.causal]
         self._in_suite = {
             axis: [value for value in most_common(cases, axis) if value != DEFAULTS[axis]]
             for axis in (*OPTIONS, *_DETAILS, "values")
@@ -74,7 +77,7 @@ class Draws:
 
     def new(self, rng: Rng) -> Case | None:
         """Returns a case with every axis drawn, and few options."""
-        weighted = [axis for axis in self._options for _ in range(_WEIGHTS.get(axis, 1))]
+        weighted = [axis for axis in self._options for _ in range(_WEIGHTS.get(axis, _USUAL_WEIGHT))]
         number = rng.choice(_AT_A_TIME) if weighted else 0
         return self._selected(rng, self._with_options(rng, [rng.choice(weighted) for _ in range(number)]))
 
@@ -98,7 +101,8 @@ class Draws:
             *({axis: getattr(other, axis)} for axis in ("batch", "lengths", "values", "seed", *_EXTENTS)),
         ]
         moved = (case.changed(move) for move in rng.shuffled(moves))
-        return next((each for each in moved if each and each != case and self._costs.allow(each, _LARGE)), None)
+        others = (each for each in moved if each and each != case)
+        return next((each for each in others if each.scores <= case.scores or self._costs.allow(each, _GROWN)), None)
 
     def _with_options(self, rng: Rng, options: Sequence[str]) -> Case | None:
         def draw() -> Changes:
@@ -113,7 +117,7 @@ class Draws:
 
     def _kind(self, rng: Rng) -> Changes:
         projection = self._projection
-        dim = rng.choice(projection.dims) if percent(rng, 40) else sizes.head_size(rng)
+        dim = rng.choice(projection.dims[:3]) if percent(rng, 35) else sizes.head_size(rng)
         storage = rng.choice([*projection.storages, projection.storages[0]])
         axes: Changes = {"dtype": rng.choice(self._dtypes), "causal": rng.choice(self._modes), "storage": storage}
         if "paged" in storage:

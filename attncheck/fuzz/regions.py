@@ -5,7 +5,7 @@ tested by the few cases that are still let into them. They depend on results alo
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,15 +53,18 @@ def _weight(passed: Case) -> float:
 class Regions:
     def __init__(self) -> None:
         self.found: list[Region] = []
+        self.avoided = 0  # cases that lost a check
         self._passed: dict[str, deque[Case]] = defaultdict(partial(deque, maxlen=_PASSES))  # by check
         self._failed: dict[tuple[str, str], list[Case]] = defaultdict(list)  # by check and status
         self._left_over: dict[tuple[str, str], int] = defaultdict(int)  # unexplained after the last proposals
 
-    def open_checks(self, rng: Rng, case: Case, checks: Iterable[str]) -> tuple[str, ...]:
+    def open_checks(self, rng: Rng, case: Case, checks: Sequence[str]) -> tuple[str, ...]:
         """Returns the checks of a case that are not expected to show a fault again, or that are to test a region."""
         is_let_in = percent(rng, _LET_IN_PERCENT)
         closed = [r for r in self.found if (r.evidence >= _SETTLED or not is_let_in) and r.condition.matches(case)]
-        return tuple(check for check in checks if not any(region.spoils(check) for region in closed))
+        kept = tuple(check for check in checks if not any(region.spoils(check) for region in closed))
+        self.avoided += len(kept) < len(checks)
+        return kept
 
     def add(self, case: Case, results: Iterable[Result]) -> None:
         """Takes one case's results in the order of the checks. Those after a fault tell nothing new."""

@@ -34,7 +34,7 @@ from attncheck.workers.pool import WorkerPool
 from attncheck.workers.supervisor import Supervisor
 
 _EMPTY_ROUNDS = 4  # in a row, after which there is taken to be nothing left to draw
-_MAX_SHOWN = 5  # regions in a note
+_NOTHING_LEFT = "no more cases could be drawn outside its faults and limits"
 
 
 @dataclass(frozen=True)
@@ -191,14 +191,9 @@ class FuzzSession(Session):
         return [self._results[key] for key in keys]
 
 
-_NOTHING_LEFT = "every case that can be drawn has run, or lies in a fault or a limit that was found"
-
-
 def _notes(source: CaseSource, cases: int, seconds: float, seed: int) -> Iterator[str]:
     yield f"fuzzed {count(cases, 'case')} in {seconds:.0f} s; --seed {seed} --cases {cases} repeats them"
     if source.coverage.variants:
         yield f"covered {source.coverage}"
-    regions = [f"{region.check} on {region.condition or 'any case'}" for region in source.regions.found]
-    if regions:
-        more = f"; and {len(regions) - _MAX_SHOWN} more" if len(regions) > _MAX_SHOWN else ""
-        yield f"after faults there, drew few more of: {'; '.join(regions[:_MAX_SHOWN])}{more}"
+    if avoided := source.regions.avoided:
+        yield f"left out checks of {count(avoided, 'drawn case')} that would have shown an earlier fault again"
