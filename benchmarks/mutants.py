@@ -1,9 +1,10 @@
 """Counts the mutants of a Triton kernel that `quick` catches, and those whose cause or line it gives rightly.
 
-    python benchmarks/mutants.py KERNEL [--jobs N] [--seconds S] [--sample N] [--out DIR]
+    python benchmarks/mutants.py KERNEL [--jobs N] [--seconds S] [--sample N] [--fuzz S] [--out DIR]
 
 KERNEL names a file of `mutation/`, beside which a TOML file holds the right answers. Each mutant gets one
-`attncheck run`, which stops after a few failures. A mutant is
+`attncheck run`, which stops after a few failures. With `--fuzz`, a mutant that passes then gets that many seconds of
+`attncheck fuzz`, as the kernel itself and the equivalent mutants do. A mutant is
 
     right    if a failure has a cause that is true of it, or a line that the mutated token reaches, and none is wrong
     wrong    if any failure has another cause or line
@@ -61,42 +62,48 @@ class Answers:
 
 
 def run(mutant, folder, options, deadline):
-    """Runs `quick` on a mutant, unless its folder has a finished run or the time is up."""
+    """Runs `quick` on a mutant and perhaps `fuzz`, unless its folder has a finished run or the time is up."""
     if (folder / "finished").exists() or time.monotonic() >= deadline:
         return
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kernel.py").write_text(mutant.source)
-    command = [
-        sys.executable,
-        "-m",
-        "attncheck",
-        "run",
-        "--config",
-        "quick",
-        "--backend",
-        f"{folder}/kernel.py:attention",
-    ]
-    command += ["--workers", "1", "--device", options.device, "--max-failures", str(options.max_failures)]
+    common = ["--backend", f"{folder}/kernel.py:attention", "--workers", "1", "--device", options.device]
+    common += ["--max-failures", str(options.max_failures)]
+    commands = [["run", "--config", "quick", "--out", folder / "run"]]
+    if options.fuzz:
+        budget = ["--seconds", str(options.fuzz), "--seed", str(options.seed)]
+        commands.append(["fuzz", *budget, "--findings", folder / "findings.toml", "--out", folder / "fuzz"])
     started = time.monotonic()
     with (folder / "output.txt").open("w") as output:
-        try:
-            limit = deadline - started if options.seconds else None
-            subprocess.run(
-                [*command, "--out", folder / "run"], stdout=output, stderr=output, env=ONE_THREAD, timeout=limit
-            )
-        except subprocess.TimeoutExpired:  # its workers end with it
-            return
+        for command in commands:
+            try:
+                done = subprocess.run(
+                    [sys.executable, "-m", "attncheck", *command, *common],
+                    stdout=output,
+                    stderr=output,
+                    env=ONE_THREAD,
+                    timeout=deadline - time.monotonic() if options.seconds else None,
+                )
+            except subprocess.TimeoutExpired:  # its workers end with it
+                return
+            if done.returncode:
+                break
     (folder / "finished").write_text(f"{time.monotonic() - started:.1f}")
+
+
+def faults_in(run_folder):
+    report = run_folder / "report.json"
+    results = json.loads(report.read_text())["results"] if report.exists() else []
+    return [result for result in results if result["status"] in FAULTS]
 
 
 def outcome(mutant, folder, answers):
     """Returns what became of a mutant, and a remark."""
     if not (folder / "finished").exists():
         return "unfinished" if folder.exists() else "not run", ""
-    if not (report := folder / "run" / "report.json").exists():
+    if not (folder / "run" / "report.json").exists():
         return "no report", (folder / "output.txt").read_text().strip().partition("\n")[0]
-    results = json.loads(report.read_text())["results"]
-    faults = [result for result in results if result["status"] in FAULTS]
+    faults = faults_in(folder / "run") or faults_in(folder / "fuzz")
     crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can
     if mutant.id == ORIGINAL or (mutant.id in answers.equivalent and not crashed):
         if faults:
@@ -121,6 +128,9 @@ def summarise(mutants, out, answers):
     if caught:
         changed = caught + counts["missed"]
         print(f"Caught {caught} of the {changed} that change behaviour ({caught / changed:.1%}).")
+        graded = [mutant for mutant, (word, _) in outcomes.items() if word in ("right", "absent", "wrong")]
+        if fuzzed := [mutant.id for mutant in graded if not faults_in(out / mutant.id / "run")]:
+            print(f"`quick` caught {caught - len(fuzzed)}, and only `fuzz` {len(fuzzed)}: {', '.join(fuzzed)}.")
         print("Of those:", ", ".join(f"{counts[word] / caught:.1%} {word}" for word in ("right", "absent", "wrong")))
         right = {mutant: remark.split(", ") for mutant, (word, remark) in outcomes.items() if word == "right"}
         named = [mutant for mutant, given in right.items() if not given[0].startswith("line")]
@@ -135,7 +145,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=0, help="end after this long; 0 means no limit")
     parser.add_argument("--sample", type=int, help="only this many mutants")
     parser.add_argument("--only", nargs="+", metavar="ID", help="only these mutants")
-    parser.add_argument("--seed", type=int, default=0, help="of the order")
+    parser.add_argument("--seed", type=int, default=0, help="of the order, and of `fuzz`")
+    parser.add_argument("--fuzz", type=float, default=0, metavar="S", help="seconds for each mutant that passes")
     parser.add_argument("--max-failures", type=int, default=12, help="for each mutant")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, help="keeps each mutant's source and run here")

@@ -69,6 +69,7 @@ class CaseSource:
         self._drawn: set[Case] = set()
         self._kernels: set[str] = set()
         self._leads: list[_Lead] = []
+        self._to_beat: dict[Case, float] = {}  # for a neighbour of a lead, the lead's error
         self._size, self._refused = _SMALLEST_ROUND, 0
 
     def next_round(self) -> dict[Case, Work]:
@@ -88,8 +89,11 @@ class CaseSource:
             self._refused += statuses == {"unsupported"}
             if statuses & {"pass", *FAULTS}:
                 self.coverage.add(case)
-            if "pass" in statuses and not statuses & set(FAULTS):
-                self._leads.append(_Lead(case, self._promise(own)))
+            is_right = "pass" in statuses and not statuses & set(FAULTS)
+            # A line of neighbours goes on only while its error grows.
+            if is_right and (sigmas := self._promise(own)) > self._to_beat.get(case, 0):
+                self._leads.append(_Lead(case, sigmas))
+        self._to_beat.clear()
         self.regions.revise()
         open_leads = (lead for lead in self._leads if lead.children < _CHILDREN)
         self._leads = sorted(open_leads, key=lambda lead: -lead.sigmas)[:_LEADS]
@@ -99,7 +103,7 @@ class CaseSource:
         self._size = max(self._size // 2 if was_costly else grown, _SMALLEST_ROUND)
 
     def _promise(self, results: Sequence[Result]) -> float:
-        """Returns the largest error in units of its budget, or infinity if a kernel was dispatched for the first time."""
+        """Returns the largest error in units of its budget, or infinity for a kernel that is new to the run."""
         if kernels := {result.kernel for result in results if result.kernel} - self._kernels:
             self._kernels |= kernels
             return float("inf")
@@ -117,7 +121,9 @@ class CaseSource:
             if self._leads and percent(rng, _NUDGED_PERCENT):
                 lead = rng.choice(self._leads)
                 lead.children += 1
-                slots.append([draws.nudged(rng, lead.case)])
+                if neighbour := draws.nudged(rng, lead.case):
+                    self._to_beat[neighbour] = lead.sigmas
+                    slots.append([neighbour])
             elif allowance > 0 or not (known or chosen):
                 allowance -= 1
                 slots.append([draws.new(rng) for _ in range(_CANDIDATES)])
