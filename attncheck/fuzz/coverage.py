@@ -9,7 +9,7 @@ from attncheck.fuzz.draws import options_of, variant_of
 from attncheck.text import count
 
 _TILE = 64
-_REMAINDERS = ("q_len", "kv_len", "kv_len-q_len")
+_NEW_REMAINDER = 0.1  # what it adds to the novelty
 
 
 def _edge(number: int, tile: int) -> int:
@@ -30,6 +30,11 @@ def _traits(case: Case) -> list[object]:
     ]
 
 
+def _remainders(case: Case) -> dict[str, int]:
+    lengths = {"q_len": case.q_len, "kv_len": case.kv_len, "kv_len-q_len": case.kv_len - case.q_len}
+    return {name: length % _TILE for name, length in lengths.items()}
+
+
 def _sizes(case: Case) -> Iterator[tuple[str, int]]:
     yield from ((axis, getattr(case, axis)) for axis in ("q_len", "kv_len", "dim", "batch", "heads", "group"))
     yield from [("page_size", case.page_size)] if case.paged else []
@@ -48,13 +53,14 @@ class Coverage:
         self._pairs.update(combinations(_traits(case), 2))
         for name, size in _sizes(case):
             self._sizes[name].add(size)
-        for name, length in zip(_REMAINDERS, (case.q_len, case.kv_len, case.kv_len - case.q_len), strict=True):
-            self._remainders[name].add(length % _TILE)
+        for name, remainder in _remainders(case).items():
+            self._remainders[name].add(remainder)
 
     def novelty(self, case: Case) -> float:
-        """Returns 1 if no pair of the case's traits has been judged yet, and less the more often they have."""
+        """Returns more the less often the pairs of a case's traits have been judged, and more for a new remainder."""
         pairs = list(combinations(_traits(case), 2))
-        return sum(1 / (1 + self._pairs[pair]) for pair in pairs) / len(pairs)
+        new = sum(remainder not in self._remainders[name] for name, remainder in _remainders(case).items())
+        return sum(1 / (1 + self._pairs[pair]) for pair in pairs) / len(pairs) + _NEW_REMAINDER * new
 
     def __str__(self) -> str:
         ranges = (

@@ -1,10 +1,12 @@
 """Draws whole cases: of a new variant of the kernel, of a known variant in another shape, or close to a given case."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.axes import AXES, DEFAULTS, words_of
+from attncheck.cases.case import InvalidCase
 from attncheck.cases.moves import Changes
 from attncheck.cases.rng import Rng
 from attncheck.fuzz import sizes
@@ -21,7 +23,7 @@ _SHAPE = ("batch", "q_len", "kv_len", "heads", "kv_heads", "lengths", "pages", "
 _EXTENTS = ("window", "chunk", "scale")  # options whose being on makes a variant, but whose value does not
 _KIND = ("dtype", "dim", "v_dim", "causal", "storage", "page_size")
 OPTIONS = tuple(axis for axis in AXES if axis not in (*_SHAPE, *_KIND) and not AXES[axis].needs)
-_DETAILS = tuple(axis for axis in AXES if axis not in (*_SHAPE, *_KIND, *OPTIONS))  # each needs some option
+_DETAILS = {name: axis.needs[0] for name, axis in AXES.items() if axis.needs and name not in (*_SHAPE, *_KIND)}
 # Windows, layouts, masks and biases have the most values and edges. Judging dropout takes many calls.
 _WEIGHTS, _USUAL_WEIGHT = {"window": 20, "layout": 20, "mask": 10, "bias": 10, "dropout": 1}, 5
 _AT_A_TIME = (0, 0, 0, 1, 1, 1, 1, 2, 2, 3)  # options in one case
@@ -72,8 +74,8 @@ class Draws:
         rng, anchor = Rng("option", option), self._projection.anchor
         # A kernel for one head size or whole tiles takes no sample but those with the anchor's sizes.
         usual = {axis: getattr(anchor, axis) for axis in ("q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim")}
-        drawn = [case for _ in range(_SAMPLES) if (case := self._with_options(rng, [option]))]
-        return bool(search.declared([*drawn, *filter(None, (case.changed(usual) for case in drawn))]))
+        drawn = filter(None, (self._with_options(rng, [option]) for _ in range(_SAMPLES)))
+        return any(search.declared(filter(None, (case, case.changed(usual)))) for case in drawn)
 
     def new(self, rng: Rng) -> Case | None:
         """Returns a case with every axis drawn, and few options."""
@@ -108,8 +110,9 @@ class Draws:
         def draw() -> Changes:
             group = 1 if percent(rng, 35) else sizes.count(rng, _MOST_IN_A_GROUP)
             axes = self._shaped(rng, self._kind(rng), group, options)
-            for axis in _DETAILS:  # those that have no effect are reset
-                if percent(rng, 45):
+            so_far = Case.unsettled(axes)
+            for axis, has_effect in _DETAILS.items():
+                if has_effect(so_far) and percent(rng, 45):
                     axes[axis] = value_of(rng, axis, axes, self._in_suite[axis])
             return axes
 
@@ -145,8 +148,11 @@ class Draws:
 
     def _first(self, rng: Rng, draw: Callable[[], Changes]) -> Case | None:
         factor = _LARGE if percent(rng, _LARGE_PERCENT) else 1
-        drawn = (Case().changed(draw()) for _ in range(_TRIES))
-        return next((case for case in drawn if case and self._costs.allow(case, factor)), None)
+        for _ in range(_TRIES):
+            if self._costs.allow(case := Case.draft(draw()), factor):
+                with suppress(InvalidCase):
+                    return case.validated()
+        return None
 
     def _selected(self, rng: Rng, case: Case | None) -> Case | None:
         """Gives a case the values and bounds that `--select` names, which chance alone may never meet."""

@@ -19,7 +19,7 @@ def _extent(rng: Rng, axes: Axes) -> int:
 
 
 def _window(rng: Rng, axes: Axes) -> tuple[int, int]:
-    left, right = (_extent(rng, axes) - rng.below(2) for _ in "lr")
+    left, right = (_extent(rng, axes) - percent(rng, 30) for _ in "lr")  # a side does not count the query's own key
     if axes["causal"] != "none":
         return left, rng.choice((0, 0, 0, 0, OPEN, right))
     return rng.choice([(left, 0), (left, left), (left, right), (left, right), (left, OPEN), (OPEN, right)])
@@ -34,7 +34,7 @@ _NUMBERS: dict[str, Callable[[Rng, Axes], Any]] = {
     "window": _window,
     "chunk": _extent,
     "scale": _scale,
-    "softcap": lambda rng, axes: spread(rng, 100),
+    "softcap": lambda rng, axes: float(spread(rng, 100)),
     "dropout": lambda rng, axes: (5 + rng.below(86)) / 100,
     "splits": lambda rng, axes: spread(rng, 128),
     "topk": lambda rng, axes: min(_extent(rng, axes), 2048),
@@ -46,7 +46,7 @@ _NUMBERS: dict[str, Callable[[Rng, Axes], Any]] = {
 
 def value_of(rng: Rng, axis: str, axes: Axes, in_suite: Sequence[Any] = ()) -> Any:
     """Returns a value that turns an option on. `in_suite` are the config's, which may name a user's files."""
-    if in_suite and percent(rng, 15):
+    if in_suite and percent(rng, 8):
         return rng.choice(in_suite)
     if axis in _NUMBERS:
         return _NUMBERS[axis](rng, axes)
