@@ -13,7 +13,7 @@ class FuzzProgress(Progress):
 
     def started(self, environment: Environment, backends: list[BackendInfo], total: int, reused: int) -> None:
         self.__exit__()
-        first = f", after {count(total, 'check')} of saved findings and limits" if total else ""
+        first = f", and {count(total, 'check')} to replay" if total else ""
         console().print(one_line(f"{self._title}{first}, on {machine(environment)}"), style="bold")
         self.__enter__()
 
