@@ -40,6 +40,7 @@ class Option:
     keyword: ClassVar[str] = ""  # in `assert_attention_close` and in saved calls, if not its name
     off_values: ClassVar[tuple[str, ...]] = ("None",)  # source for the ways in which kernels are told "off"
     example: ClassVar[Any] = True  # a value of its axis that switches it on
+    tight: ClassVar[float] = 0.0  # of a cap on the scores: a value that ordinary scores reach
     couples_queries: ClassVar[bool] = False  # a kernel cannot be given the later queries without the earlier ones
     by_query: ClassVar[bool] = False  # its tensor is (B, Sq, heads, ...), and its rows are stored as q's are
 

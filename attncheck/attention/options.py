@@ -21,6 +21,8 @@ def _discovered() -> list[type[Option]]:
 
 
 OPTIONS: dict[str, type[Option]] = {cls.name: cls for cls in _discovered()}
+# The options that flatten large scores, each with a value that flattens ordinary scores too.
+CAPS = {name: cls.tight for name, cls in OPTIONS.items() if cls.tight}
 
 
 def options_in(values: dict[str, Any]) -> list[Option]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from attncheck.backends.libraries import LIBRARIES, BackendEntry
+from attncheck.backends.external.libraries import LIBRARIES, BackendEntry
 from attncheck.errors import UsageError, suggest
 
 ENTRY_POINT_GROUP = "attncheck.backends"

@@ -29,6 +29,7 @@ class FairClass:
     is_option: bool = False  # leaving keeps an option on. If that goes wrong too, the option itself has a bug
     every_mode: bool = False  # it must show in every mode, and not only where a causal mask leaves rows empty
     in_part: bool = False  # which of its cases go wrong depends on addresses, so any that is mended by leaving counts
+    cause: str = ""  # which such a case must have, so that no other fault is taken for the limit
 
     @cached_property
     def selector(self) -> Selector:
@@ -92,6 +93,9 @@ def _emptiness() -> Iterator[FairClass]:
     yield FairClass("empty", words, "empty_rows=true,mask!=none", masked, filled)
     yield FairClass("empty", words, "empty_rows=true,queries>keys", above, filled)
     yield FairClass("lengths", "more queries than keys", "queries>keys", _MORE_QUERIES, _squared)
+    # A tile of queries without any key is often skipped, and right by chance.
+    odd = [*_lengths((2, 1), (40, 12)), _lengths((160, 96))[0] | {"window": (3, -1)}]
+    yield FairClass("empty", words, "empty_rows=true,queries>keys", odd, filled, in_part=True, cause="empty_rows")
     yield FairClass("empty", words, "list_holes=rows", _each("list_holes", "rows"), filled)
     yield FairClass("empty", "empty sequences", "lengths=empty", [no_keys, no_keys | {"batch": 4}], filled)
     for axis in ("kv_len", "q_len", "batch"):
@@ -170,7 +174,8 @@ def _options() -> Iterator[FairClass]:
 
 def _page_sizes() -> Iterator[FairClass]:
     usual, powers = _to(page_size=16), f"page_size!=1|2|4|{_POWERS_OF_TWO}|1024"
-    yield FairClass("page size", "pages that are no power of two", powers, _each("page_size", 48, 24, 80, 5), usual)
+    several = [{"page_size": size, "kv_len": 128} for size in (48, 24, 80, 5)]  # one page alone hides the size
+    yield FairClass("page size", "pages that are no power of two", powers, several, usual)
     yield FairClass("page size", "pages of under 16 keys", "page_size<16", _each("page_size", 1, 8, 4), usual)
 
 

@@ -35,7 +35,7 @@ class Prediction:
     results: Mapping[str, Tensor]  # by target, shaped as in the excerpt
 
 
-class Terms:
+class Intermediates:
     """The steps of attention for G query heads, n queries and m keys, in float64. Matrices are (G, n, m)."""
 
     q: Tensor  # (G, n, D)
@@ -47,9 +47,9 @@ class Terms:
         self.block, self._given, self.scale = block, given, block.problem.softmax_scale
         vars(self).update(given)
 
-    def replace(self, **steps: Any) -> Terms:
+    def replace(self, **steps: Any) -> Intermediates:
         """Returns the terms with other values for some inputs or steps. The later steps follow from them."""
-        return Terms(self.block, **self._given | steps)
+        return Intermediates(self.block, **self._given | steps)
 
     @cached_property
     def raw(self) -> Tensor:
@@ -199,7 +199,7 @@ class Excerpt:
         return {name: self.cut(name, c.expected.judged(name)) > 0 for name, c in self._wrong.items()}
 
     @cached_property
-    def terms(self) -> Terms:
+    def terms(self) -> Intermediates:
         """The right terms. Where only gradients are wrong, L and Δ stay those of the right forward."""
         p = self.problem
         order = torch.arange(self.heads.start, self.heads.stop, device=p.q.device)
@@ -215,7 +215,7 @@ class Excerpt:
             **{option.name: for_heads(option) for option in p.options},
         )
         inputs = {name: self.cut(name, x) for name in ("q", "k", "v", "do") if (x := getattr(p, name)) is not None}
-        terms = Terms(Block(narrowed, slice(self.sequence, self.sequence + 1), self.rows, self.keys), **inputs)
+        terms = Intermediates(Block(narrowed, slice(self.sequence, self.sequence + 1), self.rows, self.keys), **inputs)
         return terms if self.names == ["out"] else terms.replace(lse=terms.lse, delta=terms.delta)
 
     def predict(self, cause: str, text: str, **steps: Any) -> Prediction:

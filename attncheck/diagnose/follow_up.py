@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from attncheck.attention.option import Mask
-from attncheck.attention.options import OPTIONS
+from attncheck.attention.options import CAPS, OPTIONS
 from attncheck.cases import Case
 from attncheck.cases.checks import CHECKS
 from attncheck.checks import Outcome, Trial, run_check
@@ -27,8 +27,10 @@ _MASK_CAUSES = (
 )
 _OFF_BY_ONE = ("diagonal_off_by_one", "window_off_by_one")
 # Special inputs can fake a cause: with few keys, or rows that are alike, many faults give the same numbers. A cause is
-# therefore confirmed on ordinary values, and on these axes. A clamp that no score reaches looks like no softcap.
-_CONFIRMED_ON: dict[str, dict[str, object]] = {"ignored_softcap": {"scale": None, "softcap": 1.0}}
+# therefore confirmed on ordinary values, and on these axes. A clamp that no score reaches looks like no cap.
+_CONFIRMED_ON: dict[str, dict[str, object]] = {
+    f"ignored_{name}": {"scale": None, name: tight} for name, tight in CAPS.items()
+}
 _CONFIRMING_LENGTH = 16  # queries and keys that such a case has at least
 _OBSERVED = ("never_written", "uninitialised_memory")  # seen in the kernel's memory, and not inferred from values
 _KERNEL_FAILURES = (BackendError, Unsupported, CannotJudge, Malformed)
@@ -166,7 +168,7 @@ def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
         ("q_len", {"q_len": q_len, "kv_len": q_len if case.q_len == case.kv_len else case.kv_len}),
         ("kv_len", {"kv_len": max(case.kv_len, q_len) + 37}),
         ("scale", {"scale": None if case.scale is None else 0.37}),
-        ("softcap", {"softcap": case.softcap and 3.7}),
+        *((name, {name: getattr(case, name) and 3.7 * tight}) for name, tight in CAPS.items()),
     ]
     for axis, changes in steps:
         with suppress(UsageError):

@@ -34,7 +34,7 @@ _FEATURE, _VALUE, _PATTERN, _THRESHOLD, _ODD, _LIST = 10, 11, 12, 13, 15, 17
 
 
 @dataclass(frozen=True)
-class Clause:
+class Criterion:
     field: str
     op: str
     right: str
@@ -73,26 +73,26 @@ class _Column:
     def numbers(self) -> NDArray[Any]:
         return np.array(self.levels)[self.codes]
 
-    def among(self, codes: Sequence[int], op: str = "=") -> Clause:
+    def among(self, codes: Sequence[int], op: str = "=") -> Criterion:
         levels = [self.levels[code] for code in codes]
         # A clause that says that a feature is on is cheaper than one that names its value.
         plain = levels == [_PLAIN[self.field]] and self.field not in _SIZES and self.field != "dtype"
         single = {"=": _THRESHOLD if plain else _VALUE, "!=": _FEATURE if plain else _ODD}[op]
         cost = single if len(codes) == 1 else _LIST + len(codes) * (2 if self.field in _SIZES else 0)
         holds = np.logical_or.reduce([self.codes == code for code in codes]) == (op == "=")
-        return Clause(self.field, op, "|".join(map(write_value, levels)), _bits(holds), cost)
+        return Criterion(self.field, op, "|".join(map(write_value, levels)), _bits(holds), cost)
 
-    def beyond(self, op: str, code: int) -> Clause:
+    def beyond(self, op: str, code: int) -> Criterion:
         level = self.levels[code]
         cost = _FEATURE - 1 if (self.field, op, level) == ("group", ">", 1) else _THRESHOLD
-        return Clause(self.field, op, write_value(level), _bits(_OPERATORS[op](self.codes, code)), cost)
+        return Criterion(self.field, op, write_value(level), _bits(_OPERATORS[op](self.codes, code)), cost)
 
-    def remainder(self, tile: int, op: str, remainder: int) -> Clause:
+    def remainder(self, tile: int, op: str, remainder: int) -> Criterion:
         holds = _OPERATORS[op](self.numbers % tile, remainder)
         cost = _PATTERN if (op, remainder) == ("!=", 0) else _ODD
-        return Clause(self.field, op, str(remainder), _bits(holds), cost, tile)
+        return Criterion(self.field, op, str(remainder), _bits(holds), cost, tile)
 
-    def general(self) -> Iterator[Clause]:
+    def general(self) -> Iterator[Criterion]:
         if self.field in _TILED:
             yield from (self.remainder(tile, op, 0) for tile in _TILES for op in ("!=", "="))
         if self.field == "scale":
@@ -104,7 +104,7 @@ class _Column:
             if self.field in _ORDERED:
                 yield from (self.beyond(op, code) for op in (">", "<"))
 
-    def around(self, rows: NDArray[Any]) -> Iterator[Clause]:
+    def around(self, rows: NDArray[Any]) -> Iterator[Criterion]:
         """Yields the tightest clauses that hold for all these cases. A threshold is the nearest value outside them."""
         codes = np.unique(self.codes[rows]).tolist()
         if len(codes) <= _MAX_LISTED:
@@ -141,16 +141,16 @@ class CaseTable:
         return _bits(flags)
 
     @cached_property
-    def general(self) -> list[Clause]:
+    def general(self) -> list[Criterion]:
         """Lists the clauses that are worth trying on any failures, cheapest first."""
         clauses = [clause for column in self._varying for clause in column.general()]
         for left, right in _COMPARED:
             for op, compare in _OPERATORS.items():
                 holds = compare(self._columns[left].numbers, self._columns[right].numbers)
                 cost = _FEATURE if op == "!=" else _PATTERN if op in "<>" else _ODD
-                clauses.append(Clause(left, op, right, _bits(holds), cost))
+                clauses.append(Criterion(left, op, right, _bits(holds), cost))
         return sorted(clauses, key=lambda clause: clause.cost)
 
-    def around(self, ids: Iterable[str]) -> list[Clause]:
+    def around(self, ids: Iterable[str]) -> list[Criterion]:
         rows = self._rows(ids)
         return [clause for column in self._varying for clause in column.around(rows)]

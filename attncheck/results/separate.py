@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from attncheck.results.clauses import FIELDS, CaseTable, Clause
+from attncheck.results.clauses import FIELDS, CaseTable, Criterion
 from attncheck.results.ids import case_of
 
 MAX_CLAUSES = 3
@@ -17,7 +17,7 @@ _MIN_SUPPORT = 2  # failures for each clause of an alternative; with fewer it fi
 _MIN_NARROWING = 0.75  # each clause of an inexact selector must leave at most this share of the passes
 _LUCKY_PASSES = 0.35  # passes for each failure that are put down to values which hide the fault
 
-_Conjunction = tuple[Clause, ...]
+_Conjunction = tuple[Criterion, ...]
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ def _in_id_order(clauses: _Conjunction) -> _Conjunction:
     return tuple(sorted(clauses, key=lambda clause: FIELDS.index(clause.field)))
 
 
-def _useful(clauses: list[Clause], passes: int) -> list[Clause]:
+def _useful(clauses: list[Criterion], passes: int) -> list[Criterion]:
     """Leaves out each clause that excludes no more passes than a cheaper one does."""
-    kept: list[Clause] = []
+    kept: list[Criterion] = []
     for clause in clauses:
         left = clause.cases & passes
         if left != passes and not any(other.cases & passes | left == left for other in kept):
@@ -99,14 +99,14 @@ def _useful(clauses: list[Clause], passes: int) -> list[Clause]:
     return sorted(kept, key=lambda clause: (clause.cases & passes).bit_count())[:_MAX_CANDIDATES]
 
 
-def _narrowest(clauses: list[Clause], passes: int, size: int) -> _Conjunction:
+def _narrowest(clauses: list[Criterion], passes: int, size: int) -> _Conjunction:
     def rank(conjunction: _Conjunction) -> tuple[int, int]:
         return _within(conjunction, passes).bit_count(), sum(clause.cost for clause in conjunction)
 
     return min(itertools.combinations(clauses, size), key=rank, default=())
 
 
-def _cover(clauses: list[Clause], failures: int, passes: int) -> list[_Conjunction]:
+def _cover(clauses: list[Criterion], failures: int, passes: int) -> list[_Conjunction]:
     """Returns a few conjunctions that hold for no pass and together cover every failure, or none if it fails."""
     alternatives: list[_Conjunction] = []
     left = failures
@@ -121,7 +121,7 @@ def _cover(clauses: list[Clause], failures: int, passes: int) -> list[_Conjuncti
     return [] if left else alternatives
 
 
-def _grow(first: Clause, clauses: list[Clause], failures: int, passes: int) -> _Conjunction:
+def _grow(first: Criterion, clauses: list[Criterion], failures: int, passes: int) -> _Conjunction:
     grown: _Conjunction = (first,)
     while _within(grown, passes):
         ranked = _by_gain(clauses, _within(grown, failures), _within(grown, passes))
@@ -131,10 +131,10 @@ def _grow(first: Clause, clauses: list[Clause], failures: int, passes: int) -> _
     return grown
 
 
-def _by_gain(clauses: list[Clause], failures: int, passes: int) -> list[Clause]:
+def _by_gain(clauses: list[Criterion], failures: int, passes: int) -> list[Criterion]:
     """Returns the clauses that raise the share of failures, by Quinlan's FOIL gain. The cheaper wins a tie."""
     before = failures.bit_count() / (failures | passes).bit_count()
-    gains: dict[tuple[int, int], tuple[float, Clause]] = {}
+    gains: dict[tuple[int, int], tuple[float, Criterion]] = {}
     for clause in clauses:
         if hit := clause.cases & failures:
             passing = clause.cases & passes

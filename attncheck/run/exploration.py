@@ -26,6 +26,7 @@ from attncheck.workers.pool import WorkerPool
 from attncheck.workers.supervisor import Supervisor
 
 TRIAGE_FACTOR = 3  # times `diagnosis_seconds`
+_HURRIED = 0.5  # the share of that time past which an isolation may have been cut short
 _MAX_LOSSES = 3  # of workers inside a limit that was not known to crash, before its other cases are skipped
 _MENDED_SECONDS = 60.0  # for trying the limits of one backend's contract
 _MAX_SCRIPTS = 30  # for one backend
@@ -130,7 +131,8 @@ def investigated(report: Report, plan: Plan, explorations: Mapping[str, Explorat
 
 
 def _triaged(report: Report, plan: Plan, explorations: Mapping[str, Exploration]) -> Report:
-    deadline = time.monotonic() + TRIAGE_FACTOR * plan.settings.diagnosis_seconds
+    started, seconds = time.monotonic(), TRIAGE_FACTOR * plan.settings.diagnosis_seconds
+    deadline = started + seconds
     faulty = list(dict.fromkeys(result.backend for result in report.results if result.status in FAULTS))
     findings: list[Finding] = []
     numbers: dict[tuple[str, str, str], int] = {}
@@ -140,7 +142,11 @@ def _triaged(report: Report, plan: Plan, explorations: Mapping[str, Exploration]
             findings.append(finding)
             numbers |= dict.fromkeys((member.key for member in members), len(findings))
     results = [replace(r, finding=numbers[r.key]) if r.key in numbers else r for r in report.results]
-    return with_findings(replace(report, results=results, findings=findings + report.findings))
+    report = with_findings(replace(report, results=results, findings=findings + report.findings))
+    if time.monotonic() - started > _HURRIED * seconds and not all(each.isolated for each in report.findings):
+        hurried = "the time for isolating faults ran short; raise --diagnosis-seconds to have more of them isolated"
+        return replace(report, warnings=[*report.warnings, hurried])
+    return report
 
 
 def _with_scripts(report: Report, plan: Plan, explorations: Mapping[str, Exploration]) -> Report:

@@ -1,6 +1,6 @@
 """Proposes the simplest condition under which a fault shows, from the cases that failed and passed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -26,6 +26,7 @@ _WORDS = [axis for axis in _AXES if axis not in _NUMBERS] + ["ragged", "empty_ro
 _FIELDS = (*_NUMBERS, *OF_A_SEQUENCE, *_WORDS)
 _SIZES = {axis for axis in _AXES if AXES[axis].is_size} | {"group", "page_size", *OF_A_SEQUENCE}
 _OFF = DEFAULTS | dict.fromkeys(WINDOW_SIDES, OPEN) | {"group": 1, "ragged": False, "empty_rows": False}
+_OPTIONAL = (*WINDOW_SIDES, "chunk")
 _LISTED_SIZES = ("dim", "page_size", "group")
 _TILES = (64, 128, 32, 16, 8, 4, 2, 256)
 _ODD_MODULI = (3, 5, 7, 48, 96)
@@ -179,17 +180,19 @@ def _number_clauses(table: _Table, term: Term, failed: NDArray[np.bool_]) -> Ite
 class _Proposer:
     """Searches conjunctions of clauses that hold for the table's first case."""
 
-    def __init__(self, failed: Sequence[Case], passed: Mapping[Case, float]) -> None:
+    def __init__(self, failed: Sequence[Case], passed: Mapping[Case, float], refuted: Container[Clause]) -> None:
         self._table = table = _Table([*failed, *passed])
         self._earns = np.array([1.0] * len(failed) + [0.0] * len(passed), dtype=np.float32)
         self._costs = np.array([0.0] * len(failed) + list(passed.values()), dtype=np.float32)
         terms = _COMMON_TERMS + (_terms(*OF_A_SEQUENCE) if table.depth > 1 else [])
+        # A difference from an option that is off is only a roundabout way to name a length.
+        terms = [term for term in terms if term.minus not in _OPTIONAL or getattr(failed[0], term.minus) > 0]
         priced = [pair for field in _WORDS for pair in _word_clauses(table, field)]
         priced += [pair for term in terms for pair in _number_clauses(table, term, self._earns > 0)]
         distinct: dict[bytes, tuple[Clause, float, NDArray[np.bool_]]] = {}
         for clause, cost in sorted(priced, key=lambda pair: pair[1]):
             holds = table.holds(clause)
-            if holds[:, 0].any() and not holds.all():
+            if holds[:, 0].any() and not holds.all() and clause not in refuted:
                 distinct.setdefault(holds.tobytes(), (clause, cost, holds))
         self._clauses = [clause for clause, _, _ in distinct.values()]
         self._prices = np.array([cost for _, cost, _ in distinct.values()])
@@ -262,9 +265,10 @@ class _Proposer:
         return Condition(tuple(clauses)), score(held) - price
 
 
-def propose(failed: Sequence[Case], passed: Mapping[Case, float]) -> Condition:
+def propose(failed: Sequence[Case], passed: Mapping[Case, float], refuted: Container[Clause] = ()) -> Condition:
     """Returns a simple condition that holds for the first failure and many others, and for next to no pass.
 
-    Each pass comes with a weight from 0 to 1, for how surely it would have shown the fault.
+    Each pass comes with a weight from 0 to 1, for how surely it would have shown the fault. No clause
+    among `refuted` is used.
     """
-    return _Proposer(failed, passed).best()
+    return _Proposer(failed, passed, refuted).best()

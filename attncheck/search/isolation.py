@@ -66,6 +66,7 @@ class Isolation:
         self._donors = [case for case in taken if self._is_allowed(case)] or [self._case]
         self._variety = Variety(self._donors, self._is_allowed, Rng("fresh", failure.case, len(run)), _affordable(run))
         self._is_costly = failure.status in LOSSES
+        self._refuted: set[Clause] = set()  # every case just outside them fails too
 
     def condition(self) -> Condition | None:
         """Returns a condition that held at its edges and on fresh cases, or None if none did in time."""
@@ -130,7 +131,7 @@ class Isolation:
     def _proposal(self) -> Condition:
         passed = {case: self._weight(case) for case, result in self._results().items() if result.status in PASSED}
         passed.pop(self._case, None)
-        return propose(self.failures(), passed)
+        return propose(self.failures(), passed, self._refuted)
 
     def _fails(self, cases: Iterable[Case]) -> dict[Case, bool]:
         """Runs the cases, and returns whether each shows the fault. One that tells nothing is left out."""
@@ -167,7 +168,9 @@ class Isolation:
                 (Experiment(case, self._check) for case in neighbours), lambda seen: seen.result.status in LOSSES
             )
         else:
-            self._fails(neighbours)
+            beyond = [fails for case, fails in self._fails(neighbours).items() if not condition.matches(case)]
+            if beyond and all(beyond) and (clause.term.modulus or len(beyond) > 1):
+                self._refuted.add(clause)
         if clause.op in ("<=", ">=") and is_count(clause, self._case):
             self._follow(condition, clause)
 

@@ -152,7 +152,8 @@ class Domain:
         own = [case for case in self.search.declared(inside) if not case.dropout][:_OWN_SAMPLES]
         for case in self.search.declared([*self.samples(fair, next(iter(self.anchors.values()))), *own]):
             result = self.search.result(case)
-            if result.status in FAULTS and self.is_mended_by_leaving(fair, case):
+            is_its_fault = result.status in FAULTS and (not fair.cause or self._has_cause(result, fair.cause))
+            if is_its_fault and self.is_mended_by_leaving(fair, case):
                 return Limit(fair, fair.text, result)
         return None
 
@@ -174,7 +175,7 @@ class Domain:
         controls = (self._is_controlled(fair, Case.parse(fault.case)) for fault in faults[:_CONTROLS])
         if (fair.is_option or fair.family in _OF_LENGTHS) and not any(controls):
             return None
-        if fair.family == "dtype" and witness.status == "fail" and self._is_rounding(witness):
+        if fair.family == "dtype" and self._has_cause(witness, "precision"):  # no reason to leave a dtype out
             return None
         clause = "" if not right else "causal=none" if wrong == ["none"] else "causal!=none"
         return Limit(fair, self._plainest(fair.text), witness, clause)
@@ -238,9 +239,9 @@ class Domain:
                 base = moved
         return base
 
-    def _is_rounding(self, fault: Result) -> bool:
-        """Returns whether a dtype only meets a wider precision class, which is no reason to leave it out."""
-        return "precision" in self.search.observe([Experiment(Case.parse(fault.case), detail="causes")])[0].causes
+    def _has_cause(self, fault: Result, cause: str) -> bool:
+        experiment = Experiment(Case.parse(fault.case), detail="causes")
+        return fault.status == "fail" and cause in self.search.observe([experiment])[0].causes
 
     def _plainest(self, text: str) -> str:
         """Returns a selector in terms of `q_len` and `kv_len` if the backend takes no sequences of varying length."""

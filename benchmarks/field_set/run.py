@@ -41,7 +41,7 @@ def judge(name, backend, arguments, deadline):
     folder, started = arguments.out / name, time.monotonic()
     folder.mkdir(parents=True, exist_ok=True)
     contract = folder / "contract.toml"
-    run = ["-m", "attncheck", "run", "--backend", backend, "--config", arguments.config, "--workers", 1]
+    run = ["-m", "attncheck", "run", "--backend", backend, "--config", arguments.config, "--workers", arguments.workers]
 
     def step(label, *command):
         return execute(command, folder / f"{label}.txt", arguments.site, deadline)
@@ -56,14 +56,15 @@ def judge(name, backend, arguments, deadline):
         for index, bug in enumerate(each for each in report["findings"] if each["kind"] == "bug"):
             script = bug["example"].get("script")
             status = step(f"script{index}", folder / "first" / script) if script else "no script"
-            row["bugs"].append({"selector": bug["selector"], "cause": bug["cause"], "script": status})
+            selector = bug["selector"] or ("every case" if bug.get("isolated") else "not isolated")
+            row["bugs"].append({"selector": selector, "cause": bug["cause"], "script": status})
         row["held"] = step("held", *run, "--out", folder / "held", "--contract", contract)
     (folder / "row.json").write_text(json.dumps(row), encoding="utf-8")
     return row
 
 
 def table_line(row):
-    bugs = [f"`{bug['selector'] or 'not isolated'}` (script: {bug['script']})" for bug in row.get("bugs", ())]
+    bugs = [f"`{bug['selector']}` (script: {bug['script']})" for bug in row.get("bugs", ())]
     cells = (row["name"], row["status"], row["seconds"], row.get("judged", ""), len(row.get("limits", ())))
     return "| " + " | ".join(map(str, (*cells, "; ".join(bugs).replace("|", "\\|"), row.get("held", "")))) + " |"
 
@@ -75,6 +76,7 @@ def main():
     parser.add_argument("names", nargs="*", help="of the table's functions; by default, all of [field]")
     parser.add_argument("--config", default="quick")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="functions that are judged at once")
+    parser.add_argument("--workers", type=int, default=1, help="for each function")
     parser.add_argument("--seconds", type=float, default=3600, help="for all of it")
     arguments = parser.parse_args()
     backends = TABLES["field"] | TABLES["serving"]

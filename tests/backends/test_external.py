@@ -10,7 +10,7 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.backends.external import flashinfer, translate
-from attncheck.backends.libraries import LIBRARIES
+from attncheck.backends.external.libraries import LIBRARIES
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec, entries
 from attncheck.budget.precision import Precision
@@ -94,7 +94,7 @@ def test_the_amd_switch_selects_one_back_end_of_flash_attention_2(install, monke
 
 
 def test_the_table_imports_neither_torch_nor_a_library():
-    code = "import sys, attncheck.backends.libraries; sys.exit('torch' in sys.modules)"
+    code = "import sys, attncheck.backends.external.libraries; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from attncheck.backends.libraries import LIBRARIES
+from attncheck.backends.external.libraries import LIBRARIES
 
 SMALL = "dtype=fp16,q_len=17,kv_len=64,dim=32"
 GROUPED = "dtype=fp16,batch=2,q_len=5,kv_len=64,heads=4,kv_heads=2,dim=64"

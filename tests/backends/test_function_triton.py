@@ -4,6 +4,7 @@ import functools
 import os
 
 import pytest
+import torch
 from backends.function_support import assert_statuses, load, outcome
 
 from attncheck.errors import UsageError
@@ -27,6 +28,16 @@ def test_tutorial_kernel_is_judged_in_bf16_and_its_config_is_recorded():
 
 def test_a_head_size_that_does_not_compile_is_refused():
     assert_statuses(load(kernels.Attention.apply), passes=TILES, unsupported=f"{TILES},dim=24")
+
+
+def test_a_head_size_that_only_the_decode_path_cannot_compile_is_refused():
+    def attention(q, k, v):
+        if q.shape[2] == 1:
+            kernels.launch(k, k, v, False, 1.0)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    decode = "batch=1,heads=1,q_len=1,kv_len=128"
+    assert_statuses(load(attention), passes=f"{decode};{TILES},dim=24", unsupported=f"{decode},dim=24")
 
 
 def test_whole_tile_kernel_survives_a_wrong_first_guess():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from kit import named, outcome
 
-from attncheck.backends.libraries import LIBRARIES
+from attncheck.backends.external.libraries import LIBRARIES
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("onnxruntime", "onnx"))),

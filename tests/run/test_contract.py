@@ -7,9 +7,11 @@ import pytest
 from kit import TEXTBOOK, write
 from msgspec.structs import replace
 from report.samples import CASES, report, result
+from typer.testing import CliRunner
 
 import attncheck
 from attncheck.backends.spec import BackendSpec
+from attncheck.cli import app
 from attncheck.errors import UsageError
 from attncheck.results.contract import Terms, load_contract, write_contract
 from attncheck.results.diff import diff, entries
@@ -121,3 +123,13 @@ def test_the_gate_fails_when_the_precision_gains_an_extra():
         ("WIDER", "eager -> eager+tf32")
     ]
     assert not diff(wider, plain).regressed and not diff(wider, wider).regressed
+
+
+def test_precision_pins_a_class_and_stands_in_the_rerun_line(tmp_path):
+    kernel = write(tmp_path / "k.py", TEXTBOOK, "attention = textbook\n")
+    command = ["repro", "dtype=bf16,values=normal3", "-b", f"{kernel}:attention", "--check=forward", "--device=cpu"]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    pinned = CliRunner().invoke(app, [*command, "--precision", "fused"])
+    assert pinned.exit_code == 1 and "--precision fused" in pinned.output
+    with pytest.raises(UsageError, match="--precision: unknown precision 'fussed'"):
+        make_plan(Settings(backends=["sdpa-math"], precision="fussed"))

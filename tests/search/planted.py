@@ -96,6 +96,7 @@ class Planted:
     refuses: str = "batch<0"  # only when it is called
     contract: tuple = ()
     sigmas: Callable = lambda case: 1000.0  # of a failure
+    causes: frozenset = frozenset()  # that fit every failure
     width: int = 1
     calls: Counter = field(default_factory=Counter)
 
@@ -116,7 +117,8 @@ class Planted:
         return Result("b", case.id, check, status, "" if status == "pass" else "wrong", measured)
 
     def observe(self, experiments, deadline, avoided):
-        return {e: Observation(self.result(e.case, e.check)) for e in experiments if time.monotonic() < deadline}
+        in_time = (e for e in experiments if time.monotonic() < deadline)
+        return {e: Observation(self.result(e.case, e.check), self.causes) for e in in_time}
 
     def renew(self):
         self.calls["renewed"] += 1

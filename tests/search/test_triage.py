@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run
+from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, some
 
 from attncheck.cases import Case
 from attncheck.cases.config import Work
@@ -78,6 +78,32 @@ def test_a_threshold_at_which_a_fault_only_fades_is_left_out():
     faults = {"sinks": lambda c: c.softcap > 0 and c.kv_len < 150}
     assert found(run(Planted("dense", faults))) == [("bug", "kv_len<150,softcap!=0")]
     assert found(run(Planted("dense", faults, sigmas=lambda c: 900 / c.kv_len))) == [("bug", "softcap!=0")]
+
+
+def test_a_clause_that_fits_the_runs_passes_by_chance_is_refuted_by_its_neighbours():
+    grid = {
+        Case("fp16", 2, 1, kv_len, 2, dim=64, softcap=cap): Work(("forward",))
+        for kv_len in (5, 33, 70, *range(512, 1024, 64))
+        for cap in (0, 4)
+    }
+    fades = Planted("dense", {"faint": lambda c: c.softcap > 0 and c.kv_len < 500})
+    ((_, selector),) = found(run(fades, grid, deep=False))
+    assert "%" not in selector and "softcap!=0" in selector
+
+
+def test_rows_without_keys_are_a_limit_though_whole_tiles_of_them_are_right():
+    faults = {"empty": some(lambda c, q, k: q > k and (q - k) % 16)}
+    by_cause = {
+        cause: [kind for kind, _ in found(run(Planted("paged", faults, causes=frozenset([cause])), seconds=2))]
+        for cause in ("empty_rows", "scale")
+    }
+    assert by_cause["empty_rows"] == ["limit"] and "bug" in by_cause["scale"]
+
+
+def test_a_page_size_is_a_limit_though_a_single_page_is_right():
+    faults = {"pages": lambda c: c.page_size & (c.page_size - 1) and c.kv_len > c.page_size}
+    grid = {Case.parse("dtype=fp16,causal=bottom_right,storage=packed_paged,page_size=48"): Work(("forward",))}
+    assert [kind for kind, _ in found(run(Planted("paged", faults), grid, deep=False))] == ["limit"]
 
 
 def test_two_bugs_stay_apart():

@@ -18,7 +18,7 @@ class Softcap(Modifier):
 
     name, words, rank, off = "softcap", "the softcap", 10, 0.0
     off_values, example, precision_extra = ("0.0", "None", NEVER_OFF), 30.0, "fast_tanh"
-    bends_scores = True
+    bends_scores, tight = True, 1.0
 
     def apply(self, block: Block, scores: Tensor) -> Tensor:
         return self.value * torch.tanh(scores / self.value)

@@ -241,7 +241,11 @@ class Function(Backend):
         if gradients and self._backward_never_runs:
             return False
         together = [axis for axes in classes for axis in axes]
-        return any(self._raises_on_probe(case, axes, gradients=gradients) for axes in (*classes, together) if axes)
+        if any(self._raises_on_probe(case, axes, gradients=gradients) for axes in (*classes, together) if axes):
+            return True
+        # A single query often takes a kernel of its own, with its own demands.
+        decodes = case.q_len == 1 < probe.q_len and not self._raises_on_probe(case, [], q_len=1)
+        return decodes and self._raises_on_probe(case, together, q_len=1)
 
     def _claims(self, axes: list[str]) -> bool:
         return "heads" in axes and "enable_gqa" in self._binding
@@ -258,12 +262,12 @@ class Function(Backend):
                 return False
         return True
 
-    def _raises_on_probe(self, case: Case, axes: list[str], *, gradients: bool = False) -> bool:
-        """Returns whether it also raises on its probe, changed to the case in these axes alone."""
+    def _raises_on_probe(self, case: Case, axes: list[str], *, gradients: bool = False, **more: int) -> bool:
+        """Returns whether it also raises on its probe, changed to the case in these axes alone, and by `more`."""
         if self._found["probe"] in ("", CRASHED):
             return False
         probe = Case.parse(self._found["probe"])
-        changes: dict[str, Any] = {"v_dim": 0} | {axis: getattr(case, axis) for axis in axes}
+        changes: dict[str, Any] = {"v_dim": 0} | {axis: getattr(case, axis) for axis in axes} | more
         if "q_len" in axes:  # whole tiles, so that only their inequality can be the cause
             longer = "q_len" if case.q_len > case.kv_len else "kv_len"
             changes |= {"q_len": probe.kv_len, "kv_len": probe.kv_len, longer: 2 * probe.kv_len}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attncheck.attention.options import OPTIONS
+from attncheck.attention.options import CAPS, OPTIONS
 from attncheck.backends.function import support
 from attncheck.backends.function.binding import Slot
 from attncheck.backends.function.conventions import Conventions
@@ -29,7 +29,7 @@ _LOUD: dict[str, list[dict[str, Any]]] = {
         for side in ("none", "bottom_right", "top_left")
     ],
     "scale": [{"scale": 0.02}],
-    "softcap": [{"softcap": 0.5}],
+    **{name: [{name: tight / 2}] for name, tight in CAPS.items()},
     "alibi": [{"alibi": "head", "causal": side} for side in ("bottom_right", "top_left", "none")],
     "bias": [{"bias": shape} for shape in ("bhqk", "11qk", "b11k")],
     "q_offset": [{"causal": "bottom_right", "q_len": 64, "kv_len": 192}],
@@ -72,7 +72,7 @@ def _has_its_effect(prober: Prober, conventions: Conventions, usual: Case, slot:
     case = _expressible(prober, conventions, usual, _LOUD[option])
     if case is None:
         return False
-    problem = prober.problem(case, quiet=option not in ("scale", "softcap"))
+    problem = prober.problem(case, quiet=option not in ("scale", *CAPS))
     if option == "sinks":
         problem = problem.replace(sinks=problem.sinks / 4 + _HIGH_SINK)
     return prober.distance(conventions, case, problem) < FITS

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from attncheck import ref
 from attncheck.attention import layouts
+from attncheck.attention.options import CAPS
 from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions
@@ -93,7 +94,7 @@ class Prober:
         if not quiet or case.fp8:  # fp8 values are tied to their descales
             return problem
         # A cap of 0 that is applied, and not taken for "off", shows only as 0 / 0.
-        return problem.replace(q=problem.q * (0.0 if self.binding.requires("softcap") else _QUIET))
+        return problem.replace(q=problem.q * (0.0 if any(map(self.binding.requires, CAPS)) else _QUIET))
 
     def call(self, conventions: Conventions, case: Case, problem: Problem, **options: bool) -> Call:
         """Returns fresh tensors every time, as the function may overwrite them."""

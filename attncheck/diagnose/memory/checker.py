@@ -32,7 +32,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGE = 1000.0  # in an unused slot, which a kernel may multiply by 0; it need not expect NaN there
 
 
-class OutOfTime(BaseException):
+class TooSlow(BaseException):
     """The deadline has passed. It is no `Exception`, so that nothing takes it for the kernel's own."""
 
 
@@ -147,7 +147,7 @@ class Checker:
     def _split(self, origin: _Origin, pointers: Any, mask: Any) -> tuple[Any, Any]:
         """Returns the mask of the lanes that are inside the tensor, and the lanes that are outside."""
         if time.monotonic() > self._deadline:
-            raise OutOfTime
+            raise TooSlow
         active, inside = np.broadcast_to(mask.data, pointers.data.shape).astype(bool), origin.holds(pointers.data)
         return interpreter.TensorHandle(active & inside, mask.dtype), active & ~inside
 

@@ -10,7 +10,7 @@ from attncheck.cases.checks import CHECKS
 from attncheck.checks import Trial
 from attncheck.checks.trial import BackendError, differing
 from attncheck.diagnose.allocations import MARKER, FilledAllocations, takes_marker
-from attncheck.diagnose.memory.checker import Access, Checker, OutOfTime
+from attncheck.diagnose.memory.checker import Access, Checker, TooSlow
 from attncheck.errors import CannotJudge, Unsupported
 from attncheck.inputs import Outputs, gather
 from attncheck.inputs.layouts import FILLER
@@ -40,7 +40,7 @@ def _run(trial: Trial, check: str, deadline: float, poisoned: Access | None = No
         unused=MARKER if trial.case.cache == "none" and not trial.problem.fp8 else FILLER,
     )
     run = _Run(Checker(call, deadline, poisoned))
-    with suppress(OutOfTime, BackendError, Unsupported, CannotJudge, Malformed):
+    with suppress(TooSlow, BackendError, Unsupported, CannotJudge, Malformed):
         with run.checker.watching(), FilledAllocations(MARKER):
             run.outputs = trial.execute(call)
         run.results = gather(run.outputs, call, trial.problem)

@@ -55,7 +55,7 @@ EXACT: tuple[Family, ...] = (
     breakdowns.empty_rows,
     breakdowns.hidden_first_block,
     breakdowns.maximum,
-    breakdowns.softcap_overflow,
+    softcap.overflow,
 )
 # Data from some other place. The exact mistakes of layout are among these, and say more.
 MISREAD: tuple[Family, ...] = (

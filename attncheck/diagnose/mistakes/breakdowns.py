@@ -15,12 +15,12 @@ from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.inputs import Problem
 
 BLANK = "blank"  # competes with other hypotheses, but is only a symptom and is never named
-_EXP_OVERFLOWS = 88.8  # in float32
+EXP_OVERFLOWS = 88.8  # in float32
 _EXP_UNDERFLOWS = -104.0  # to zero, subnormals included
 _PRECISION_FADES = 4.0  # this far above the log of the smallest normal number, a row's small terms underflow
 
 
-def _over_rows(problem: Problem, measure: Callable[[Block, ref.Exact], Tensor]) -> Tensor:
+def over_rows(problem: Problem, measure: Callable[[Block, ref.Exact], Tensor]) -> Tensor:
     """Returns (B, H, Sq): the largest of a measure over each row's visible keys; -inf without any."""
     q, k, v, _ = ref.operands(problem, torch.float64)
     result = q.new_full(problem.shape[:3], -math.inf)
@@ -31,10 +31,10 @@ def _over_rows(problem: Problem, measure: Callable[[Block, ref.Exact], Tensor]) 
 
 
 def row_maxima(problem: Problem) -> Tensor:
-    return _over_rows(problem, lambda block, exact: exact.scores)
+    return over_rows(problem, lambda block, exact: exact.scores)
 
 
-def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
+def destroyed_rows(e: Evidence, *, zeros: bool = False) -> Tensor:
     """Returns bool (B, H, Sq): the rows of the first target that have no finite value or, if `zeros`, only zeros."""
     name = e.targets[0]
     if name not in BY_QUERY:
@@ -45,7 +45,7 @@ def _destroyed(e: Evidence, *, zeros: bool = False) -> Tensor:
     return (rows & by_row(name, e.expected.judged(name)).any(-1)).transpose(1, 2)
 
 
-def _except_rows(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
+def except_rows(e: Evidence, cause: str, text: str, rows: Tensor) -> Hypothesis:
     """Returns the hypothesis that only these rows (B, H, Sq) are wrong, and the sums that their NaN spreads to."""
     exempt = {name: rows if name == "lse" else rows.transpose(1, 2)[..., None] for name in BY_QUERY}
     groups = rows.unflatten(1, (-1, e.problem.group)).flatten(2).any(-1)[:, None, :, None]
@@ -64,20 +64,20 @@ def blank(e: Evidence) -> Iterator[Hypothesis]:
 
 def empty_rows(e: Evidence) -> Iterator[Hypothesis]:
     dead = ~e.expected.has_keys
-    if dead.any() and (_destroyed(e) & dead).any():
+    if dead.any() and (destroyed_rows(e) & dead).any():
         text = "right attention but for NaN in rows that have no keys, which should be zero: nothing guards 0 / 0"
-        yield _except_rows(e, "empty_rows", text, dead & _destroyed(e))
+        yield except_rows(e, "empty_rows", text, dead & destroyed_rows(e))
 
 
 def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
-    has_keys, destroyed = e.expected.has_keys, _destroyed(e)
+    has_keys, destroyed = e.expected.has_keys, destroyed_rows(e)
     if not (destroyed & has_keys).any():
         return
 
     def earliness(block: Block, exact: ref.Exact) -> Tensor:
         return -torch.arange(block.keys.start, block.keys.stop, device=has_keys.device).double()
 
-    first_key = -_over_rows(e.problem, earliness)  # infinite without any
+    first_key = -over_rows(e.problem, earliness)  # infinite without any
     for tile, rows in product(TILES, (0, *TILES)):
         start: Tensor | int = 0
         if rows:  # the kernel skips the blocks in which none of these rows sees a key
@@ -88,17 +88,17 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
                 "right attention but for NaN in the rows whose first block of keys is all hidden: "
                 "the running maximum is still -inf there, and -inf - -inf is NaN"
             )
-            yield _except_rows(e, "hidden_first_block", text, destroyed)
+            yield except_rows(e, "hidden_first_block", text, destroyed)
             return
 
 
 def maximum(e: Evidence) -> Iterator[Hypothesis]:
-    has_keys, destroyed = e.expected.has_keys, _destroyed(e, zeros=True)
+    has_keys, destroyed = e.expected.has_keys, destroyed_rows(e, zeros=True)
     if e.backward or not (destroyed & has_keys).any():
         return
     top, info = row_maxima(e.problem), torch.finfo(e.problem.out_dtype)
     low, faint = (top < _EXP_UNDERFLOWS) & has_keys, top < math.log(info.smallest_normal) + _PRECISION_FADES
-    high, bright = top > _EXP_OVERFLOWS, top > math.log(info.max) - _PRECISION_FADES
+    high, bright = top > EXP_OVERFLOWS, top > math.log(info.max) - _PRECISION_FADES
     start = "the running maximum starts at 0 instead of -inf" + ("" if high.any() else ", or is not subtracted")
     variants = (
         (low, faint, f"exp underflowing in the rows whose scores are all far below 0: {start}"),
@@ -106,17 +106,4 @@ def maximum(e: Evidence) -> Iterator[Hypothesis]:
     )
     for certain, possible, text in variants:
         if certain.any() and destroyed[certain].all():
-            yield _except_rows(e, "maximum", text, possible)
-
-
-def softcap_overflow(e: Evidence) -> Iterator[Hypothesis]:
-    has_keys, destroyed, cap = e.expected.has_keys, _destroyed(e), e.problem.softcap
-    if not cap or not (destroyed & has_keys).any():
-        return
-    for sign in (1, -1):
-        exponent = _over_rows(e.problem, lambda block, exact, sign=sign: 2 * sign * exact.raw / cap)  # type: ignore[misc]
-        if torch.equal(exponent > _EXP_OVERFLOWS, destroyed & has_keys):
-            text = (
-                "right attention but for NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
-            )
-            yield _except_rows(e, "softcap_overflow", text, destroyed)
+            yield except_rows(e, "maximum", text, possible)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
-from attncheck.diagnose.excerpt import Excerpt, Prediction, Terms, least_squares, row_factors, solve_normal
+from attncheck.diagnose.excerpt import Excerpt, Intermediates, Prediction, least_squares, row_factors, solve_normal
 from attncheck.diagnose.locate import spans
 
 _MAX_UNKNOWNS = 1024  # queries whose weights are solved for together
@@ -43,7 +43,7 @@ def _bending(e: Evidence) -> str:
 
 
 def fitted_derivative(e: Evidence) -> Iterator[Prediction]:
-    """Fits f' as a polynomial of degree 2 in the bent score, which the softcap's derivative is."""
+    """Fits f' as a polynomial of degree 2 in the bent score, which the derivative of tanh is."""
     if (x := e.excerpt) is None or not e.backward or "dv" in x.names or not isinstance(x.terms.slope, Tensor):
         return
     t, name = x.terms, x.names[0]
@@ -58,7 +58,7 @@ def _varies(factors: Tensor) -> bool:
     return factors.numel() > 1 and bool((factors - factors.median()).abs().max() > _VARIES * factors.abs().median())
 
 
-def _query_weights(x: Excerpt, terms: Terms, name: str, target: Tensor) -> Tensor | None:
+def _query_weights(x: Excerpt, terms: Intermediates, name: str, target: Tensor) -> Tensor | None:
     """Returns the weight (G, n, 1) of each query's term that brings a gradient nearest to the target."""
     if name == "dq":
         return row_factors(target, terms.result(name))

@@ -11,7 +11,7 @@ from attncheck import ref
 from attncheck.attention.block import Block
 from attncheck.attention.formats.floats import spread
 from attncheck.diagnose.evidence import Evidence, by_row
-from attncheck.diagnose.excerpt import Prediction, Terms
+from attncheck.diagnose.excerpt import Intermediates, Prediction
 from attncheck.diagnose.hypothesis import LEAST_CHANGE, Hypothesis, divided_by, given_mask, slab
 
 _FIT_ROWS = 8
@@ -95,7 +95,7 @@ def partly_ignored_terms(e: Evidence) -> Iterator[Prediction]:
     t = x.terms
     for modifier in t.block.problem.modifiers:
         block = dataclasses.replace(t.block, problem=t.block.problem.without(modifier))
-        out = torch.where(x.wrong_rows["out"], Terms(block, q=t.q, k=t.k, v=t.v).out, t.out)
+        out = torch.where(x.wrong_rows["out"], Intermediates(block, q=t.q, k=t.k, v=t.v).out, t.out)
         text = f"attention without {modifier.words} in the wrong rows: it is ignored there, and applied elsewhere"
         yield Prediction(f"ignored_{modifier.name}", text, {"out": out})
 

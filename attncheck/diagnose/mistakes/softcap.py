@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attncheck.diagnose.evidence import TILES, Evidence
 from attncheck.diagnose.excerpt import Excerpt, Prediction
+from attncheck.diagnose.hypothesis import Hypothesis
+from attncheck.diagnose.mistakes.breakdowns import EXP_OVERFLOWS, destroyed_rows, except_rows, over_rows
 
 AFTER_MASK = "the softcap applied after the mask: tanh turns a hidden key's -inf into the score -cap"
 
@@ -55,3 +57,16 @@ def after_mask(e: Evidence) -> Iterator[Prediction]:
         for padding in {0, *(-keys % tile for tile in TILES[1:])}:
             extra = (padding * leaking[..., -1:].double()).log() - cap
             yield x.predict("softcap_after_mask", AFTER_MASK, scores=scores, lse=lse.logaddexp(extra))
+
+
+def overflow(e: Evidence) -> Iterator[Hypothesis]:
+    has_keys, destroyed, cap = e.expected.has_keys, destroyed_rows(e), e.problem.softcap
+    if not cap or not (destroyed & has_keys).any():
+        return
+    for sign in (1, -1):
+        exponent = over_rows(e.problem, lambda block, exact, sign=sign: 2 * sign * exact.raw / cap)  # type: ignore[misc]
+        if torch.equal(exponent > EXP_OVERFLOWS, destroyed & has_keys):
+            text = (
+                "right attention but for NaN in the rows of extreme scores: softcap's tanh, built from exp, overflows"
+            )
+            yield except_rows(e, "softcap_overflow", text, destroyed)
