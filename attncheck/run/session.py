@@ -55,7 +55,9 @@ def start_pool(pool: WorkerPool, plan: Plan, observer: Observer | None = None) -
 
         def describe(supervisor: Supervisor, together: list[BackendSpec]) -> None:
             for spec in together:
-                infos[spec.name] = supervisor.describe(spec, partial((observer or Observer()).probing, spec.name))
+                on_probing = partial((observer or Observer()).probing, spec.name)
+                # A Ray actor's workers are out of this process's reach.
+                infos[spec.name] = supervisor.describe(spec, None if plan.settings.ray else on_probing)
 
         pool.each(list(by_worker.values()), describe)
         pool.share(setup_of(plan, held_to(specs, infos)))
