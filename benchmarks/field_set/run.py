@@ -1,7 +1,8 @@
 """Judges the field set, and prints a Markdown table: python benchmarks/field_set/run.py SITE OUT [NAME ...].
 
 SITE is the folder that fetch.py filled. Each function is run on a suite with `--write-contract`. The script of each
-bug is then run by itself, and the suite once more under the contract. OUT gets a folder for each function.
+bug is then run by itself, and a function without bugs runs the suite once more under its contract.
+OUT gets a folder for each function.
 """
 
 import argparse
@@ -42,6 +43,7 @@ def judge(name, backend, arguments, deadline):
     folder.mkdir(parents=True, exist_ok=True)
     contract = folder / "contract.toml"
     run = ["-m", "attncheck", "run", "--backend", backend, "--config", arguments.config, "--workers", arguments.workers]
+    run += ["--diagnosis-seconds", arguments.diagnosis_seconds]
 
     def step(label, *command):
         return execute(command, folder / f"{label}.txt", arguments.site, deadline)
@@ -58,7 +60,8 @@ def judge(name, backend, arguments, deadline):
             status = step(f"script{index}", folder / "first" / script) if script else "no script"
             selector = bug["selector"] or ("every case" if bug.get("isolated") else "not isolated")
             row["bugs"].append({"selector": selector, "cause": bug["cause"], "script": status})
-        row["held"] = step("held", *run, "--out", folder / "held", "--contract", contract)
+        if not row["bugs"]:
+            row["held"] = step("held", *run, "--out", folder / "held", "--contract", contract)
     (folder / "row.json").write_text(json.dumps(row), encoding="utf-8")
     return row
 
@@ -77,6 +80,7 @@ def main():
     parser.add_argument("--config", default="quick")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="functions that are judged at once")
     parser.add_argument("--workers", type=int, default=1, help="for each function")
+    parser.add_argument("--diagnosis-seconds", type=float, default=30, help="as for `attncheck run`")
     parser.add_argument("--seconds", type=float, default=3600, help="for all of it")
     arguments = parser.parse_args()
     backends = TABLES["field"] | TABLES["serving"]

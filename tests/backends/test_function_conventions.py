@@ -272,6 +272,19 @@ def test_function_that_fits_nothing_gets_the_layout_whose_shapes_it_accepts():
     assert "fits no known convention" in backend.notes()[0]
 
 
+def test_an_lse_without_the_sink_is_accepted_unless_it_is_declared_to_count():
+    def attention(q, k, v, sinks=None):
+        scores = q.float() @ k.float().mT / math.sqrt(q.shape[-1])
+        lse = scores.logsumexp(-1)
+        total = lse if sinks is None else lse.logaddexp(sinks[:, None])
+        return ((scores - total[..., None]).exp() @ v.float()).to(q.dtype), lse
+
+    backend = load(attention)
+    assert_statuses(backend, passes="sinks=true;lse sinks=true")
+    assert "leaves the sink out" in backend.notes()[0]
+    assert_statuses(load(attncheck.backend(sink_in_lse=True)(attention)), fails="lse sinks=true")
+
+
 def test_base_2_lse_is_accepted_and_announced_first():
     backend = load(with_lse(lambda lse: lse / math.log(2)))
     assert_statuses(backend, passes="lse ")

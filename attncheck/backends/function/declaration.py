@@ -12,6 +12,7 @@ from attncheck.backends.function.roles import ROLE_OF_NAME, ROLES
 from attncheck.budget.precision import Precision
 from attncheck.cases import Selector
 from attncheck.cases.axes import read_value
+from attncheck.cases.readers import read_flag
 from attncheck.errors import UsageError, suggest
 
 ATTRIBUTE = "_attncheck_declaration"
@@ -42,6 +43,7 @@ def backend(function: Any = None, /, **declared: Any) -> Any:
     - `window`: "pair" for (left, right), "left" for the keys before the diagonal, "keys" to count the diagonal too.
     - `mask`: "bool" (True is visible), "hidden" (True is hidden), "ones" (1.0 is visible), "additive" or "both".
     - `lse`: its layout, such as "bhs", or False if there is none. `lse_base`: "e" or 2.
+    - `sink_in_lse`: whether the LSE counts the sink.
     - `dead_output`: "zero" or "any", in rows without keys. `dead_lse`: a number, several, or "any".
     - `precision`: the roundings that it is entitled to, such as "fused" or "fused+tf32".
     - `backward`: a function that takes dO and returns dq, dk and dv; or False if there is no backward.
@@ -150,6 +152,7 @@ _CONVENTIONS: dict[str, Callable[[Any], str]] = {
     "mask": _one_of(*(word for word in WORDS["mask"] if word != "none")),
     "lse": lambda value: "none" if value is False else layouts.with_all_axes(value, layouts.LSE_AXES),
     "lse_base": _one_of(*WORDS["lse_base"]),
+    "sink_in_lse": lambda value: "yes" if read_flag(value) else "no",
     "dead_output": _one_of(*WORDS["dead_output"]),
     "dead_lse": _dead_lse,
 }

@@ -75,10 +75,9 @@ def _other_statistics(problem: Problem, lse: Tensor) -> list[Tensor]:
 
 
 def sink_in_lse(prober: Prober, conventions: Conventions, usual: Case) -> dict[str, str]:
-    """Finds whether the LSE leaves the sink out, as that of kernels for index lists may."""
-    if "sinks" not in prober.binding or "index_lists" not in prober.binding or usual.packed_queries:
-        return {}
-    if conventions.layout("lse", usual.storage) == "none":
+    """Finds whether the LSE leaves the sink out, as those of FlashMLA and SGLang do."""
+    has_both = "sinks" in prober.binding and conventions.layout("lse", usual.storage) != "none"
+    if not has_both or "sink_in_lse" in conventions.known:
         return {}
     case = usual.replace(sinks=True)
     problem = prober.problem(case).replace(do=None)
@@ -87,4 +86,6 @@ def sink_in_lse(prober: Prober, conventions: Conventions, usual: Case) -> dict[s
     except Failed:
         return {}
     without = ref.truth(problem.replace(sinks=None)).lse
-    return {"sink_in_lse": "no"} if without is not None and distance(lse, without) < _LSE_FITS else {}
+    assert without is not None
+    without = without.transpose(0, 1).flatten(1) if case.packed_queries else without
+    return {"sink_in_lse": "no"} if distance(lse, without) < _LSE_FITS else {}

@@ -55,6 +55,11 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
             "Its LSE is in base 2, and is judged as such. Code that merges partial results usually expects the natural "
             'log; if that was meant, declare @attncheck.backend(lse_base="e") and it fails.'
         )
+    if conventions["sink_in_lse"] == "no" and "sink_in_lse" not in declared.known:
+        notes.append(
+            "Its LSE leaves the sink out, and is judged so. If the sink should count, declare "
+            "@attncheck.backend(sink_in_lse=True) and it fails."
+        )
     count = conventions["window"]
     if count in ("left", "keys") and {"left", "keys"} <= set(usual_window(binding)) and "window" not in declared.known:
         name = binding[binding.first(*WINDOW_ROLES)].name
