@@ -22,7 +22,7 @@ from attncheck.search.limits import Domain, Limit, families, limit_findings
 from attncheck.search.shrinking import descend, shrink
 
 # Shares of the time that is left. What a step does not use stays for the later ones.
-_FOR_LIMITS, _FOR_SHRINKING, _FOR_ISOLATING = 0.5, 0.2, 0.6
+_FOR_LIMITS, _FOR_BUGS, _FOR_SHRINKING, _FOR_ISOLATING = 0.5, 0.85, 0.2, 0.6
 _LIMIT_SECONDS = 10.0  # for shrinking and explaining one limit
 _MAX_ATTEMPTS = 2  # at explaining one result
 _PLAIN_AXES = [axis for axis in AXES if axis not in ("dtype", "dim", "v_dim", "storage", "page_size", "causal")]
@@ -62,18 +62,18 @@ class Triage:
             self._domain.examine(case for case, _ in self._left.values())
         if len(self._domain.limits) > known:
             self._search.renew()
-        with suppress(OutOfTime):
+        with self._search.at_most(_FOR_BUGS * self._search.seconds_left):
             while self._set_aside():
                 self._explain(*min(self._left.values(), key=self._priority))
         self._set_aside()
-        for family, (limit, *_) in families(self._domain.limits).items():
-            if self._in_limits[family]:
-                with self._search.at_most(_LIMIT_SECONDS):
-                    self._describe(limit)
         with suppress(OutOfTime):
             for bug in self._bugs:
                 if bug.members:
                     bug.example = with_bad_access(self._search, bug.example)
+        for family, (limit, *_) in families(self._domain.limits).items():
+            if self._in_limits[family]:
+                with self._search.at_most(_LIMIT_SECONDS):
+                    self._describe(limit)
         limits = [(each, self._in_limits[each.family]) for each in limit_findings(backend, self._domain.limits)]
         return [(bug.finding(), bug.members) for bug in self._bugs if bug.members] + limits
 

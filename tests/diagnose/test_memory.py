@@ -132,6 +132,12 @@ def test_a_process_that_compiles_asks_one_that_interprets(changed, monkeypatch):
     assert found(spec).startswith(f"{line} loads from outside V")
 
 
+def test_a_process_that_compiles_is_told_if_the_interpreter_gets_the_case_right(changed, monkeypatch):
+    spec, _ = changed()
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert found(spec).startswith("it is right under Triton's interpreter")
+
+
 def test_a_process_that_fails_gives_nothing_and_is_not_started_again(changed, monkeypatch, tmp_path):
     spec, finder = changed(*UNMASKED_V)[0], AccessFinder()
     failing = tmp_path / "python"

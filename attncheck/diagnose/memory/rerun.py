@@ -14,12 +14,16 @@ from attncheck.backends import interpreted
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Selector
-from attncheck.checks import Trial
+from attncheck.cases.checks import CHECKS
+from attncheck.checks import Trial, run_check
 
 _SECONDS = 10.0  # for the checked runs of one case
 _START_SECONDS = 20.0  # for a new process to import torch and the kernel
 _MAX_PROCESSES = 3  # for one backend; each costs seconds, and later failures mostly lead to the same line
 _BOOT = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer); import {0}; {0}.main()"
+_RIGHT_WHEN_INTERPRETED = (
+    "it is right under Triton's interpreter, so suspect the compiler, a race or the GPU's rounding"
+)
 _NOT_UNDER_TEST = ("triton.", "torch.", "attncheck.fused_ref.")
 
 
@@ -82,5 +86,7 @@ def main() -> None:
         os.dup2(2, 1)  # the kernel may print
         spec, case, assume, check, crashed = pickle.load(sys.stdin.buffer)
         trial = Trial(load_backend(spec, torch.device("cpu")), case, assume=Selector(assume))
-        pickle.dump(_first_bad_access(trial, check, crashed), answer)
+        found = _first_bad_access(trial, check, crashed)
+        is_right = found == "" and CHECKS[check].is_direct and run_check(trial, check).status == "pass"
+        pickle.dump(_RIGHT_WHEN_INTERPRETED if is_right else found, answer)
     os._exit(0)  # tearing torch down takes a second
