@@ -19,6 +19,7 @@ from msgspec.structs import replace
 import attncheck
 from attncheck import diagnose
 from attncheck.backends.base import Backend
+from attncheck.backends.external.libraries import untested_releases
 from attncheck.backends.refusal import describe
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec
@@ -118,7 +119,7 @@ class Executor:
             versions=backend.versions(),
             precision=backend.precision and str(Precision.parse(backend.precision)),
             conventions=backend.conventions(),
-            notes=backend.notes(),
+            notes=backend.notes() + (untested_releases(backend.versions()) if spec.built_in else []),
             source_hash=self._source_hash(spec),
             limits=dict(spec.limits),
         )

@@ -10,7 +10,7 @@ import torch
 
 from attncheck.backends.base import Backend
 from attncheck.backends.external import flashinfer, translate
-from attncheck.backends.external.libraries import LIBRARIES
+from attncheck.backends.external.libraries import LIBRARIES, untested_releases
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec, entries
 from attncheck.budget.precision import Precision
@@ -91,6 +91,14 @@ def test_the_amd_switch_selects_one_back_end_of_flash_attention_2(install, monke
     assert "is not TRUE" in reason("flash-attn-2-triton")
     monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", "TRUE")
     assert "selects the Triton back end" in reason("flash-attn-2")
+
+
+@pytest.mark.parametrize(("version", "warns"), [("1.0.6", False), ("1.0.6+cu128", False), ("2.2.0", True)])
+def test_a_release_on_which_the_adapter_has_not_run_is_noted(version, warns, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
+    notes = untested_releases(load_object(entries()["sage"].target)().versions())
+    assert [note for note in notes if f"sageattention 1.0.6, and this is {version}" in note] == notes
+    assert len(notes) == warns
 
 
 def test_the_table_imports_neither_torch_nor_a_library():

@@ -33,6 +33,26 @@ _UNTESTED = {
     "flashinfer-decode": "untested above dim 128",
     "flashinfer-single": "untested with softcap and above dim 128",
 }
+# The releases on which the adapters have run, by the name under which a backend reports the version.
+_RAN_ON = {
+    "flash-attn": "2.8.3.post2",
+    "flash-attn-4": "4.0.0b43",
+    "xformers": "0.0.36",
+    "amd-aiter": "0.1.7.post2.dev18",
+    "flashinfer-python": "0.7.8",
+    "sageattention": "1.0.6",
+    "jax": "0.11.2",
+    "onnxruntime": "1.32.0",
+}
+
+
+def untested_releases(versions: Mapping[str, str]) -> list[str]:
+    """Returns a warning for each library in a release on which its adapter has not run. Build tags do not count."""
+    return [
+        f"Its adapter has run on {name} {ran_on}, and this is {version}. A failure may be the adapter's."
+        for name, version in versions.items()
+        if (ran_on := _RAN_ON.get(name)) and version.partition("+")[0] != ran_on
+    ]
 
 
 def _library(module: str, classes: Mapping[str, str], install: str, **env: str) -> dict[str, BackendEntry]:
@@ -64,7 +84,7 @@ LIBRARIES: dict[str, BackendEntry] = {
     **_library(
         "xformers",
         {"xformers-flash": "XformersFlash", "xformers-cutlass": "Cutlass", "xformers-splitk": "XformersSplitK"},
-        "pip install xformers",
+        "pip install xformers mslk-cuda",
         XFORMERS_ENABLE_TRITON="1",
         MSLK_PYTHON_ONLY="1",  # none of these ops is in mslk's compiled library
     ),

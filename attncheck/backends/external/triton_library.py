@@ -23,6 +23,11 @@ _CAPABILITY = (9, 0)
 _MULTIPROCESSORS = 132
 
 
+def _dot_uses_tf32(device: torch.device) -> bool:
+    """Returns whether TF32 is the default of `tl.dot`, as it is on NVIDIA's GPUs and on MI300."""
+    return not ON_ROCM or torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx942")
+
+
 @contextmanager
 def _as_if_on_gpu() -> Iterator[None]:
     """Makes CPU tensors pass a library's checks that they are on the current GPU, and answers its device queries."""
@@ -89,8 +94,8 @@ class TritonLibrary(Backend):
             if not interpreter.active():
                 raise Unsupported("on a CPU, TRITON_INTERPRET=1 must be set before Triton is imported")
             mark_interpreted(self)
-        elif not ON_ROCM and "fp32" in self.dtypes:
-            self.precision += "+tf32"  # the default of `tl.dot` on NVIDIA
+        elif "fp32" in self.dtypes and _dot_uses_tf32(self.device):
+            self.precision += "+tf32"
         if self.off_rocm:
             _accept_amd_kernels(self.interpreted)
             self.refusals = (*self.refusals, "out of resource")  # the tiles were sized for another chip
