@@ -68,8 +68,8 @@ def run(mutant, folder, options, deadline):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kernel.py").write_text(mutant.source)
     common = ["--backend", f"{folder}/kernel.py:attention", "--workers", "1", "--device", options.device]
-    common += ["--max-failures", str(options.max_failures)]
-    commands = [["run", "--config", "quick", "--out", folder / "run"]]
+    common += ["--max-failures", str(options.max_failures), "--diagnosis-seconds", str(options.diagnosis_seconds)]
+    commands = [] if options.no_quick else [["run", "--config", "quick", "--out", folder / "run"]]
     if options.fuzz:
         budget = ["--seconds", str(options.fuzz), "--seed", str(options.seed)]
         commands.append(["fuzz", *budget, "--findings", folder / "findings.toml", "--out", folder / "fuzz"])
@@ -101,7 +101,7 @@ def outcome(mutant, folder, answers):
     """Returns what became of a mutant, and a remark."""
     if not (folder / "finished").exists():
         return "unfinished" if folder.exists() else "not run", ""
-    if not (folder / "run" / "report.json").exists():
+    if not any(folder.glob("*/report.json")):
         return "no report", (folder / "output.txt").read_text().strip().partition("\n")[0]
     faults = faults_in(folder / "run") or faults_in(folder / "fuzz")
     crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can
@@ -129,7 +129,8 @@ def summarise(mutants, out, answers):
         changed = caught + counts["missed"]
         print(f"Caught {caught} of the {changed} that change behaviour ({caught / changed:.1%}).")
         graded = [mutant for mutant, (word, _) in outcomes.items() if word in ("right", "absent", "wrong")]
-        if fuzzed := [mutant.id for mutant in graded if not faults_in(out / mutant.id / "run")]:
+        fuzzed = [mutant.id for mutant in graded if not faults_in(out / mutant.id / "run")]
+        if fuzzed and (out / fuzzed[0] / "run").exists():
             print(f"`quick` caught {caught - len(fuzzed)}, and only `fuzz` {len(fuzzed)}: {', '.join(fuzzed)}.")
         print("Of those:", ", ".join(f"{counts[word] / caught:.1%} {word}" for word in ("right", "absent", "wrong")))
         right = {mutant: remark.split(", ") for mutant, (word, remark) in outcomes.items() if word == "right"}
@@ -148,10 +149,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the order, and of `fuzz`")
     parser.add_argument("--fuzz", type=float, default=0, metavar="S", help="seconds for each mutant that passes")
     parser.add_argument("--max-failures", type=int, default=12, help="for each mutant")
+    parser.add_argument("--no-quick", action="store_true", help="judge with `fuzz` alone")
+    parser.add_argument("--diagnosis-seconds", type=float, default=30, help="for each mutant; 0 looks for no cause")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, help="keeps each mutant's source and run here")
     parser.add_argument("--list", action="store_true", help="print the mutants and their labels, and run nothing")
     options = parser.parse_args()
+    if options.no_quick and not options.fuzz:
+        parser.error("--no-quick needs --fuzz")
 
     answers = Answers(options.kernel)
     mutants = mutants_of(answers.source)
