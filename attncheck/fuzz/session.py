@@ -93,7 +93,10 @@ class FuzzSession(Session):
         checks: dict[Case, list[str]] = defaultdict(list)
         for text, check in listed:
             checks[Case.parse(text)].append(check)
-        for case, work in self._plan.replayed(name).items():
+        assert isinstance(exploration, _Exploration)
+        # Without a case to start from nothing can be drawn. The suite then shows what is wrong.
+        suite = self._plan.whole if exploration.domain.anchor is None else {}
+        for case, work in (*self._plan.replayed(name).items(), *suite.items()):
             checks[case] += work.checks
         # The file is data, so a predicate that only it names is not run.
         foreign = [case for case in checks if not shipping.references((), [case]) <= self._plan.case_files]
@@ -137,7 +140,7 @@ class FuzzSession(Session):
         if not (seconds and most):
             return
         if (anchor := exploration.domain.anchor) is None:
-            info.notes.append("no case was drawn: it takes none of the plain cases that fuzzing starts from")
+            info.notes.append("no case was drawn, since it refuses or crashes on the plain ones; the suite ran instead")
             return
         source = self._source(pool, exploration.domain, anchor, info)
         started, ran, empty_rounds = time.monotonic(), list[Case](), 0

@@ -18,7 +18,7 @@ from attncheck.results.store import load_report, read_journal
 COMMANDS = get_command(app).commands
 FAULT = Selector("dim>=129,dim<=255")
 KERNEL = """
-    import torch
+    import os
     import attncheck
 
     class Kernel(attncheck.Backend):
@@ -30,6 +30,10 @@ KERNEL = """
             used = 128 if {is_faulty} and 128 < q.shape[3] < 256 else None
             scores = q[..., :used] @ k[..., :used].mT * call.softmax_scale
             return attncheck.Outputs((scores.softmax(-1) @ v).transpose(1, 2))
+
+    class Crashing(Kernel):
+        def forward(self, call):
+            os._exit(3)
 """
 SUITE = 'checks = "forward"\ncases = "q_len=3,kv_len=9"\nselect = "scores<=2000"'
 
@@ -46,7 +50,7 @@ def cases_in(folder):
 def test_a_fault_is_found_saved_and_replayed_first_once_mended(tmp_path, monkeypatch):
     assert not any(map(FAULT.matches, load_suite("quick").cases))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("attncheck.workers.template._templates", {})  # so that the three runs import torch once
+    monkeypatch.setattr("attncheck.workers.template._templates", {})  # so that the runs import torch once
     write(tmp_path / "small.toml", SUITE)
     common = ["-b", "kernel.py:Kernel", "-c", "small.toml", "--device", "cpu", "--workers", 1]
 
@@ -71,6 +75,10 @@ def test_a_fault_is_found_saved_and_replayed_first_once_mended(tmp_path, monkeyp
     after = read_journal("mended/results.jsonl")
     assert status == 0 and len(after) == len(before) + 5
     assert sorted(after[:-5], key=lambda r: r.key) == sorted(before, key=lambda r: r.key)
+
+    # A kernel from which no drawing can start is still at fault, rather than left unjudged.
+    status, output = fuzz("-b", "kernel.py:Crashing", *common[2:], "--cases", 5, "--diagnosis-seconds", 0)
+    assert status == 1 and "the suite ran instead" in output
 
 
 def test_it_has_every_option_of_run():
