@@ -1,5 +1,6 @@
 """Finds the condition of one bug by experiment: it proposes one, tries to refute it, and proposes again."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -30,6 +31,7 @@ _FARTHEST = 2**13  # that a threshold is followed
 _MAX_SCORES = 2**22
 _MAX_LEVELS = 16
 _FAINT_SIGMAS = 15  # a failure that is barely past the limit of 6
+_FADING_KEYS, _FADING_FACTOR = 64, 8  # a row is long with this many keys, and this many times the smallest case's
 _LENGTHS = [Term(field) for field in ("q_len", "kv_len", "queries", "keys")]
 
 
@@ -128,8 +130,18 @@ class Isolation:
             return 0.05
         return _SPECIAL_PASS if self._case.values == "normal" != case.values else 1.0
 
+    def _longest_telling(self) -> float:
+        """Returns the keys past which a pass tells nothing, since a fault that is plain in short rows has faded."""
+        if _is_faint(self._failure):
+            return math.inf
+        long = max(_FADING_KEYS, _FADING_FACTOR * self._case.kv_len)
+        faint = (c for c, result in self._results().items() if self._is_the_fault(c, result) and _is_faint(result))
+        return min((c.kv_len for c in faint if c.kv_len >= long and c.values == self._case.values), default=math.inf)
+
     def _proposal(self) -> Condition:
-        passed = {case: self._weight(case) for case, result in self._results().items() if result.status in PASSED}
+        telling = self._longest_telling()
+        results = self._results().items()
+        passed = {c: self._weight(c) for c, result in results if result.status in PASSED and c.kv_len <= telling}
         passed.pop(self._case, None)
         return propose(self.failures(), passed, self._refuted)
 
@@ -141,10 +153,12 @@ class Isolation:
         cases = self._search.declared(dict.fromkeys(usable), self._check)
         results = [seen.result for seen in self._search.observe(Experiment(case, self._check) for case in cases)]
         self._domain.examine(case for case, result in zip(cases, results, strict=True) if result.status in FAULTS)
+        telling = self._longest_telling()
         return {
             case: result.status != "pass"
             for case, result in zip(cases, results, strict=True)
-            if (result.status == "pass" or is_alike(self._failure, result)) and self._is_allowed(case)
+            if (case.kv_len <= telling if result.status == "pass" else is_alike(self._failure, result))
+            and self._is_allowed(case)
         }
 
     def _first_way(self, ways: Iterable[Case], rest: Condition) -> list[Case]:

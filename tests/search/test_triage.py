@@ -91,6 +91,12 @@ def test_a_clause_that_fits_the_runs_passes_by_chance_is_refuted_by_its_neighbou
     assert "%" not in selector and "softcap!=0" in selector
 
 
+def test_a_fault_that_fades_below_a_tile_gets_no_clause_on_that_tile():
+    faults = {"sinks": lambda c: c.softcap > 0 and (c.kv_len < 240 or c.kv_len % 256)}
+    backend = Planted("dense", faults, sigmas=lambda c: max(1500 / c.kv_len, 7))
+    assert found(run(backend)) == [("bug", "softcap!=0")]
+
+
 def test_rows_without_keys_are_a_limit_though_whole_tiles_of_them_are_right():
     faults = {"empty": some(lambda c, q, k: q > k and (q - k) % 16)}
     by_cause = {
