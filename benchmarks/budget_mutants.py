@@ -38,6 +38,8 @@ _ONLY_SPEED = "it sets only how many rows are compared at a time"
 # Mutants that cannot change σ, by a part of their label, with the reason.
 EQUIVALENT = {
     "exact.z is None, always false": "without dropout, P ∘ Z is P",
+    "problem.rotary is not None, always true": "without RoPE, its variance is 0",
+    "problem.rotary is None, always false": "the budget asks for that variance only with RoPE",
     **dict.fromkeys(("_BLOCK_PAIRS: ", "(batch * heads * sampled), ", "find_near_duplicates: 16, "), _ONLY_SPEED),
     **dict.fromkeys(("find_near_duplicates: start, times 10", "find_near_duplicates: step, times 10"), _ONLY_SPEED),
 }

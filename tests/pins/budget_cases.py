@@ -68,6 +68,7 @@ PINS = [
     Pin(f"dtype=bf16,{GROUPED},storage=padded,lengths=extend,append=true,rope=halves,rope_dim=8,values=uniform"),
     Pin(f"dtype=fp16,{SMALL},storage=padded,lengths=full,append=true,rope=interleaved", "fused", {"q": -22, "k": 12}),
     Pin(f"dtype=fp32,{SMALL},score_mod=bent,values=normal3"),
+    Pin(f"dtype=fp32,{SMALL},score_mod=bent,softcap=9,values=normal3", "fused+fast_tanh"),
     # Rows that nearly repeat, and errors of one sign.
     Pin(f"dtype=bf16,{GROUPED},values=repeated,bias=b11k,bias_grad=true,sinks=true"),
     Pin(f"dtype=fp32,{SMALL},values=repeated"),
@@ -80,6 +81,7 @@ PINS = [
     Pin(f"dtype=fp16,{SMALL},values=rising", "fused", {"v": -16}),
     Pin(f"dtype=fp16,{SMALL},scale=3", "fused", {"do": -16, "q": -2}),
     Pin(f"dtype=e4m3,{SMALL},values=normal3"),
+    Pin(f"dtype=e5m2,{SMALL},values=normal3,scale=1"),
     Pin("dtype=fp16,q_len=2,kv_len=20000,dim=16", "eager"),
     Pin("dtype=e4m3,q_len=2,kv_len=20000,dim=16"),
     # Scores so uncertain that rows have no bound.

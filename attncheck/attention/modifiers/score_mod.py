@@ -12,7 +12,7 @@ from torch import Tensor
 from attncheck.attention.block import Block
 from attncheck.attention.option import Modifier, Step
 from attncheck.attention.random import Draw
-from attncheck.attention.units import DOT32, Units
+from attncheck.attention.units import Units
 from attncheck.attention.user_functions import Mapped, on_blocks
 from attncheck.cases import Case
 from attncheck.loading import load_object
@@ -85,15 +85,13 @@ class ScoreMod(Modifier):
 
     def variance(self, block: Block, step: Step, units: Units) -> Tensor:
         """Allows a few roundings at the size of the result and of the added part, since the steps are unknown."""
-        unit = max(units.score, units.tanh, DOT32)
         added = step.after - step.before * self.slope(block, step)
-        return (2 * unit**2 * (step.after.square() + added.square())).float()
+        return (2 * units.tanh**2 * (step.after.square() + added.square())).float()
 
     def slope_variance(self, block: Block, step: Step, units: Units, before: Tensor) -> Tensor:
         """Allows for the score's own error, and for a slope that is a difference of terms near 1, like 1 - tanh²."""
-        unit = max(units.score, units.tanh, DOT32)
         slope, curvature = (self._derivative(block, step, order).float() for order in (1, 2))
-        return curvature.square() * before + 4 * unit**2 * slope.square().clamp(min=1) * (curvature != 0)
+        return curvature.square() * before + 4 * units.tanh**2 * slope.square().clamp(min=1) * (curvature != 0)
 
     def visible(self, block: Block) -> Tensor:
         return self.value(block.problem.q.new_zeros((1, 1, 1, 1), dtype=torch.float64), *block.indices) != -math.inf
