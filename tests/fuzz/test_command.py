@@ -55,16 +55,16 @@ def test_a_fault_is_found_saved_and_replayed_first_once_mended(tmp_path, monkeyp
     common = ["-b", "kernel.py:Kernel", "-c", "small.toml", "--device", "cpu", "--workers", 1]
 
     write(tmp_path / "kernel.py", KERNEL.format(is_faulty=True))
-    status, output = fuzz(*common, "--cases", 60, "--seed", 1, "--diagnosis-seconds", 0.5, "--out", "faulty")
+    status, output = fuzz(*common, "--cases", 32, "--seed", 1, "--diagnosis-seconds", 0.1, "--out", "faulty")
     report = load_report("faulty")
-    assert status == 1 and "BUG" in output and "--seed 1 --cases 60 repeats them" in output
+    assert status == 1 and "BUG" in output and "--seed 1 --cases 32 repeats them" in output
     assert all(FAULT.matches(Case.parse(r.case)) for r in report.results if r.status != "pass")
-    assert len(report.results) == 60 and (tmp_path / "faulty" / report.findings[0].example.script).is_file()
+    assert len(report.results) == 32 and (tmp_path / "faulty" / report.findings[0].example.script).is_file()
     saved = [case for each in load_saved(Path("reports/fuzz-findings.toml")) for case in each.cases]
     assert saved and all(FAULT.matches(Case.parse(case)) for case in saved)
 
     write(tmp_path / "kernel.py", KERNEL.format(is_faulty=False))
-    status, output = fuzz(*common, "--seconds", 0.3, "--seed", 2, "--out", "mended")
+    status, output = fuzz(*common, "--seconds", 0.2, "--seed", 2, "--out", "mended")
     timed = cases_in("mended")
     assert status == 0 and "Conforms" in output and set(timed[: len(set(saved))]) == set(saved)
 

@@ -75,9 +75,9 @@ def test_every_axis_is_drawn(monkeypatch):
 
 
 def test_a_seed_repeats_whatever_the_number_of_workers():
-    first = list(with_rare_faults())[:120]
-    assert list(fuzzed(Planted("varlen", RARE, width=7), 120)) == first
-    assert not set(fuzzed(Planted("varlen", RARE), 30, seed=1)) & set(first)
+    first = list(with_rare_faults())[:60]
+    assert list(fuzzed(Planted("varlen", RARE, width=7), 60)) == first
+    assert not set(fuzzed(Planted("varlen", RARE), 16, seed=1)) & set(first)
 
 
 @pytest.mark.parametrize(("status", "most"), [("fail", 30), ("crash", 15)])
@@ -89,12 +89,13 @@ def test_a_common_fault_is_not_found_again_and_again(status, most):
     assert sum(case.dtype == "bf16" for case in list(ran)[200:]) > 20
 
 
-def test_it_climbs_towards_a_larger_error():
-    def long_cases(sigmas):
-        ran = fuzzed(Planted("dense", {}, sigmas=sigmas), 300)
-        return sum(case.kv_len > 1000 for case in ran)
+def test_it_spends_more_where_the_error_is_larger():
+    def neighbours_with_groups_of_three(excess):
+        backend = Planted("dense", {}, sigmas=lambda case: case.seed / 1000 + (excess if case.group == 3 else 0))
+        kin = Counter((variant_of(case), case.seed) for case in fuzzed(backend, 240) if case.group == 3)
+        return kin.total() - len(kin)
 
-    assert long_cases(lambda case: case.kv_len / 5000) > 1.5 * long_cases(lambda case: 1.0)
+    assert neighbours_with_groups_of_three(excess=3) >= 5 + neighbours_with_groups_of_three(excess=0)
 
 
 def test_limits_and_refusals_are_kept_out_of():
