@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import attncheck
-from attncheck.commands import export, judge, listing, reports, repro, run, selftest
+from attncheck.commands import export, judge, listing, reports, repro, run, selftest, serve
 from attncheck.commands.output import complain
 from attncheck.errors import UsageError
 
@@ -27,7 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(run.run, repro.repro, judge.judge, export.export),
+    *(run.run, serve.serve, repro.repro, judge.judge, export.export),
     *(reports.diff, reports.merge, reports.report),
     *(listing.backends, listing.cases, listing.init, selftest.selftest),
 ):

@@ -83,6 +83,17 @@ class CaseReference:
         return Expected(self.problem.replace(do=None), self._worth_fusing)
 
 
+def without_dead_rows(expected: Expected, case: Case) -> Expected:
+    """Returns the reference in which the rows that see no key are not judged, and get no gradient."""
+    if expected.has_keys.all():
+        return expected
+    problem, dead = expected.problem, ~expected.has_keys.transpose(1, 2)
+    # One number stands for the whole of a broadcast dO, so no part of it can be cleared.
+    keep_do = problem.do is not None and case.do_layout != "broadcast"
+    do = problem.do.masked_fill(dead[..., None], 0) if keep_do and problem.do is not None else None
+    return Expected(problem.replace(ignore_rows=dead, do=do), expected.worth_fusing)
+
+
 @dataclass(eq=False)
 class Trial:
     backend: Backend
@@ -110,13 +121,7 @@ class Trial:
 
     def fitted(self, expected: Expected) -> Expected:
         """Returns the reference without the rows that see no key, if the backend declares those undefined."""
-        if self.backend.dead_output == "zero" or expected.has_keys.all():
-            return expected
-        problem, dead = expected.problem, ~expected.has_keys.transpose(1, 2)
-        # One number stands for the whole of a broadcast dO, so no part of it can be cleared.
-        keep_do = problem.do is not None and self.case.do_layout != "broadcast"
-        do = problem.do.masked_fill(dead[..., None], 0) if keep_do and problem.do is not None else None
-        return Expected(problem.replace(ignore_rows=dead, do=do), expected.worth_fusing)
+        return expected if self.backend.dead_output == "zero" else without_dead_rows(expected, self.case)
 
     def declined(self, case: Case, *, lse: bool = False, gradients: bool = False) -> str:
         if not self.assume.matches(case):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from attncheck.commands import options
+from attncheck.commands import options, serve
 from attncheck.commands.output import conclude
 
 
@@ -51,6 +51,7 @@ def run(
     shard: options.Shard = "",
     resume: Annotated[bool, Option("--resume", help="Keep the results in the run's folder that still hold.")] = False,
     ray: Annotated[str, Option(metavar="ADDRESS", help="Run on a Ray cluster; 'local' starts one.")] = "",
+    watch: Annotated[bool, Option("--watch", help="Judge one backend again whenever its files are saved.")] = False,
 ) -> None:
     """Judge backends on a suite of cases."""
     from attncheck.commands.progress import Progress
@@ -85,6 +86,9 @@ def run(
         resume=resume,
         ray=ray,
     )
+    if watch:
+        serve.watch(settings)
+        return
     name = config or ("replay" if baseline else "quick")
     with nullcontext(out) if out else default_folder(name, resume=resume) as folder:
         plan = make_plan(dataclasses.replace(settings, out=folder))

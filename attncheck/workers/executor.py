@@ -37,7 +37,7 @@ from attncheck.search.engine import Experiment, Observation
 from attncheck.tolerance import Rule
 from attncheck.workers.arithmetic import ArithmeticWatch
 from attncheck.workers.loaded_files import signature, source_hash
-from attncheck.workers.messages import DeviceLost, Job, Loaded, Probing, Setup
+from attncheck.workers.messages import DeviceLost, Job, Loaded, Probing, Setup, Wanted
 from attncheck.workers.phase import Phase
 
 _IMPORT_SECONDS = 120.0  # a library's import and set-up may take this long, whatever the timeout
@@ -57,8 +57,11 @@ class Executor:
         send: Callable[[Result | Loaded | Probing], None] = lambda message: None,
         post: Callable[[Phase], None] = lambda phase: None,
         newly_loaded: Callable[[], dict[str, str]] = dict,
+        ask: Callable[[Wanted], str] = lambda wanted: "no process keeps references",
     ) -> None:
         self.setup, self._send, self._post, self._newly_loaded = setup, send, post, newly_loaded
+        self.ask = ask
+        self.make_trial: Callable[..., Trial] = Trial  # a warm worker's trials use kept references
         self._files: dict[str, str] = {}  # all that were loaded
         self._files_sent: Counter[str] = Counter()  # how many of them, by backend
         self._is_fresh = True  # no check has run yet, so no kernel can have leaked memory
@@ -103,6 +106,12 @@ class Executor:
         _ = self.rule
         self._require_device()
         return self._environment, torch.cuda.device_count() if self.device.type == "cuda" else 0
+
+    def prepare(self) -> None:
+        """Does now what would otherwise delay a user's backend. The files loaded so far are not that backend's."""
+        _ = self._environment
+        self._arithmetic.start(self.device)
+        self._newly_loaded()
 
     def describe(self, spec: BackendSpec) -> BackendInfo:
         """Loads a backend, and probes it if it is a bare function whose conventions are not yet known."""
@@ -175,7 +184,7 @@ class Executor:
         compiling = backend.compiles_per_shape or backend.interpreted or kind not in self._compiled
         self._compiled.add(kind)
         extra = backend.compile_seconds + (case.scores / _CPU_SCORES_PER_SECOND if self.device.type == "cpu" else 0)
-        return Trial(
+        return self.make_trial(
             backend,
             case,
             self.rule,

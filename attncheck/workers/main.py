@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from attncheck.errors import UsageError
 from attncheck.workers.executor import Executor
 from attncheck.workers.loaded_files import LoadedFiles
-from attncheck.workers.messages import Broken, DeviceLost, Done, Refused
+from attncheck.workers.messages import Broken, DeviceLost, Done, Refused, Wanted
 from attncheck.workers.phase import PhaseCell
 
 
@@ -25,6 +25,10 @@ def main(pipe_descriptor: int, cell_descriptor: int) -> None:
         pipe.send(message)
         cell.clear()
 
+    def ask(wanted: Wanted) -> str:
+        pipe.send(wanted)
+        return pipe.recv()
+
     # A .pyc is trusted if its source has the same size and second, so it can hide a quick edit.
     sys.dont_write_bytecode = True
     executor = None
@@ -34,7 +38,7 @@ def main(pipe_descriptor: int, cell_descriptor: int) -> None:
             setup, request = pipe.recv()
         except EOFError:
             os._exit(0)
-        executor = executor or Executor(setup, send, cell.post, LoadedFiles().take)
+        executor = executor or Executor(setup, send, cell.post, LoadedFiles().take, ask)
         executor.setup = setup or executor.setup  # it is sent only when it has changed
         try:
             send(Done(request.answer(executor), retire=executor.tainted))

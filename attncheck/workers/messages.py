@@ -1,7 +1,9 @@
 """The data that a supervisor and its workers exchange. All of it can be pickled, and none holds a torch object."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from attncheck.backends.spec import BackendSpec
 from attncheck.cases import Case, Selector
@@ -67,9 +69,26 @@ class Probing:
     topic: str
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """A reference that another process is to compute. The worker waits for the reply: why there is none, or ""."""
+
+    case: Case
+    gradients: bool
+    precision: str
+    rule: str
+    ignores_dead_rows: bool
+    whole: bool = False  # with the truth, the baseline and the budgets, and not only what shows a pass
+
+    @cached_property
+    def file_name(self) -> str:
+        kind = self.case.id, self.gradients, self.precision, self.rule, self.ignores_dead_rows, self.whole
+        return hashlib.sha256(repr(kind).encode()).hexdigest()[:32]
+
+
 Emit = Callable[[Result | Loaded], None]
 
-# A worker answers a request with any number of `Result`, `Loaded` and `Probing` messages, and then one of these.
+# A worker answers a request with any number of the messages above, and then one of these.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from attncheck.disk import explained
 from attncheck.errors import UsageError
 from attncheck.results.model import Result
 from attncheck.workers import phase
-from attncheck.workers.messages import Broken, Done, Emit, Loaded, Probing, Refused, Setup
+from attncheck.workers.messages import Broken, Done, Emit, Loaded, Probing, Refused, Setup, Wanted
 from attncheck.workers.phase import Phase, PhaseCell
 from attncheck.workers.requests import Answer, Request
 from attncheck.workers.template import NUMBER, template_for
@@ -86,6 +86,7 @@ class WorkerProcess:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.alive = True
         self.on_probing: Callable[[str], None] = lambda topic: None
+        self.on_wanted: Callable[[Wanted], str] = lambda wanted: "no process keeps references"
         with explained("write", "a worker's temporary file"):
             cell = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             cell.write(bytes(phase.SIZE))
@@ -126,6 +127,8 @@ class WorkerProcess:
                         emit(message)
                     case Probing(topic):
                         self.on_probing(topic)
+                    case Wanted() as wanted:
+                        self._pipe.send(self.on_wanted(wanted))
                     case Done(value, retire):
                         if retire:
                             self.close()

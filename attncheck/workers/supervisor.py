@@ -78,15 +78,21 @@ def only_gpu(gpu: int) -> dict[str, str]:
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, env: Mapping[str, str], health: Health | None = None) -> None:
-        self.setup, self._env, self.health = setup, env, health or Health()
+    def __init__(
+        self,
+        setup: Setup,
+        env: Mapping[str, str],
+        health: Health | None = None,
+        new_worker: Callable[[Mapping[str, str]], WorkerProcess] = WorkerProcess,
+    ) -> None:
+        self.setup, self._env, self.health, self._new_worker = setup, env, health or Health(), new_worker
         self._workers: dict[str, WorkerProcess] = {}
         self._stopped = False
         self._lost_by = ""  # the backend whose worker has yet to be replaced
 
     def twin(self) -> "Supervisor":
         """Returns a supervisor like this one, with workers of its own."""
-        return Supervisor(self.setup, self._env, self.health)
+        return Supervisor(self.setup, self._env, self.health, self._new_worker)
 
     def ready(self) -> bool:
         """Returns False while a lost worker's replacement starts, so that other supervisors take the work."""
@@ -101,7 +107,7 @@ class Supervisor:
         if not self._stopped and (worker is None or not worker.alive):
             peers = (spec.entry for spec in self.setup.specs.values())
             env = {name: value for peer in peers if peer.worker == entry.worker for name, value in peer.env.items()}
-            worker = self._workers[entry.worker] = WorkerProcess({**self._env, **env})
+            worker = self._workers[entry.worker] = self._new_worker({**self._env, **env})
         if self._stopped or worker is None:
             self.stop()
             raise Stopped

@@ -23,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 NUMBER = struct.Struct("i")  # on the watcher's pipe
+PRELOAD = "ATTNCHECK_PRELOAD"  # the variable that names a further module for the template to import
 _DESCRIPTORS = 4  # for one worker: its pipe, its phase cell, its log, and the watcher's pipe
 _PR_SET_PDEATHSIG = 1
 _BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from attncheck.workers.template import serve; serve()"
@@ -88,6 +89,8 @@ def serve() -> None:
     del sys.argv[1:]  # a user's file may parse arguments when it is imported
     with contextlib.suppress(Exception):  # the worker meets the error again, and has a log
         importlib.import_module("attncheck.workers.main")
+        if module := os.environ.get(PRELOAD):
+            importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(requests, 1, _DESCRIPTORS)[1]:
         if _fork():

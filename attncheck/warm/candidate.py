@@ -1,0 +1,166 @@
+"""Judges one candidate on the cases that a run would give it, until its first bug."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+
+from attncheck.cases import Case, Selector
+from attncheck.cases.config import Work
+from attncheck.results.ids import case_of
+from attncheck.results.known import apply_known, matcher
+from attncheck.results.model import FAULTS, BackendInfo, Finding, Report, Result
+from attncheck.results.summary import finish
+from attncheck.run.plan import Cases, Plan, make_tasks
+from attncheck.run.recorder import run_info
+from attncheck.search.engine import Experiment, Search
+from attncheck.search.limits import Domain, limit_findings
+from attncheck.warm.pool import WarmPool
+from attncheck.warm.requests import ObserveCaching
+from attncheck.warm.survey import Surveys
+from attncheck.workers.drivers import PoolDriver
+from attncheck.workers.messages import Loaded, Task
+from attncheck.workers.pool import worthwhile_workers
+from attncheck.workers.supervisor import Supervisor
+
+CACHING = "caching"  # the check in the results of `ObserveCaching`
+FIRST_BUG = "at the first bug"  # as `RunInfo.stopped`
+_OPENING_CASES = 32  # the plainest, which run first so that a bug's example is easy to read
+_REFERENCES_PER_TASK = 8
+_MANY_CALLS, _FEW_CALLS = 128, 3  # of the smallest case and of the largest; benchmarks time about a hundred calls
+_ORDINARY = Selector("layout=contiguous|bshd|bhsd,append=false,kv_len>1")  # cases whose tensors can be filled anew
+
+
+class _Fault(Exception):
+    """A fault outside the known limits has stopped the workers."""
+
+
+class Candidate:
+    def __init__(self, pool: WarmPool, plan: Plan, info: BackendInfo) -> None:
+        self._pool, self._plan, self._info = pool, plan, info
+        self._is_known = matcher(plan.known, info, pool.environment)
+        self._results: dict[tuple[str, str], Result] = {}  # by case and check
+        self._limits: list[Finding] = []
+        self._fault: Result | None = None  # the one that stopped the workers
+        self._lock = threading.Lock()
+        self.files: dict[str, str] = {}  # that it loaded, with their signatures
+
+    def judge(self, surveys: Surveys, workers: int, suspects: Sequence[Result], avoided: str) -> Report:
+        """Returns the report. `suspects` are tried first; they were bugs when the limits were `avoided`."""
+        with suppress(_Fault):
+            for suspect in suspects:
+                self._retry(suspect, avoided)
+            self._limits, extra_cases = surveys.of(self._pool, self._plan, self._info)
+            cases = self._plan.cases_of(self._info.name, extra_cases)
+            self._run_outside_limits(cases, workers)
+            self._check_caching()
+            self._run_inside_limits(cases)
+        run = run_info(self._plan)
+        run.stopped = FIRST_BUG if self._fault else ""
+        results = list(self._results.values())
+        report = Report(
+            environment=self._pool.environment, run=run, backends=[self._info], results=results, findings=self._limits
+        )
+        return finish(apply_known(report, self._plan.known))
+
+    @property
+    def _avoided(self) -> str:
+        return ";".join(limit.selector for limit in self._limits)
+
+    def _limit_of(self, case: Case) -> Finding | None:
+        return next((limit for limit in self._limits if Selector.cached(limit.selector).matches(case)), None)
+
+    def _is_fault(self, result: Result) -> bool:
+        return result.status in FAULTS and not self._is_known(result)
+
+    def _record(self, message: Result | Loaded) -> None:
+        """Stores a result. Raises `_Fault` for the first fault outside the limits, and for anything after that."""
+        with self._lock:
+            if isinstance(message, Loaded):
+                self.files = {**message.files, **self.files}
+                return
+            if not self._fault:
+                self._results[message.case, message.check] = message
+                if self._is_fault(message) and not self._limit_of(Case.parse(message.case)):
+                    self._fault = message
+            if self._fault:
+                raise _Fault
+
+    def _tasks(self, cases: Cases, avoided: str) -> list[Task]:
+        return make_tasks({self._info.name: cases}, self._plan.specs, {self._info.name: avoided})
+
+    def _retry(self, suspect: Result, avoided: str) -> None:
+        case = Case.parse(suspect.case)
+        if suspect.check == CACHING:
+            self._observe_caching(case, _MANY_CALLS, avoided)
+        else:
+            for task in self._tasks({case: Work((suspect.check,))}, avoided):
+                self._pool.supervisors[0].run(task, self._record)
+
+    def _run_outside_limits(self, cases: Cases, workers: int) -> None:
+        """Runs every case outside the limits. Where no survey has looked for limits, a fault may turn out to be one."""
+        was_surveyed = self._plan.suite.top_up and not self._plan.specs[0].built_in
+        probe = case_of(self._info.conventions.get("probe", ""))
+        domain = Domain(Search(PoolDriver(self._pool, self._info.name)), probe, self._plan.whole)
+        while True:
+            try:
+                return self._run_what_is_left(cases, workers)
+            except _Fault:
+                if was_surveyed or self._fault is None:
+                    raise
+                self._pool.revive()
+                domain.examine([case := Case.parse(self._fault.case)])
+                if not domain.limit_of(case):
+                    raise
+                self._limits, self._fault = limit_findings(self._info.name, domain.limits), None
+                domain.search.renew()
+
+    def _run_what_is_left(self, cases: Cases, workers: int) -> None:
+        left = {
+            case: work
+            for case, work in cases.items()
+            if not self._limit_of(case) and any((case.id, check) not in self._results for check in work.checks)
+        }
+        opening = {case: left.pop(case) for case in sorted(left, key=_strangeness)[:_OPENING_CASES]}
+        tasks = sorted(self._tasks(opening, self._avoided), key=lambda task: _strangeness(task.jobs[0].case))
+        self._run(_joined(tasks))
+        self._pool.widen(min(workers, worthwhile_workers(len(left))))
+        self._run(_joined(self._tasks(left, self._avoided)))
+
+    def _run(self, tasks: Sequence[Task]) -> None:
+        self._pool.each(tasks, lambda supervisor, task: supervisor.run(task, self._record))
+
+    def _check_caching(self) -> None:
+        passed = (case_of(r.case) for r in self._results.values() if (r.check, r.status) == ("forward", "pass"))
+        usable = [case for case in passed if case and not case.empty and _ORDINARY.matches(case)]
+        usable = [case for case in usable if case.values == "normal"] or usable
+        if usable:
+            by_size = sorted(usable, key=lambda case: (case.scores * case.dim, case.id))
+            for case, calls in {by_size[-1]: _FEW_CALLS, by_size[0]: _MANY_CALLS}.items():
+                self._observe_caching(case, calls, self._avoided)
+
+    def _observe_caching(self, case: Case, calls: int, avoided: str) -> None:
+        request = ObserveCaching(self._info.name, Experiment(case, CACHING), avoided, calls)
+        self._record(Supervisor.observe(self._pool.supervisors[0], request).result)
+
+    def _run_inside_limits(self, cases: Cases) -> None:
+        """Runs each limit's cases, its own example first, until one of them shows it."""
+        results = self._results.values()
+        for limit in self._limits:
+            inside = {case: work for case, work in cases.items() if self._limit_of(case) is limit}
+            for case in sorted(inside, key=lambda case: case.id != limit.example.case):
+                if any(self._is_fault(r) and self._limit_of(Case.parse(r.case)) is limit for r in results):
+                    break
+                for task in self._tasks({case: inside[case]}, self._avoided):
+                    self._pool.supervisors[0].run(task, self._record)
+
+
+def _strangeness(case: Case) -> tuple[object, ...]:
+    """Orders cases from the plainest. With one key, any kernel is right."""
+    return case.values != "normal", case.kv_len < 2 or case.empty, case.id.count(",") // 3, case.scores, case.id
+
+
+def _joined(tasks: Sequence[Task]) -> list[Task]:
+    """Returns fewer and longer tasks: with its references at hand, a worker would mostly wait for the next."""
+    groups = (tasks[start : start + _REFERENCES_PER_TASK] for start in range(0, len(tasks), _REFERENCES_PER_TASK))
+    return [Task(group[0].worker, tuple(chain.from_iterable(task.jobs for task in group))) for group in groups]
