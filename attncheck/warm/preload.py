@@ -1,5 +1,6 @@
 """The template of warm workers imports this, so that no worker waits for what the harness and torch import late."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -25,3 +26,6 @@ if importlib.util.find_spec("triton"):
         importlib.import_module("triton.runtime.interpreter")
     else:
         triton_key()  # it hashes Triton's own files, once for each process
+
+# Otherwise each worker's first full collection walks these modules' objects, and so copies most of their pages.
+gc.freeze()
