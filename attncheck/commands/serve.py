@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from attncheck.commands import options
-from attncheck.commands.output import complain, console, machine
+from attncheck.commands.output import console, machine
 
 if TYPE_CHECKING:
     from attncheck.run.settings import Settings
@@ -64,14 +64,14 @@ def _print_round(latest: Round) -> None:
     from attncheck.report.failure import as_text
     from attncheck.report.findings import finding_lines, label_of, summary_of
     from attncheck.results.summary import verdict
-    from attncheck.text import one_line
+    from attncheck.text import one_line, visible
     from attncheck.warm.candidate import CACHING
 
     out, report = console(), latest.report
     if latest.saved:
         out.print(one_line(f"Saved: {', '.join(map(os.path.relpath, latest.saved))}"), style="bold")
     if report is None:
-        complain(latest.error)
+        out.print(visible(f"It could not be judged: {latest.error}"), style="bold")
         return
     for finding in latest.mended:
         place = finding.selector or f"{finding.example.check} on {finding.example.case}"

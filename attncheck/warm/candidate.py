@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 
+from msgspec.structs import replace
+
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.results.ids import case_of
@@ -13,6 +15,7 @@ from attncheck.results.model import FAULTS, BackendInfo, Finding, Report, Result
 from attncheck.results.summary import finish
 from attncheck.run.plan import Cases, Plan, make_tasks
 from attncheck.run.recorder import run_info
+from attncheck.search.anchor import MODES
 from attncheck.search.engine import Experiment, Search
 from attncheck.search.limits import Domain, limit_findings
 from attncheck.warm.pool import WarmPool
@@ -57,9 +60,9 @@ class Candidate:
             self._run_inside_limits(cases)
         run = run_info(self._plan)
         run.stopped = FIRST_BUG if self._fault else ""
-        results = list(self._results.values())
+        results, limits = list(self._results.values()), list(map(self._explained, self._limits))
         report = Report(
-            environment=self._pool.environment, run=run, backends=[self._info], results=results, findings=self._limits
+            environment=self._pool.environment, run=run, backends=[self._info], results=results, findings=limits
         )
         return finish(apply_known(report, self._plan.known))
 
@@ -72,6 +75,15 @@ class Candidate:
 
     def _is_fault(self, result: Result) -> bool:
         return result.status in FAULTS and not self._is_known(result)
+
+    def _fault_in(self, limit: Finding) -> Result | None:
+        faults = filter(self._is_fault, self._results.values())
+        return next((fault for fault in faults if self._limit_of(Case.parse(fault.case)) is limit), None)
+
+    def _explained(self, limit: Finding) -> Finding:
+        """Returns the limit with a result of the run as its example, since those of experiments have no diagnosis."""
+        fault = self._fault_in(limit)
+        return replace(limit, example=fault, cause=fault.cause) if fault else limit
 
     def _record(self, message: Result | Loaded) -> None:
         """Stores a result. Raises `_Fault` for the first fault outside the limits, and for anything after that."""
@@ -98,22 +110,34 @@ class Candidate:
                 self._pool.supervisors[0].run(task, self._record)
 
     def _run_outside_limits(self, cases: Cases, workers: int) -> None:
-        """Runs every case outside the limits. Where no survey has looked for limits, a fault may turn out to be one."""
-        was_surveyed = self._plan.suite.top_up and not self._plan.specs[0].built_in
+        """Runs every case outside the limits. It goes on after a fault that turns out to be a further limit."""
         probe = case_of(self._info.conventions.get("probe", ""))
         domain = Domain(Search(PoolDriver(self._pool, self._info.name)), probe, self._plan.whole)
         while True:
             try:
                 return self._run_what_is_left(cases, workers)
             except _Fault:
-                if was_surveyed or self._fault is None:
-                    raise
-                self._pool.revive()
-                domain.examine([case := Case.parse(self._fault.case)])
-                if not domain.limit_of(case):
+                if self._fault is None or not self._is_a_limit(self._fault, domain):
                     raise
                 self._limits, self._fault = limit_findings(self._info.name, domain.limits), None
                 domain.search.renew()
+
+    def _is_a_limit(self, fault: Result, domain: Domain) -> bool:
+        """Returns whether a fault lies in a class that is a limit, or extends a limit of another causal mode."""
+        case = Case.parse(fault.case)
+        was_surveyed = self._plan.suite.top_up and not self._plan.specs[0].built_in
+        in_other_modes = filter(None, (case.changed({"causal": mode}) for mode in MODES))
+        if was_surveyed and not any(map(self._limit_of, in_other_modes)):
+            return False
+        self._pool.revive()
+        domain.examine(self._plan.whole if was_surveyed else [case])
+        for limit in domain.limits:
+            if limit.mode and limit.fair.selector.matches(case) and not domain.limit_of(case):
+                (seen,) = domain.search.observe([Experiment(Case.parse(limit.witness.case), detail="causes")])
+                is_alike = not (fault.cause and seen.causes) or fault.cause in seen.causes
+                if is_alike and domain.is_mended_by_leaving(limit.fair, case, fault.check):
+                    domain.widen(limit)
+        return domain.limit_of(case) is not None
 
     def _run_what_is_left(self, cases: Cases, workers: int) -> None:
         left = {
@@ -145,11 +169,10 @@ class Candidate:
 
     def _run_inside_limits(self, cases: Cases) -> None:
         """Runs each limit's cases, its own example first, until one of them shows it."""
-        results = self._results.values()
         for limit in self._limits:
             inside = {case: work for case, work in cases.items() if self._limit_of(case) is limit}
             for case in sorted(inside, key=lambda case: case.id != limit.example.case):
-                if any(self._is_fault(r) and self._limit_of(Case.parse(r.case)) is limit for r in results):
+                if self._fault_in(limit):
                     break
                 for task in self._tasks({case: inside[case]}, self._avoided):
                     self._pool.supervisors[0].run(task, self._record)

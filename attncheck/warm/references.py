@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -106,8 +106,8 @@ class KeptTrials:
         self._preloaded: dict[str, Expected] = {}  # by file name
 
     def __call__(self, *args: Any, **options: Any) -> Trial:
-        trial = _KeptTrial(*args, **options)
-        trial.rule, trial.fetch = EnvelopeRule(trial.rule.name, trial.rule.overrides), self._reference_of
+        trial = _KeptTrial(*args, **options, fetch=self._reference_of)
+        trial.rule = EnvelopeRule(trial.rule.name, trial.rule.overrides)
         return trial
 
     def preload(self, names: Iterable[str]) -> None:
@@ -140,6 +140,7 @@ class KeptTrials:
             return None
 
 
+@dataclass(eq=False, kw_only=True)
 class _KeptTrial(Trial):
     fetch: Callable[[Trial], Expected]
 

@@ -64,7 +64,7 @@ class NotingSupervisor(Supervisor):
 
 @dataclass(frozen=True)
 class Survey:
-    about: Hashable  # all that the searches depend on besides the answers
+    about: object  # all that the searches depend on besides the answers
     questions: Questions
     limits: list[Finding]
     extra_cases: Cases
