@@ -1,4 +1,7 @@
-"""The template of warm workers imports this, so that no worker waits for what the harness and torch import late."""
+"""The template of warm workers imports this, so that no worker waits for what the harness and torch import late.
+
+Nothing here may compute with torch: a process that has started its threads cannot be forked.
+"""
 
 import gc
 import importlib
@@ -8,6 +11,7 @@ import pkgutil
 from unittest import mock
 
 from attncheck import checks
+from attncheck.backends import interpreted
 
 _OWN = ["attncheck.warm.references", "attncheck.warm.rehearsal", "attncheck.warm.requests"]
 _CHECKS = [f"{checks.__name__}.{module.name}" for module in pkgutil.iter_modules(checks.__path__)]
@@ -20,12 +24,11 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         importlib.import_module(name)
 
 if importlib.util.find_spec("triton"):
-    from triton.runtime.cache import triton_key
-
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    importlib.import_module("triton.experimental.gluon.nvidia.hopper")  # the first launch of any kernel does
+    if interpreted.enabled():
         importlib.import_module("triton.runtime.interpreter")
     else:
-        triton_key()  # it hashes Triton's own files, once for each process
+        importlib.import_module("triton.runtime.cache").triton_key()  # it hashes Triton's own files
 
 # Otherwise each worker's first full collection walks these modules' objects, and so copies most of their pages.
 gc.freeze()

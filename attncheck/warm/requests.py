@@ -45,6 +45,7 @@ class Prepare(Request[None]):
     names: Sequence[str]
 
     def answer(self, executor: Executor) -> None:
+        from attncheck.backends import interpreted
         from attncheck.warm.references import KeptTrials
         from attncheck.warm.rehearsal import rehearse
 
@@ -52,6 +53,7 @@ class Prepare(Request[None]):
             executor.make_trial = KeptTrials(executor, self.folder)
             if executor.device.type == "cuda":
                 rehearse(executor.setup)
+            interpreted.launches()  # on a CPU, its first call patches Triton's interpreter
         executor.make_trial.preload(self.names)
         executor.prepare()
 
