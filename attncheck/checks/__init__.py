@@ -2,24 +2,34 @@
 
 import importlib
 import traceback
+from collections.abc import Callable
 
 from attncheck.cases.checks import CHECKS
 from attncheck.checks.trial import BackendError, Outcome, Trial
 from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
 from attncheck.inputs.storage import Malformed
 
-__all__ = ["CHECKS", "Outcome", "Trial", "run_check"]
+__all__ = ["CHECKS", "Outcome", "Trial", "outcome_of", "run_check"]
 
 
 def run_check(trial: Trial, name: str) -> Outcome:
     """Runs one check. Whatever the backend does becomes a status; an exception that gets out is the harness's."""
     check = CHECKS[name]
     module, _, function = check.function.partition(":")
-    try:
+
+    def run() -> Outcome:
         if reason := trial.backend.check_limits.get(name):
             raise Unsupported(reason)
         trial.require(trial.case, lse=check.needs_lse, gradients=check.needs_gradients)
         return getattr(importlib.import_module(f"{__name__}.{module}"), function)(trial)
+
+    return outcome_of(run)
+
+
+def outcome_of(check: Callable[[], Outcome]) -> Outcome:
+    """Returns a check's outcome, or the one that stands for what the backend raised."""
+    try:
+        return check()
     except Unsupported as reason:
         return Outcome("unsupported", str(reason))
     except CannotJudge as reason:

@@ -5,26 +5,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attncheck.checks.trial import BackendError, Outcome, Trial, same_bits
-from attncheck.errors import CannotJudge, Unsupported
+from attncheck.checks import outcome_of
+from attncheck.checks.trial import Outcome, Trial, same_bits
 from attncheck.inputs import Call, gather
-from attncheck.inputs.storage import Malformed
 
 _IN_PLACE = 3  # the number of the call that gets the tensors of the call before it, filled with other values
 
 
 def cached_outputs(trials: Sequence[Trial], calls: int) -> Outcome:
     """Calls the kernel on these trials in turn, which differ only in their seeds, and judges every output."""
-    try:
-        return _first_wrong_call(trials, calls)
-    except Unsupported as reason:
-        return Outcome("unsupported", str(reason))
-    except CannotJudge as reason:
-        return Outcome("skipped", str(reason), code=reason.code)
-    except Malformed as reason:
-        return Outcome("fail", str(reason), code="malformed")
-    except BackendError as wrapped:
-        return Outcome("error", str(wrapped), code=type(wrapped.error).__name__)
+    return outcome_of(lambda: _first_wrong_call(trials, calls))
 
 
 def _first_wrong_call(trials: Sequence[Trial], calls: int) -> Outcome:
