@@ -15,6 +15,7 @@ from attncheck.commands.run import run
 from attncheck.errors import UsageError
 from attncheck.text import count, one_line
 
+_NOT_TAKEN = ("seed", "watch")  # of `run`: the seed has another meaning here, and a fuzzing run is not repeated
 _SEEDS = 10**6  # a chosen seed is short enough to type
 
 
@@ -58,7 +59,7 @@ def fuzz(
 def _take_options_of_run() -> None:
     """Puts the options of `run` in the place of `**of_run`, in the signature that typer reads."""
     *own, _ = inspect.signature(fuzz).parameters.values()
-    inherited = (each for name, each in inspect.signature(run).parameters.items() if name != "seed")
+    inherited = (each for name, each in inspect.signature(run).parameters.items() if name not in _NOT_TAKEN)
     fuzz.__signature__ = inspect.Signature([*own, *inherited])  # type: ignore[attr-defined]
 
 

@@ -83,7 +83,7 @@ def test_a_fault_is_found_saved_and_replayed_first_once_mended(tmp_path, monkeyp
 
 def test_it_has_every_option_of_run():
     ours, of_run = ({option for each in COMMANDS[name].params for option in each.opts} for name in ("fuzz", "run"))
-    assert ours == of_run | {"--seconds", "--cases", "--findings"}
+    assert ours == of_run - {"--watch"} | {"--seconds", "--cases", "--findings"}
 
 
 def test_the_commands_in_the_manual_parse():
