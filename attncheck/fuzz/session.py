@@ -57,16 +57,8 @@ def fuzzing_plan(settings: Settings) -> Plan:
     return dataclasses.replace(plan, suite=dataclasses.replace(plan.suite, name="fuzz"))
 
 
-class _Exploration(Exploration):
-    @property
-    def domain(self) -> Domain:
-        return self._domain
-
-
 class FuzzSession(Session):
     """`saved` is the file of findings. It is read now, and extended when the run has ended."""
-
-    _exploration_type = _Exploration
 
     def __init__(self, plan: Plan, budget: Budget, saved: Path, observer: Observer | None = None) -> None:
         super().__init__(plan, observer)
@@ -93,7 +85,6 @@ class FuzzSession(Session):
         checks: dict[Case, list[str]] = defaultdict(list)
         for text, check in listed:
             checks[Case.parse(text)].append(check)
-        assert isinstance(exploration, _Exploration)
         # Without a case to start from nothing can be drawn. The suite then shows what is wrong.
         suite = self._plan.whole if exploration.domain.anchor is None else {}
         for case, work in (*self._plan.replayed(name).items(), *suite.items()):
@@ -116,7 +107,7 @@ class FuzzSession(Session):
         super()._run_cases(pool, explorations, part(inside_limits=False))
         self._results = {result.key: result for result in self._recorder.report.results}
         for info in self._recorder.report.backends:
-            if isinstance(exploration := explorations.get(info.name), _Exploration):
+            if exploration := explorations.get(info.name):
                 self._fuzz(pool, exploration, info)
         super()._run_cases(pool, explorations, part(inside_limits=True))
 
@@ -134,7 +125,7 @@ class FuzzSession(Session):
         seed = plan.settings.seed, plan.settings.shard
         return CaseSource(PoolDriver(pool, info.name), domain, anchor, costs[0], scope, seed)
 
-    def _fuzz(self, pool: WorkerPool, exploration: _Exploration, info: BackendInfo) -> None:
+    def _fuzz(self, pool: WorkerPool, exploration: Exploration, info: BackendInfo) -> None:
         """Runs rounds until the budget is spent. However that ends, the backend's notes say what was covered."""
         seconds, most = (math.inf if limit is None else limit for limit in dataclasses.astuple(self._budget))
         if not (seconds and most):

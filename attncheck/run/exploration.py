@@ -39,7 +39,7 @@ class Exploration:
         self._pool, self._plan, self.spec = pool, plan, spec
         self._search = Search(PoolDriver(pool, spec.name))
         own = plan.whole or plan.replayed(spec.name)
-        self._domain = Domain(self._search, case_of(info.conventions.get("probe", "")), own)
+        self.domain = Domain(self._search, case_of(info.conventions.get("probe", "")), own)
         self._goes_deep = plan.suite.top_up and not spec.built_in and not pool.health.hangs[spec.name]
         self.limits: list[Finding] = []  # those known before the cases run
         self._losses: Counter[str] = Counter()  # by family
@@ -49,16 +49,16 @@ class Exploration:
         if not self._goes_deep:
             self.limits = self._plan.earlier_limits(self.spec.name)
             return
-        self._domain.examine(self._plan.whole)
-        self.limits = limit_findings(self.spec.name, self._domain.limits)
+        self.domain.examine(self._plan.whole)
+        self.limits = limit_findings(self.spec.name, self.domain.limits)
         if self.limits:
             self._search.renew()
 
     def extra_cases(self) -> Cases:
         """Returns the cases that the backend gets beyond the suite's own."""
         if self._goes_deep:
-            witnesses = {Case.parse(limit.witness.case): Work(("forward",)) for limit in self._domain.limits}
-            return deeper_cases(self._domain, self._plan.whole) | witnesses
+            witnesses = {Case.parse(limit.witness.case): Work(("forward",)) for limit in self.domain.limits}
+            return deeper_cases(self.domain, self._plan.whole) | witnesses
         return (
             top_up.extra_cases(self._search, self._plan.whole) if self._plan.suite.top_up and self.spec.built_in else {}
         )
@@ -98,7 +98,7 @@ class Exploration:
         """Returns the findings that experiments give in this time, each with the results that it explains."""
         self._search.declined([Case()])  # a new worker starts now, and not at the cost of the experiments
         with self._search.at_most(seconds):
-            return Triage(self._domain, results).run()
+            return Triage(self.domain, results).run()
         return []
 
     def script(self, finding: Finding) -> str:
@@ -113,7 +113,7 @@ class Exploration:
         listed = list(self.spec.limits)
         with self._search.at_most(_MENDED_SECONDS):
             for text in listed:
-                if is_mended(self._domain, text, [other for other in listed if other != text], self._plan.whole):
+                if is_mended(self.domain, text, [other for other in listed if other != text], self._plan.whole):
                     yield text
 
 

@@ -74,16 +74,12 @@ def require_runnable(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendIn
     pool.each(plan.file_samples(), lambda supervisor, case: supervisor.try_inputs(backend, case))
 
 
-def explorations_of(
-    pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendInfo], kind: type[Exploration] = Exploration
-) -> dict[str, Exploration]:
+def explorations_of(pool: WorkerPool, plan: Plan, infos: Mapping[str, BackendInfo]) -> dict[str, Exploration]:
     available = (spec for spec in plan.specs if not infos[spec.name].unavailable)
-    return {spec.name: kind(pool, plan, spec, infos[spec.name]) for spec in available}
+    return {spec.name: Exploration(pool, plan, spec, infos[spec.name]) for spec in available}
 
 
 class Session:
-    _exploration_type = Exploration
-
     def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
         self._plan, self._observer = plan, observer or Observer()
         self._recorder = Recorder(plan, self._observer)
@@ -94,7 +90,7 @@ class Session:
         with closing(self._pool()) as pool, closing(recorder):
             infos = start_pool(pool, plan, self._observer)
             require_runnable(pool, plan, infos)
-            explorations = explorations_of(pool, plan, infos, self._exploration_type)
+            explorations = explorations_of(pool, plan, infos)
             cases = recorder.begin(
                 pool.environment, infos, {name: self._cases(each) for name, each in explorations.items()}
             )

@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--workers", type=int, default=1, help="for each function")
     parser.add_argument("--diagnosis-seconds", type=float, default=30, help="as for `attncheck run`")
     parser.add_argument("--seconds", type=float, default=3600, help="for all of it")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     backends = TABLES["field"] | TABLES["serving"]
     if unknown := [name for name in arguments.names if name not in backends]:
         parser.error(f"table.toml has no {', '.join(unknown)}")
