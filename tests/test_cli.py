@@ -32,7 +32,7 @@ DQ_ONLY = """
 def test_a_textbook_function_passes_quick_and_one_lost_key_in_4096_fails(tmp_path):
     write(tmp_path / "k.py", TEXTBOOK, ONE_KEY_LOST)
     backends = ["-b", "k.py:textbook", "-b", "k.py:attention"]
-    run = cli("run", *backends, "--select", "dtype=bf16", "--out", "o", "--diagnosis-seconds", 2, cwd=tmp_path)
+    run = cli("run", *backends, "--select", "dtype=bf16", "--out", "o", "--diagnosis-seconds", 1, cwd=tmp_path)
     assert run.returncode == 1, run.stderr
     results = results_in(tmp_path / "o")
     assert {r["status"] for r in results if r["backend"] == "k.py:textbook"} <= {"pass", "unsupported", "skipped"}

@@ -22,6 +22,7 @@ _ONE_DIRECTION = 0.8  # and with this share, there is little else
 _TF32_DROPPED_BITS = 13
 _SCALE_AXES = ((0, 1, 2, 3), (1, 3), (3,))  # one scale for the tensor, for each head, or for each row
 _E4M3_MAX, _INT8_MAX = 448, 127
+_INT8_BLOCKS = (128, 64)  # queries and keys that share a scale in SageAttention
 
 
 def _rounded(problem: Problem, names: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> Problem:
@@ -54,9 +55,17 @@ def _fp8(problem: Problem) -> Iterator[Problem]:
         yield _rounded(problem, ("q", "k", "v"), how)
 
 
+def _in_blocks(x: Tensor, rows: int) -> Tensor:
+    """Returns x rounded to int8, with a scale for each head's blocks of rows."""
+    return torch.cat([_scaled(torch.round, _INT8_MAX, (1, 3))(block) for block in x.split(rows, 1)], 1)
+
+
 def _int8(problem: Problem) -> Iterator[Problem]:
     for axes in _SCALE_AXES:
         yield _rounded(problem, ("q", "k"), _scaled(torch.round, _INT8_MAX, axes))
+    q, k = problem.q.float(), problem.k.float()
+    for centre in (0.0, k.mean(1, keepdim=True)):  # K's mean may be taken out first, which changes no weight
+        yield problem.replace(q=_in_blocks(q, _INT8_BLOCKS[0]), k=_in_blocks(k - centre, _INT8_BLOCKS[1]) + centre)
 
 
 # Extra, narrowest first: what it means, the problems it applies to, and its simulation if it has one.

@@ -185,8 +185,9 @@ class _Proposer:
         self._earns = np.array([1.0] * len(failed) + [0.0] * len(passed), dtype=np.float32)
         self._costs = np.array([0.0] * len(failed) + list(passed.values()), dtype=np.float32)
         terms = _COMMON_TERMS + (_terms(*OF_A_SEQUENCE) if table.depth > 1 else [])
-        # A difference from an option that is off is only a roundabout way to name a length.
-        terms = [term for term in terms if term.minus not in _OPTIONAL or getattr(failed[0], term.minus) > 0]
+        # Arithmetic on an option that is off is only a roundabout way to say something else.
+        off = {field for field in _OPTIONAL if getattr(failed[0], field) == _OFF[field]}
+        terms = [term for term in terms if term.minus not in off and not (term.modulus and term.field in off)]
         priced = [pair for field in _WORDS for pair in _word_clauses(table, field)]
         priced += [pair for term in terms for pair in _number_clauses(table, term, self._earns > 0)]
         distinct: dict[bytes, tuple[Clause, float, NDArray[np.bool_]]] = {}

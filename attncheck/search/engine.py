@@ -11,6 +11,8 @@ from typing import Literal, Protocol
 from attncheck.cases import Case
 from attncheck.results.model import Result
 
+_RECENT = 0.2  # the weight of the last experiments in the running mean of their time
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -64,6 +66,7 @@ class Search:
         self._observed: dict[Experiment, Observation] = {}
         self._declined: dict[tuple[Case, str], str] = {}
         self.avoided = ""  # a selector of the limits found so far
+        self.seconds_each = 0.0  # what an experiment has taken of late
 
     @property
     def seconds_left(self) -> float:
@@ -97,7 +100,9 @@ class Search:
         """Returns what each experiment shows. Raises `OutOfTime` if one of them could not run."""
         wanted = list(experiments)
         if unknown := [experiment for experiment in dict.fromkeys(wanted) if experiment not in self._observed]:
+            started = time.monotonic()
             self._observed |= self._driver.observe(unknown, self._deadline, self.avoided)
+            self.seconds_each += _RECENT * ((time.monotonic() - started) / len(unknown) - self.seconds_each)
             if not all(experiment in self._observed for experiment in unknown):
                 raise OutOfTime
         return [self._observed[experiment] for experiment in wanted]

@@ -19,6 +19,7 @@ from attncheck.search.limits import Domain
 
 _MAX_ROUNDS = 24
 _FRESH = 24  # cases inside a condition
+_FRESH_SLOW, _SLOW_SHARE = 8, 0.5  # the same, if those would take this share of the time left, as when each compiles
 _FRESH_LOSSES = 3  # the same for a crash, which takes seconds
 _FRESH_SCORES, _FRESH_SECONDS = (2**17, 2**15, 2**13, 2**11), 0.25
 _MAX_RESULTS = 1500  # of the run, that a proposal is made from
@@ -210,7 +211,8 @@ class Isolation:
 
     def _holds(self, condition: Condition) -> bool:
         """Returns whether fresh cases fail inside the condition, and pass just outside each clause."""
-        wanted = _FRESH_LOSSES if self._is_costly else _FRESH
+        is_slow = self._search.seconds_each * _FRESH > _SLOW_SHARE * self._search.seconds_left
+        wanted = _FRESH_LOSSES if self._is_costly else _FRESH_SLOW if is_slow else _FRESH
         bases = [case for case in self.failures() if condition.matches(case) and case.values == self._case.values]
         bases = sorted(bases, key=lambda case: case.scores)[:8]
         seen = self._search.observed(self._check)

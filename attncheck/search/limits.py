@@ -175,7 +175,7 @@ class Domain:
         controls = (self._is_controlled(fair, Case.parse(fault.case)) for fault in faults[:_CONTROLS])
         if (fair.is_option or fair.family in _OF_LENGTHS) and not any(controls):
             return None
-        if fair.family == "dtype" and self._has_cause(witness, "precision"):  # no reason to leave a dtype out
+        if self._has_cause(witness, "precision"):  # a wider precision class is no reason to leave a class out
             return None
         clause = "" if not right else "causal=none" if wrong == ["none"] else "causal!=none"
         return Limit(fair, self._plainest(fair.text), witness, clause)

@@ -87,6 +87,7 @@ class Triage:
         is_familiar = any(result.cause == bug.example.cause for bug in self._bugs if result.cause)
         return (
             is_familiar,
+            result.cause != "precision",  # a rounding shows nearly everywhere, and would blur any other fault
             result.status in LOSSES,
             case.values != "normal",
             check_order(result.check),
@@ -134,6 +135,9 @@ class Triage:
             if is_quiet and condition is not None:
                 smallest = self._shrunk_inside(condition, smallest)
             inside = [other for other in isolation.failures() if condition is None or condition.matches(other)]
+            if fault.cause == "precision":  # its condition also holds the larger errors of any other fault
+                run = self._run[smallest.check]
+                inside = [other for other in inside if other in run and run[other].cause == fault.cause] or inside
             bug.example = diagnosed(self._search, smallest, inside)
         bug.example = replace(bug.example, smallest=smallest.case)
         with suppress(OutOfTime):

@@ -112,6 +112,17 @@ def test_a_page_size_is_a_limit_though_a_single_page_is_right():
     assert [kind for kind, _ in found(run(Planted("paged", faults), grid, deep=False))] == ["limit"]
 
 
+def test_slow_experiments_get_fewer_fresh_cases(monkeypatch):
+    def experiments(seconds):
+        backend = Planted("dense", {"softcap": lambda c: c.softcap > 0})
+        monkeypatch.setattr("time.monotonic", lambda: seconds * backend.calls.total())
+        grid = GRID | {case.replace(softcap=4): work for case, work in GRID.items()}
+        assert found(run(backend, grid, deep=False, seconds=150)) == [("bug", "softcap!=0")]
+        return backend.calls.total()
+
+    assert experiments(2.0) < experiments(0.01)
+
+
 def test_two_bugs_stay_apart():
     backend = Planted("dense", {name: BUGS[name] for name in ("softcap in fp16", "difference")})
     report = run(backend)

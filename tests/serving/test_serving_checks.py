@@ -177,3 +177,9 @@ def test_a_partition_differentiates_through_the_lse(partition):
 
     assert attention(detached=False).status == "pass"
     assert f"through a {partition} partition over 4 ranks" in attention(detached=True).reason
+
+
+def test_a_batch_of_repeats_has_a_tree_for_each_sequence():
+    backend = CORRECT["batch-invariant"]()
+    case = case_of("dtype=fp16,q_len=4,kv_len=17,dim=16,causal=bottom_right,tree=binary")
+    assert run_check(Trial(backend, case), "invariance").status == "pass"

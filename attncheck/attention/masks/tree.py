@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.attention.block import Block
-from attncheck.attention.option import Mask
+from attncheck.attention.option import Mask, Sequences
 from attncheck.attention.random import Draw
 from attncheck.cases import Case
 from attncheck.errors import UsageError
@@ -47,6 +47,11 @@ class Tree(Mask):
         if value.dtype != torch.bool:
             raise UsageError(f"tree has dtype {value.dtype}; expected booleans, True where a draft sees another")
         return super().from_user(value, problem).expand(problem.shape[0], -1, -1)
+
+    def part(self, batch: Sequences, rows: slice, keys: slice) -> Tensor:
+        """Kernels take a tree for each sequence, also where a batch repeats a single one."""
+        trees: Tensor = super().part(batch, rows, keys)
+        return trees.expand(len(batch), -1, -1) if isinstance(batch, list) else trees
 
     def visible(self, block: Block) -> Tensor:
         ancestors = self.value.expand(block.problem.shape[0], -1, -1)

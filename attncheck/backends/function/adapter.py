@@ -29,6 +29,7 @@ from attncheck.backends.function.target import resolve
 from attncheck.backends.refusal import Origin, describe, is_from_triton, origin_of, says_unsupported
 from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
+from attncheck.cases.fair import FAIR_CLASSES
 from attncheck.errors import Unsupported, UsageError, suggest
 from attncheck.inputs import Call, Outputs, build_problem, store
 
@@ -42,6 +43,7 @@ _UNFORESEEN = {
     "": ["dtype"],
 }
 # The axes that a kernel is compiled for, and of which it may take only some values.
+_COMPILED_SIZES = ("head size", "page size")  # families of fair classes
 _COMPILED_FOR = (["dim", "v_dim"], ["dtype", "descale"], ["page_size"], ["heads", "kv_heads"])
 
 
@@ -243,9 +245,10 @@ class Function(Backend):
         together = [axis for axes in classes for axis in axes]
         if any(self._raises_on_probe(case, axes, gradients=gradients) for axes in (*classes, together) if axes):
             return True
-        # A single query often takes a kernel of its own, with its own demands.
-        decodes = case.q_len == 1 < probe.q_len and not self._raises_on_probe(case, [], q_len=1)
-        return decodes and self._raises_on_probe(case, together, q_len=1)
+        # Only some of its paths, such as the one for long rows, may need a usual size.
+        odd = [fair for fair in FAIR_CLASSES if fair.family in _COMPILED_SIZES and fair.selector.matches(case)]
+        usual = case.changed({axis: value for fair in odd for axis, value in fair.leave(case).items()})
+        return bool(odd) and usual is not None and not self.unsupported(usual) and not self._raises(usual, gradients)
 
     def _claims(self, axes: list[str]) -> bool:
         return "heads" in axes and "enable_gqa" in self._binding
@@ -262,12 +265,12 @@ class Function(Backend):
                 return False
         return True
 
-    def _raises_on_probe(self, case: Case, axes: list[str], *, gradients: bool = False, **more: int) -> bool:
-        """Returns whether it also raises on its probe, changed to the case in these axes alone, and by `more`."""
+    def _raises_on_probe(self, case: Case, axes: list[str], *, gradients: bool = False) -> bool:
+        """Returns whether it also raises on its probe, changed to the case in these axes alone."""
         if self._found["probe"] in ("", CRASHED):
             return False
         probe = Case.parse(self._found["probe"])
-        changes: dict[str, Any] = {"v_dim": 0} | {axis: getattr(case, axis) for axis in axes} | more
+        changes: dict[str, Any] = {"v_dim": 0} | {axis: getattr(case, axis) for axis in axes}
         if "q_len" in axes:  # whole tiles, so that only their inequality can be the cause
             longer = "q_len" if case.q_len > case.kv_len else "kv_len"
             changes |= {"q_len": probe.kv_len, "kv_len": probe.kv_len, longer: 2 * probe.kv_len}
