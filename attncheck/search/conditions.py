@@ -45,6 +45,7 @@ _COMMON_TERMS = [
     Term("v_dim", "dim"),
     *(Term(field, modulus=tile) for field in ("dim", "v_dim", "window_left", "chunk") for tile in (16, 8, 32, 64, 2)),
     *(Term(field, modulus=tile) for field in ("heads", "kv_heads", "group", "batch", "page_size") for tile in (2, 4)),
+    Term("group", modulus=16),
 ]
 
 

@@ -105,7 +105,10 @@ class Variety:
             if moved and fits(moved := self._repaired(condition, moved, failure)):
                 case = moved
                 break
-        borrowed: list[Changes] = [{axis: getattr(donor, axis) for axis in pair} for pair in _TOGETHER]
+        # First about as many heads in groups of another size, since few donors may have that many.
+        kv_heads = -(-case.heads // donor.group)
+        borrowed: list[Changes] = [{"heads": kv_heads * donor.group, "kv_heads": kv_heads}]
+        borrowed += [{axis: getattr(donor, axis) for axis in pair} for pair in _TOGETHER]
         borrowed += [{axis: getattr(donor, axis)} for axis in AXES if axis not in _NOT_BORROWED]
         borrowed += [{"seed": 1 + rng.below(999)}] if donor.seed == DEFAULTS["seed"] else []
         for changes in borrowed:

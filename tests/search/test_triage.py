@@ -123,6 +123,14 @@ def test_slow_experiments_get_fewer_fresh_cases(monkeypatch):
     assert experiments(2.0) < experiments(0.01)
 
 
+def test_a_fault_of_large_groups_is_not_blamed_on_the_number_of_heads():
+    backend = Planted("dense", {"groups": lambda c: c.group > 16 and c.group % 16 and c.kv_heads > 1})
+    heads = [(4, 2), (6, 2), (8, 1), (40, 2)]
+    grid = GRID | {Case("fp16", heads=h, kv_heads=kv, dim=64): Work(("forward",)) for h, kv in heads}
+    ((_, selector),) = found(run(backend, grid, deep=False))
+    assert set(selector.split(",")) == {"kv_heads>1", "group>16", "group%16!=0"}
+
+
 def test_two_bugs_stay_apart():
     backend = Planted("dense", {name: BUGS[name] for name in ("softcap in fp16", "difference")})
     report = run(backend)
