@@ -30,11 +30,11 @@ def fuzz(
 ) -> None:
     """Judge backends on cases drawn inside their domains."""
     from attncheck.commands.fuzz_progress import FuzzProgress
-    from attncheck.fuzz.session import Budget, FuzzSession, fuzzing_plan
+    from attncheck.fuzz.session import Effort, FuzzSession, fuzzing_plan
     from attncheck.run.folder import default_folder
     from attncheck.run.settings import Settings, read_args, read_shard
 
-    budget = Budget(seconds, cases)
+    effort = Effort(seconds, cases)
     if seed is None and (of_run["resume"] or of_run["shard"]):
         raise UsageError("--resume and --shard need the run's --seed")
     settings = Settings(
@@ -49,7 +49,7 @@ def fuzz(
     with nullcontext(settings.out) if settings.out else default_folder("fuzz", resume=settings.resume) as folder:
         plan = fuzzing_plan(dataclasses.replace(settings, out=folder))
         with FuzzProgress(f"fuzz with seed {settings.seed}") as progress:
-            session = FuzzSession(plan, budget, findings, progress)
+            session = FuzzSession(plan, effort, findings, progress)
             report = session.run()
     if session.newly_saved:
         console().print(one_line(f"Saved {count(session.newly_saved, 'new finding')} in {findings}"))

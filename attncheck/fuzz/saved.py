@@ -17,7 +17,7 @@ FORMAT = 1
 _HEADER = "# Faults that `attncheck fuzz` found. Later runs replay these cases first, also once they pass.\n"
 
 
-class Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class SavedFinding(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     backend: str
     check: str
     cases: list[str]  # the smallest, and one as it was drawn
@@ -27,10 +27,10 @@ class Saved(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     format: int
-    finding: list[Saved] = []
+    finding: list[SavedFinding] = []
 
 
-def load_saved(path: Path) -> list[Saved]:
+def load_saved(path: Path) -> list[SavedFinding]:
     """Returns the findings in a file, or none if there is no file yet."""
     if not path.exists():
         return []
@@ -57,7 +57,7 @@ def save_findings(path: Path, report: Report) -> int:
     return len(new)
 
 
-def _unsaved(report: Report, earlier: list[Saved]) -> Iterator[Saved]:
+def _unsaved(report: Report, earlier: list[SavedFinding]) -> Iterator[SavedFinding]:
     keys = {(saved.backend, case, saved.check) for saved in earlier for case in saved.cases}
     for number, finding in enumerate(report.findings, 1):
         members = [result for result in report.results if result.finding == number and result.status in FAULTS]
@@ -65,4 +65,4 @@ def _unsaved(report: Report, earlier: list[Saved]) -> Iterator[Saved]:
             example = finding.example
             drawn = [result.case for result in members if result.check == example.check][:1]
             cases = list(dict.fromkeys([example.smallest or example.case, *drawn]))
-            yield Saved(finding.backend, example.check, cases, finding.selector, finding.cause)
+            yield SavedFinding(finding.backend, example.check, cases, finding.selector, finding.cause)

@@ -1,4 +1,4 @@
-"""Carries out a fuzzing run: it replays the saved findings, and then runs drawn cases until its budget is spent."""
+"""Carries out a fuzzing run: it replays the saved findings, and then runs drawn cases for as long as it may."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from attncheck.disk import require_writable
 from attncheck.errors import UsageError
 from attncheck.fuzz.costs import Costs, ReadCosts
 from attncheck.fuzz.saved import load_saved, save_findings
-from attncheck.fuzz.source import CaseSource, Scope, checks_in
+from attncheck.fuzz.source import CaseSource, FuzzScope, checks_in
 from attncheck.results.known_scope import scope_of
 from attncheck.results.model import BackendInfo, Report, Result
 from attncheck.run.exploration import Exploration
@@ -38,7 +38,7 @@ _NOTHING_LEFT = "no more cases could be drawn outside its faults and limits"
 
 
 @dataclass(frozen=True)
-class Budget:
+class Effort:
     """How long each backend is fuzzed: until either figure is reached."""
 
     seconds: float | None = None
@@ -60,10 +60,10 @@ def fuzzing_plan(settings: Settings) -> Plan:
 class FuzzSession(Session):
     """`saved` is the file of findings. It is read now, and extended when the run has ended."""
 
-    def __init__(self, plan: Plan, budget: Budget, saved: Path, observer: Observer | None = None) -> None:
+    def __init__(self, plan: Plan, effort: Effort, saved: Path, observer: Observer | None = None) -> None:
         super().__init__(plan, observer)
         require_writable(saved.parent)
-        self._budget, self._path, self._saved = budget, saved, load_saved(saved)
+        self._effort, self._path, self._saved = effort, saved, load_saved(saved)
         self._results: dict[tuple[str, str, str], Result] = {}  # those in the report
         self.newly_saved = 0
 
@@ -114,7 +114,7 @@ class FuzzSession(Session):
     def _source(self, pool: WorkerPool, domain: Domain, anchor: Case, info: BackendInfo) -> CaseSource:
         plan, costs = self._plan, list[Costs]()
         pool.each([ReadCosts(info.name)], lambda supervisor, request: costs.append(supervisor.ask(request)))
-        scope = Scope(
+        scope = FuzzScope(
             plan.whole or plan.replayed(info.name),
             plan.select,
             plan.selects,
@@ -126,8 +126,8 @@ class FuzzSession(Session):
         return CaseSource(PoolDriver(pool, info.name), domain, anchor, costs[0], scope, seed)
 
     def _fuzz(self, pool: WorkerPool, exploration: Exploration, info: BackendInfo) -> None:
-        """Runs rounds until the budget is spent. However that ends, the backend's notes say what was covered."""
-        seconds, most = (math.inf if limit is None else limit for limit in dataclasses.astuple(self._budget))
+        """Runs rounds until the effort is spent. However that ends, the backend's notes say what was covered."""
+        seconds, most = (math.inf if limit is None else limit for limit in dataclasses.astuple(self._effort))
         if not (seconds and most):
             return
         if (anchor := exploration.domain.anchor) is None:

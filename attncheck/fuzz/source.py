@@ -31,7 +31,7 @@ _REPEATABLE = ("out", "lse")  # on a GPU, where gradients are often summed with 
 
 
 @dataclass(frozen=True)
-class Scope:
+class FuzzScope:
     """What the user asked to have fuzzed."""
 
     cases: Mapping[Case, Work]  # the config's, which suggest dtypes, values and checks
@@ -60,7 +60,9 @@ def checks_in(cases: Mapping[Case, Work]) -> tuple[str, ...]:
 class CaseSource:
     """Call `next_round`, run its cases, and give their results to `learn`. No clock or count of workers has a say."""
 
-    def __init__(self, driver: Driver, domain: Domain, anchor: Case, costs: Costs, scope: Scope, seed: object) -> None:
+    def __init__(
+        self, driver: Driver, domain: Domain, anchor: Case, costs: Costs, scope: FuzzScope, seed: object
+    ) -> None:
         self._driver, self._domain, self._costs, self._scope = driver, domain, costs, scope
         self._projection = Projection(domain, anchor, scope.cases)
         self._draws = Draws(domain.search, self._projection, scope.cases, costs, scope.select)

@@ -1,4 +1,4 @@
-"""Draws a value for any axis that is an option. An axis of words needs no entry here."""
+"""Draws a value for any axis that is an option. Only a number with a range of its own needs an entry here."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from attncheck.cases.rng import Rng
 from attncheck.fuzz.sizes import percent, size, spread
 
 Axes = Mapping[str, Any]  # those of a case that is being drawn
+_LARGEST = 100  # of any other number
 
 
 def _extent(rng: Rng, axes: Axes) -> int:
@@ -34,7 +35,6 @@ _NUMBERS: dict[str, Callable[[Rng, Axes], Any]] = {
     "window": _window,
     "chunk": _extent,
     "scale": _scale,
-    "softcap": lambda rng, axes: float(spread(rng, 100)),
     "dropout": lambda rng, axes: (5 + rng.below(86)) / 100,
     "splits": lambda rng, axes: spread(rng, 128),
     "topk": lambda rng, axes: min(_extent(rng, axes), 2048),
@@ -52,4 +52,6 @@ def value_of(rng: Rng, axis: str, axes: Axes, in_suite: Sequence[Any] = ()) -> A
         return _NUMBERS[axis](rng, axes)
     if isinstance(AXES[axis].default, bool):
         return True
+    if isinstance(default := AXES[axis].default, int | float):
+        return type(default)(spread(rng, _LARGEST))
     return rng.choice([word for word in words_of(axis) if word != DEFAULTS[axis]])

@@ -27,7 +27,7 @@ _USUAL_CASES = 500  # for choosing the number of workers
 
 
 @dataclass(frozen=True)
-class Judgement:
+class WarmVerdict:
     report: Report
     files: Mapping[str, str]  # that the candidate loaded, with their signatures
 
@@ -58,7 +58,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def judge(self, plan: Plan, suspects: Sequence[Result] = (), avoided: str = "") -> Judgement:
+    def judge(self, plan: Plan, suspects: Sequence[Result] = (), avoided: str = "") -> WarmVerdict:
         """Judges the plan's backend in workers that no other has used. Raises `UsageError` if it cannot be loaded."""
         if len(plan.specs) != 1:
             raise UsageError(f"a warm verdict is on one backend, and there are {len(plan.specs)}; name one")
@@ -73,7 +73,7 @@ class Engine:
             self._spares.refill()
             self._aftermath.submit(pool.close)  # a process takes a while to let go of a GPU
         report.run.seconds = round(time.monotonic() - started, 2)
-        return Judgement(report, candidate.files)
+        return WarmVerdict(report, candidate.files)
 
     def settle(self) -> None:
         """Returns when the next candidate's workers are ready."""

@@ -11,7 +11,7 @@ from attncheck.cases import Case, Selector
 from attncheck.cases.axes import AXES, DEFAULTS
 from attncheck.fuzz.costs import COMPILED, ON_A_CPU
 from attncheck.fuzz.draws import options_of, variant_of
-from attncheck.fuzz.source import CaseSource, Scope
+from attncheck.fuzz.source import CaseSource, FuzzScope
 from attncheck.results.known_file import KnownFault
 from attncheck.results.model import FAULTS
 from attncheck.search.depth import deeper_cases
@@ -23,7 +23,7 @@ def fuzzed(backend, number, seed=0, costs=ON_A_CPU, select="", known=(), *, exam
     """Returns each case that ran, in order, with the result of its first check."""
     domain = Domain(Search(backend), Case.parse(KINDS[backend.kind][1]), QUICK)
     domain.examine(QUICK if examines else ())
-    scope = Scope(QUICK, Selector(select), Selector(select).matches, known=known)
+    scope = FuzzScope(QUICK, Selector(select), Selector(select).matches, known=known)
     source, ran = CaseSource(backend, domain, domain.anchor, costs, scope, seed), {}
     while len(ran) < number and (cases := source.next_round()):
         results = {case: [backend.result(case, check) for check in work.checks] for case, work in cases.items()}
