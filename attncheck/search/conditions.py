@@ -262,6 +262,9 @@ class _Proposer:
                 if score(wider) > score(held) + step:
                     held, price = wider, price + step
                     clauses[i] = Clause(clause.term, "==", tuple(sorted((*clauses[i].values, level))))
+            others = [level for level in self._table.levels.get(field, ()) if level not in clauses[i].values]
+            if 0 < len(others) < len(clauses[i].values) - 1:  # a long list reads better as the few that it leaves out
+                clauses[i] = Clause(clause.term, "!=", tuple(sorted(others)))
         order = [*_AXES, *_FIELDS]
         clauses.sort(key=lambda clause: (order.index(clause.term.field), clause.op == "<=", _written(clause)))
         return Condition(tuple(clauses)), score(held) - price

@@ -7,7 +7,9 @@ from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, s
 
 from attncheck.cases import Case
 from attncheck.cases.config import Work
+from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import FAULTS
+from attncheck.search.conditions import propose
 
 GRID = {
     Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
@@ -157,3 +159,13 @@ def test_a_fault_that_follows_no_rule_gets_no_selector():
 def test_without_time_the_limits_are_kept_and_the_rest_is_not_isolated():
     report = run(Planted("dense", {"grouped": LIMITS["groups"]["grouped"], "long": BUGS["long"]}), seconds=0)
     assert found(report) == [("bug", ""), ("limit", "group>1")] and not report.findings[0].isolated
+
+
+def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
+    layouts = ("contiguous", "bhsd", "bshd", "sbhd", "sliced", "broadcast")
+    failed, passed = (
+        [Case("fp16", 2, n, 40, 4, dim=16, layout=layout) for layout in some_of for n in (5, 9, 30)]
+        for some_of in (layouts[:-1], layouts[-1:])
+    )
+    refuted = {Clause(Term("layout"), "!=", ("broadcast",))}  # so that only the list can say it
+    assert str(propose(failed, dict.fromkeys(passed, 1.0), refuted)) == "layout!=broadcast"
