@@ -15,8 +15,12 @@ _CHEAP_PROGRAMS = 4  # the interpreter runs one program, for one head, at a time
 # Options that the kernel and `Call` have under the same name.
 _SAME_NAME = (
     *("window", "chunk", "mask", "scale", "bias", "softcap", "sinks", "dropout", "cu_seqlens_q", "cu_seqlens_k"),
-    *("kv_lens", "kv_starts", "page_table", "q_descale", "k_descale", "v_descale", "k_scale", "v_scale"),
+    *("kv_lens", "kv_starts", "q_descale", "k_descale", "v_descale", "k_scale", "v_scale"),
+    *("kv_leftpad", "shared_kv", "index_lists", "list_block", "tree", "k_new", "v_new"),
+    *("rotary_cos", "rotary_sin", "rotary_interleaved"),
 )
+_DECODE_ONLY = ("shared_kv=true", "index_lists!=none", "tree!=none")  # what the decode kernel alone computes
+_NOT_IN_DECODE = ("dtype=e4m3|e5m2", "cache!=none", "quantize!=none", "dropout>0")
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -24,6 +28,7 @@ def _options(call: Call) -> dict[str, Any]:
     return {
         **{name: getattr(call, name) for name in _SAME_NAME},
         "causal": call.causal if call.is_causal else None,
+        "page_table": call.page_table if call.kv_rows is None else call.kv_rows[:, None],  # a row is one large page
         "alibi_slopes": call.alibi,
         "max_seqlen_q": call.max_q_len if case.packed_queries else None,
         "max_seqlen_k": call.max_kv_len if case.storage in ("packed", "gappy") else None,
@@ -39,11 +44,16 @@ class OwnKernel(Backend):
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
         *("top_left", "bottom_right", "window", "chunk", "mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
         *("sinks", "int4_cache", "fp8_cache", "descale", "quantize", "dropout", "splits"),
+        *("indexed", "left_padded", "shared_kv", "index_lists", "list_block", "tree", "append", "rope"),
     )
     limits = {  # noqa: RUF012
         "dim>576; v_dim>512": "dim is at most 576, and v_dim 512",
         "cache!=none|int4|int4_g8|fp8; quantize!=none|e4m3": "does not know this quantised format",
+        "; ".join(f"{option},{other}" for option in _DECODE_ONLY for other in _NOT_IN_DECODE): (
+            "shared K and V, index lists and trees go with neither quantised inputs nor dropout"
+        ),
     }
+    backward_limits = {"; ".join(_DECODE_ONLY): "shared K and V, index lists and trees are forward only"}  # noqa: RUF012
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     promises = ("graph", "compile")
     precision = "fused"

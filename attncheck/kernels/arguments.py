@@ -102,6 +102,7 @@ def layout(q: Tensor, k: Tensor, o: Options, sizes: Sizes) -> Layout:
     def indices(x: Tensor | None) -> Tensor:
         return null(torch.int32) if x is None else x.to(torch.int32).contiguous()
 
+    starts = o.kv_leftpad if o.kv_starts is None else o.kv_starts  # each counts from the start of a row of k
     return Layout(
         kv_heads=sizes.kv_heads,
         group=sizes.heads // sizes.kv_heads,
@@ -109,7 +110,7 @@ def layout(q: Tensor, k: Tensor, o: Options, sizes: Sizes) -> Layout:
         kv_capacity=kv_capacity(k, o),
         cu_seqlens_q=indices(o.cu_seqlens_q),
         cu_seqlens_k=indices(o.cu_seqlens_k),
-        kv_starts=indices(o.cu_seqlens_k if o.kv_starts is None else o.kv_starts),
+        kv_starts=indices(o.cu_seqlens_k if starts is None else starts),
         kv_lens=indices(o.kv_lens),
         page_table=table(None if o.page_table is None else o.page_table[:, None, None], torch.int32),
         page_size=MAX_LENGTH if o.page_table is None else k.shape[1],

@@ -1,16 +1,14 @@
 """The forward pass: each program streams tiles of keys past one tile of query rows, with an online softmax."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from attncheck.kernels import arguments, variants
-from attncheck.kernels.arguments import Layout, Operand, Rules, Table, null, operand, table
+from attncheck.kernels.arguments import Layout, Operand, Rules, Table, operand, table
 from attncheck.kernels.geometry import Sequence, given, locate, query_rows, steps, tile_at, walk_keys
-from attncheck.kernels.helpers import join_splits, keys_last
+from attncheck.kernels.helpers import choose_splits, join_splits, keys_last, split_buffers
 from attncheck.kernels.launch import descriptor, launch
 from attncheck.kernels.memory import (
     Tokens,
@@ -43,7 +41,6 @@ FP8_GAIN = tl.constexpr(256.0)  # lifts small probabilities over fp8's underflow
 LOG2_FP8_GAIN = tl.constexpr(8.0)
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # what automatic splitting aims at; measured with benchmarks/kernel_tiles.py
-MIN_KEYS_PER_SPLIT = 256  # below this, joining the splits costs more than they gain
 
 
 @triton.jit
@@ -74,7 +71,7 @@ def _weigh(
 
 
 @triton.jit
-def _finish(
+def finish(
     peak: tl.tensor, total: tl.tensor, sink: tl.tensor, IS_FP8: tl.constexpr, cfg: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the factor that normalises each row's weighted sum, and the LSE. Both count the sink's logit."""
@@ -158,7 +155,7 @@ def forward_kernel(
 
     has_sink = rows.valid & (given(rules.sinks.ptr) & (split == 0))
     sink = tl.load(cell(rules.sinks, 0, rows.head, 0, 0), mask=has_sink, other=-INF)
-    norm, row_lse = _finish(peak, total, sink, IS_FP8, cfg)
+    norm, row_lse = finish(peak, total, sink, IS_FP8, cfg)
     result = weighted * (norm * (descale(rules.v_descale, seq) * rules.keep_scale))[:, None]
     targets = Tokens(seq.batch, queries.token, rows.head * splits + split, rows.valid)
     if splits > 1:
@@ -179,11 +176,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes, dtype: to
     if programs == 0:
         return out, lse
 
-    splits = o.splits or _choose_splits(programs, rows, sizes.kv_len, q.device)
-    parts, part_lses = Operand(null(torch.float32), 0, 0, 0, 1, 0), lse
-    if splits > 1:
-        part_lses = lse.new_empty((*q.shape[:-2], sizes.heads * splits)).mT
-        parts = operand(lse.new_empty((*q.shape[:-2], sizes.heads * splits, sizes.v_dim)))
+    splits = o.splits or 1
+    if not o.splits and rows <= variants.DECODE_ROWS:
+        splits = choose_splits(programs, sizes.kv_len, PROGRAMS_PER_MULTIPROCESSOR, q.device)
+    parts, part_lses = split_buffers(out, lse, splits)
 
     k_desc = v_desc = None
     if cfg.tma:
@@ -202,15 +198,3 @@ def forward(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes, dtype: to
     if splits > 1:
         join_splits(parts.ptr, part_lses.mT, out, lse, splits)
     return out, lse
-
-
-def _choose_splits(programs: int, rows: int, kv_len: int, device: torch.device) -> int:
-    if device.type != "cuda" or rows > variants.DECODE_ROWS:
-        return 1
-    wanted = PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device) // programs
-    return max(1, min(wanted, kv_len // MIN_KEYS_PER_SPLIT))
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,5 +1,6 @@
-"""Two small kernels around the forward pass: joining splits, and transposing fp8 values."""
+"""The steps around the forward pass: planning and joining splits, and transposing fp8 values."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from attncheck.kernels import variants
-from attncheck.kernels.arguments import Operand, operand
+from attncheck.kernels.arguments import Operand, null, operand
 from attncheck.kernels.launch import launch
 from attncheck.kernels.memory import Tokens, load, store
 from attncheck.kernels.scores import INF, finite_or_zero
+
+MIN_KEYS_PER_SPLIT = 256  # below this, joining the splits costs more than they gain
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,27 @@ def join_kernel(
     tl.store(out + row[:, None] * dim + channel[None, :], result, mask=valid[:, None] & (channel < dim)[None, :])
     batch, token, head = row // heads // tokens, row // heads % tokens, row % heads
     tl.store(lse + (batch * heads + head) * tokens + token, peak + tl.log(total), mask=valid & (tl.program_id(1) == 0))
+
+
+def choose_splits(programs: int, keys: int, per_multiprocessor: int, device: torch.device) -> int:
+    """Returns the number of splits that gives each multiprocessor of a GPU about this many programs."""
+    if device.type != "cuda" or programs == 0:
+        return 1
+    wanted = per_multiprocessor * _multiprocessors(device) // programs
+    return max(1, min(wanted, keys // MIN_KEYS_PER_SPLIT))
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def split_buffers(out: Tensor, lse: Tensor, splits: int) -> tuple[Operand, Tensor]:
+    """Returns where splits write their float32 outputs and LSEs, as extra heads. A single one writes `lse` itself."""
+    if splits == 1:
+        return Operand(null(torch.float32), 0, 0, 0, 1, 0), lse
+    *rows, heads, dim = out.shape
+    return operand(lse.new_empty((*rows, heads * splits, dim))), lse.new_empty((*rows, heads * splits)).mT
 
 
 def join_splits(parts: Tensor, part_lses: Tensor, out: Tensor, lse: Tensor, splits: int) -> None:

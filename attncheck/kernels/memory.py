@@ -37,8 +37,13 @@ def descale(x: Table, seq: Sequence) -> tl.tensor:
 
 @triton.jit
 def key_tokens(first: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexpr) -> Tokens:
-    """Returns where the keys from `first` on are stored. Without a page table, a sequence is one huge page."""
-    key = first + tl.arange(0, cfg.keys)
+    """Returns where the keys from `first` on are stored."""
+    return stored_keys(first + tl.arange(0, cfg.keys), seq, layout, cfg)
+
+
+@triton.jit
+def stored_keys(key: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexpr) -> Tokens:
+    """Returns where these keys are stored. Without a page table, a sequence is one huge page."""
     valid = key < seq.kv_len
     if cfg.paged:
         entry = cell(layout.page_table, seq.batch, 0, 0, key // layout.page_size)

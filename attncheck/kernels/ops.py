@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from attncheck.kernels import options
+from attncheck.kernels import append, options
+from attncheck.kernels.append import NewRows
 from attncheck.kernels.backward import backward
+from attncheck.kernels.decode import decode
 from attncheck.kernels.forward import forward
 from attncheck.kernels.launch import require_runnable
 from attncheck.kernels.options import TENSOR_OPTIONS, Options, lse_shape, measure, output_dtype
@@ -46,11 +48,22 @@ def attention(
     quantize: str | None = None,
     splits: int = 0,
     return_lse: bool = False,
+    kv_leftpad: Tensor | None = None,
+    shared_kv: bool = False,
+    index_lists: Tensor | None = None,
+    list_block: int = 1,
+    tree: Tensor | None = None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
 ) -> Any:
     """Computes attention of q (B, Sq, H, D) over k (B, Sk, Hk, D) and v (B, Sk, Hk, Dv).
 
     Returns the output (B, Sq, H, Dv), or with `return_lse` also the float32 natural-log LSE (B, H, Sq). Both are
-    differentiable in q, k, v, bias and sinks. docs/kernel.md defines every option.
+    differentiable in q, k, v, bias and sinks. With `k_new`, the call first writes into k and v. docs/kernel.md defines
+    every option, and says which are forward only.
     """
     o = _checked_options(
         q, k, v,
@@ -60,7 +73,12 @@ def attention(
         kv_lens=kv_lens, kv_starts=kv_starts, page_table=page_table,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, k_scale=k_scale, v_scale=v_scale,
         quantize=quantize, splits=splits,
+        kv_leftpad=kv_leftpad, shared_kv=shared_kv, index_lists=index_lists, list_block=list_block, tree=tree,
     )  # fmt: skip
+    if shared_kv and not _is_traced(q) and not _is_leading_part(v, k):
+        raise ValueError(f"with shared_kv, v must be the view k[..., :{v.shape[-1]}]")
+    if k_new is not None or v_new is not None or rotary_cos is not None or rotary_sin is not None:
+        q = _after_append(q, k, v, NewRows(k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved), o)
     if _is_traced(q):
         out, lse = torch.ops.attncheck.attention(q, k, v, *o)
     elif torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias, sinks)):
@@ -125,6 +143,18 @@ def _lengths_are_equal(q: Tensor, k: Tensor, o: Options) -> bool:
     return q.shape[-3] == k.shape[-3]
 
 
+def _is_leading_part(v: Tensor, k: Tensor) -> bool:
+    same_steps = all(size == 1 or a == b for size, a, b in zip(v.shape, v.stride(), k.stride(), strict=True))
+    return v.numel() == 0 or (v.data_ptr() == k.data_ptr() and same_steps)
+
+
+def _after_append(q: Tensor, k: Tensor, v: Tensor, new: NewRows, o: Options) -> Tensor:
+    """Writes the new keys and values into the cache, and returns the queries that attend to it."""
+    append.check(q, k, v, new, o)
+    rotated = (torch.ops.attncheck.append if _is_traced(q) else _append)(q, k, None if o.shared_kv else v, *new, *o)
+    return q if new.rotary_cos is None else rotated
+
+
 def _seed_on(device: torch.device, seed: Any) -> Tensor:
     """Returns the seed as a tensor on the device, so that each replay of a CUDA graph can draw a new one."""
     if seed is None:
@@ -152,7 +182,14 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tenso
     if o.quantize:
         q, k, v, o = quantize_inputs(q, k, v, o, sizes)
     require_runnable(q, k)
+    if options.needs_decode_kernel(o):
+        return decode(q, k, v, o, sizes)
     return forward(q, k, v, o, sizes, dtype)
+
+
+def _append(q: Tensor, k: Tensor, v: Tensor | None, *flat: Any) -> Tensor:
+    count = len(NewRows._fields)
+    return append.append(q, k, v, NewRows(*flat[:count]), Options(*flat[count:]))
 
 
 def _backward(
@@ -175,6 +212,12 @@ def _backward(
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tensor, Tensor]:
     v_dim = measure(q, k, v, Options(*flat_options)).v_dim
     return q.new_empty((*q.shape[:-1], v_dim), dtype=output_dtype(q)), q.new_empty(lse_shape(q), dtype=torch.float32)
+
+
+def _fake_append(
+    q: Tensor, k: Tensor, v: Tensor | None, k_new: Tensor, v_new: Tensor | None, rotary_cos: Tensor | None, *rest: Any
+) -> Tensor:
+    return q.new_empty(0 if rotary_cos is None else q.shape)
 
 
 def _fake_backward(
@@ -219,13 +262,18 @@ class _Eager(torch.autograd.Function):
 
 def _register() -> None:
     types: dict[Any, str] = {Tensor | None: "Tensor?", str | None: "str?", int: "SymInt", int | None: "SymInt?"}
-    types |= {float: "float", float | None: "float?"}
-    flat_options = ", ".join(f"{types[kind]} {name}" for name, kind in Options.__annotations__.items())
+    types |= {float: "float", float | None: "float?", bool: "bool"}
+    flat_options, new_rows = (
+        ", ".join(f"{types[kind]} {name}" for name, kind in fields.__annotations__.items())
+        for fields in (Options, NewRows)
+    )
+    caches = "Tensor q, Tensor(a!) k, Tensor(b!)? v"
     inputs = f"Tensor q, Tensor k, Tensor v, {flat_options}"
     results = "Tensor dout, Tensor? dlse, Tensor output, Tensor lse, bool wants_dbias"
     for name, schema, real, fake in (
         ("attention", f"({inputs}) -> (Tensor, Tensor)", _forward, _fake_forward),
         ("attention_backward", f"({results}, {inputs}) -> ({', '.join(['Tensor'] * 5)})", _backward, _fake_backward),
+        ("append", f"({caches}, {new_rows}, {flat_options}) -> Tensor", _append, _fake_append),
     ):
         torch.library.define(f"attncheck::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
         torch.library.impl(f"attncheck::{name}", "default", real)

@@ -1,6 +1,7 @@
 """The options of one attention call, the sizes that they imply, and what makes them valid."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,9 @@ class Options(NamedTuple):
     v_descale: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    kv_leftpad: Tensor | None = None
+    index_lists: Tensor | None = None
+    tree: Tensor | None = None
     causal: str | None = None
     left: int = -1
     right: int = -1
@@ -42,6 +46,8 @@ class Options(NamedTuple):
     max_seqlen_k: int | None = None
     quantize: str | None = None
     splits: int = 0
+    list_block: int = 1
+    shared_kv: bool = False
 
 
 TENSOR_OPTIONS = Options._fields.index("causal")  # how many of the leading fields are tensors
@@ -75,6 +81,10 @@ def kv_capacity(k: Tensor, o: Options) -> int:
     return k.shape[-3] if o.page_table is None else k.shape[1] * o.page_table.shape[1]
 
 
+def needs_decode_kernel(o: Options) -> bool:
+    return o.shared_kv or o.index_lists is not None or o.tree is not None
+
+
 def output_dtype(q: Tensor) -> torch.dtype:
     return torch.bfloat16 if q.dtype in FP8 else q.dtype
 
@@ -85,18 +95,25 @@ def lse_shape(q: Tensor) -> tuple[int, ...]:
 
 def check(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
     """Raise unless the call is valid. Reads no tensor's values, so it neither synchronises nor breaks a trace."""
-    _check_devices(q, k, v, o)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x is None:
+            raise TypeError(f"{name} must be a tensor, not NoneType")
+    check_devices(q, [("q", q), ("k", k), ("v", v), *zip(Options._fields[:TENSOR_OPTIONS], o, strict=False)])
     _check_numbers(o)
     _check_storage(q, k, v, o)
     sizes = measure(q, k, v, o)
     _check_sizes(k, v, o, sizes)
     _check_dtypes(q, k, v, o, sizes)
     _check_scores(q, k, o, sizes)
+    if needs_decode_kernel(o):
+        _check_decode(q, k, o, sizes)
 
 
 def check_backward(q: Tensor, k: Tensor, o: Options) -> None:
     if o.page_table is not None or k.dtype != q.dtype:
         raise ValueError("paged and quantised caches are forward only: they do not support a backward pass")
+    if needs_decode_kernel(o) or o.kv_leftpad is not None:
+        raise ValueError("shared_kv, index_lists, tree and kv_leftpad are forward only")
 
 
 def check_offsets(q: Tensor, k: Tensor, o: Options, sizes: Sizes) -> None:
@@ -116,6 +133,8 @@ def check_offsets(q: Tensor, k: Tensor, o: Options, sizes: Sizes) -> None:
         raise ValueError(f"kv_lens must lie between 0 and {sizes.kv_len}")
     if o.kv_starts is not None and ((o.kv_starts < 0) | (o.kv_starts + o.kv_lens > k.shape[0])).any():
         raise ValueError(f"kv_starts and kv_lens reach outside the {k.shape[0]} key slots")
+    if o.kv_leftpad is not None and ((o.kv_leftpad < 0) | (o.kv_leftpad + o.kv_lens > k.shape[1])).any():
+        raise ValueError(f"kv_leftpad and kv_lens reach outside a row of {k.shape[1]} key slots")
     if o.page_table is not None:
         pages = o.page_table[torch.arange(o.page_table.shape[1]) * k.shape[1] < o.kv_lens[:, None]]
         if ((pages < 0) | (pages >= k.shape[0])).any():
@@ -132,10 +151,11 @@ def expect(name: str, x: Tensor | None, dtypes: tuple[torch.dtype, ...], *shapes
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(x.shape)}")
 
 
-def _check_devices(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
-    given: list[tuple[str, Any]] = [("q", q), ("k", k), ("v", v)]
-    given += [(Options._fields[n], o[n]) for n in range(TENSOR_OPTIONS) if o[n] is not None]
-    for name, x in given:
+def check_devices(q: Tensor, named: Iterable[tuple[str, Any]]) -> None:
+    """Raises unless each value is None or a tensor on q's device."""
+    for name, x in named:
+        if x is None:
+            continue
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
         if x.device != q.device:
@@ -152,6 +172,7 @@ def _check_numbers(o: Options) -> None:
         ("the right window", o.right, -1),
         ("chunk", o.chunk, 0),
         ("splits", o.splits, 0),
+        ("list_block", o.list_block, 1),
         ("max_seqlen_q", 0 if o.max_seqlen_q is None else o.max_seqlen_q, 0),
         ("max_seqlen_k", 0 if o.max_seqlen_k is None else o.max_seqlen_k, 0),
     ):
@@ -179,6 +200,8 @@ def _check_storage(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
         if x.dim() != (3 if flat else 4):
             axes = "(tokens, heads, dim)" if flat else "(batch, tokens, heads, dim)"
             raise ValueError(f"{name} must be {axes} in this call, not {tuple(x.shape)}")
+    if o.kv_leftpad is not None and (o.kv_lens is None or flat_keys or o.page_table is not None or o.quantize):
+        raise ValueError("kv_leftpad needs padded keys with kv_lens, and does not go with quantize")
     if o.cu_seqlens_q is not None and (o.cu_seqlens_q.dim() != 1 or o.cu_seqlens_q.shape[0] == 0):
         raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(o.cu_seqlens_q.shape)}")
     if o.page_table is not None and (o.page_table.dim() != 2 or k.shape[1] == 0):
@@ -202,6 +225,7 @@ def _check_sizes(k: Tensor, v: Tensor, o: Options, s: Sizes) -> None:
     expect("cu_seqlens_q", o.cu_seqlens_q, index)
     expect("cu_seqlens_k", o.cu_seqlens_k, index, (s.batch + 1,))
     expect("kv_lens", o.kv_lens, index, (s.batch,))
+    expect("kv_leftpad", o.kv_leftpad, index, (s.batch,))
     expect("kv_starts", o.kv_starts, (torch.int32, torch.int64), (s.batch,))
     if o.page_table is not None:
         expect("page_table", o.page_table, index, (s.batch, o.page_table.shape[1]))
@@ -246,3 +270,22 @@ def _check_scores(q: Tensor, k: Tensor, o: Options, s: Sizes) -> None:
             raise ValueError(f"{name} needs dense queries and dense or padded keys")
         if x.dim() > 4 or any(x.shape[axis] != 1 and x.shape[axis] != full[axis] for axis in range(-x.dim(), 0)):
             raise ValueError(f"{name} of shape {tuple(x.shape)} does not broadcast to {full}")
+
+
+def _check_decode(q: Tensor, k: Tensor, o: Options, s: Sizes) -> None:
+    if q.dtype in FP8 or k.dtype != q.dtype or o.quantize or o.dropout:
+        raise ValueError("shared_kv, index_lists and tree do not support quantised inputs or dropout")
+    if o.shared_kv and s.v_dim > s.dim:
+        raise ValueError(f"shared_kv takes V from K's {s.dim} channels, so it cannot have {s.v_dim}")
+    if (lists := o.index_lists) is not None:
+        topk = lists.shape[-1] if lists.dim() else 0
+        expect("index_lists", lists, (torch.int32,), (*q.shape[:-2], 1, topk), (*q.shape[:-2], s.kv_heads, topk))
+        if max(topk, 1) * o.list_block >= MAX_LENGTH:
+            raise ValueError(f"an index list must name fewer than {MAX_LENGTH} keys")
+    if (tree := o.tree) is not None:
+        expect("tree", tree, (torch.bool,))
+        if tree.dim() != 3 or (len(tree) != 1 and len(tree) != s.batch) or min(tree.shape[1:]) < s.q_len:
+            raise ValueError(
+                f"tree must be (1 or {s.batch}, n, n), where n is at least {s.q_len} (Sq or max_seqlen_q), "
+                f"not {tuple(tree.shape)}"
+            )

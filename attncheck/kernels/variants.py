@@ -1,4 +1,4 @@
-"""Everything that is fixed at compile time, and the table of tile sizes. Nothing is autotuned.
+"""What the forward and backward kernels fix at compile time, and their table of tile sizes. Nothing is autotuned.
 
     path       serves
     dense      aligned dense tensors of a tuned head size, with no score option; tiles come through TMA descriptors
@@ -84,7 +84,7 @@ def choose(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes) ->
     rows = sizes.q_len * (sizes.heads // sizes.kv_heads)
     cache = "" if k.dtype == q.dtype else "fp8" if k.dtype in FP8 else "int4"
     tuned_as = "forward_fp8" if q.dtype in FP8 else kernel
-    aligned = cache != "int4" and all(map(_is_aligned, operands))
+    aligned = cache != "int4" and all(map(is_aligned, operands))
 
     tunable = aligned and not cache and q.dtype != torch.float32
     path = _plain_path(kernel, operands, o, sizes, rows) if tunable else None
@@ -95,8 +95,8 @@ def choose(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes) ->
         channels = 64 if max(sizes.dim, sizes.v_dim) <= 64 or q.dtype == torch.float32 else 128
         tiles = _general_tiles(kernel, q.dtype, cache, path)
     if enlarge_tiles():
-        tiles = Tiles(_cover(sizes.q_len if kernel == "dkv" else rows, 256), _cover(sizes.kv_len, 128), 4, 1)
-        channels = _cover(max(sizes.dim, sizes.v_dim), 1024)
+        tiles = Tiles(cover(sizes.q_len if kernel == "dkv" else rows, 256), cover(sizes.kv_len, 128), 4, 1)
+        channels = cover(max(sizes.dim, sizes.v_dim), 1024)
 
     plain = path not in ("aligned", "strided")
     return Variant(
@@ -117,11 +117,11 @@ def enlarge_tiles() -> bool:
     return interpreter.active()
 
 
-def _cover(size: int, limit: int) -> int:
+def cover(size: int, limit: int) -> int:
     return min(max(16, 1 << (size - 1).bit_length()), limit)
 
 
-def _is_aligned(x: Tensor) -> bool:
+def is_aligned(x: Tensor) -> bool:
     *strides, last = x.stride()
     elements = x.shape[-1]
     for stride in strides:
@@ -129,9 +129,12 @@ def _is_aligned(x: Tensor) -> bool:
     return last == 1 and (x.data_ptr() | elements * x.element_size()) % ALIGNMENT == 0
 
 
+def changes_scores(o: Options) -> bool:
+    return o.mask is not None or o.bias is not None or o.alibi_slopes is not None or bool(o.softcap or o.dropout)
+
+
 def _plain_path(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Sizes, rows: int) -> str | None:
-    changes_scores = o.mask is not None or o.bias is not None or o.alibi_slopes is not None or o.softcap or o.dropout
-    if changes_scores or (o.scale is not None and o.scale <= 0) or sizes.dim != sizes.v_dim:
+    if changes_scores(o) or (o.scale is not None and o.scale <= 0) or sizes.dim != sizes.v_dim:
         return None
     if kernel == "forward" and rows <= DECODE_ROWS:
         return "decode"
