@@ -28,10 +28,11 @@ MAIN_BLOCKS = (64, 128, 256, 512)
 FEW_ROWS = 16  # the least that a product of tiles takes
 PROGRAMS_PER_MULTIPROCESSOR = 2  # what automatic splitting aims at: as many MLA programs as fit in shared memory
 
-# By the main block, for few query rows and for more. Chosen from the compiler's register and memory counts, not timed.
+# By the main block, for few query rows and for more. `stages` counts the tiles of keys in flight.
+# Chosen from the compiler's counts of registers and shared memory; not timed.
 TILES = {
-    64: (Tiles(16, 64, 4, 2), Tiles(64, 64, 4, 2)),
-    128: (Tiles(16, 64, 4, 2), Tiles(64, 64, 4, 2)),
+    64: (Tiles(16, 64, 4, 2), Tiles(64, 32, 4, 2)),
+    128: (Tiles(16, 32, 4, 2), Tiles(64, 32, 4, 2)),
     256: (Tiles(16, 32, 4, 2), Tiles(64, 32, 8, 2)),
     512: (Tiles(16, 32, 4, 2), Tiles(64, 32, 8, 2)),
 }
@@ -52,7 +53,8 @@ class DecodeVariant:
     aligned: bool
     plain: bool  # the heads fill the tile exactly, and no option changes the scores
     shared: bool
-    listed: bool
+    lists: str  # "", "tokens" or "blocks"
+    tree: bool
     paged: bool = True
 
 
@@ -77,12 +79,13 @@ def _heads_of(
 
 
 @triton.jit
-def _listed_keys(place: tl.tensor, query: tl.tensor, lists: Lists, seq: Sequence) -> tl.tensor:
+def _listed_keys(place: tl.tensor, query: tl.tensor, lists: Lists, seq: Sequence, cfg: tl.constexpr) -> tl.tensor:
     """Returns the keys at these places of a query's list, with its blocks written out. A hole gives `seq.kv_len`."""
-    address = cell(lists.entries, seq.batch, seq.kv_head, seq.q_start + query, place // lists.block)
+    block = 1 if cfg.lists == "tokens" else lists.block  # a constant saves the divisions
+    address = cell(lists.entries, seq.batch, seq.kv_head, seq.q_start + query, place // block)
     entry = tl.load(address, mask=place < lists.keys, other=-1)
-    named = (entry >= 0) & (entry < tl.cdiv(seq.kv_len, lists.block))
-    return tl.where(named, entry * lists.block + place % lists.block, seq.kv_len)
+    named = (entry >= 0) & (entry < tl.cdiv(seq.kv_len, block))
+    return tl.where(named, entry * block + place % block, seq.kv_len)
 
 
 @triton.jit
@@ -116,7 +119,7 @@ def decode_kernel(
     program = tl.program_id(0)
     tile, split = program % tiles, program // tiles % splits
     seq = locate(layout, rules, program // tiles // splits)
-    if cfg.listed:  # each query has keys of its own, so it shares no tile with another
+    if cfg.lists != "":  # each query has keys of its own, so it shares no tile with another
         tiles_per_query = tl.cdiv(layout.group, cfg.queries)
         query = tile // tiles_per_query
         rows = _heads_of(query, tile % tiles_per_query, seq, layout, rules, cfg)
@@ -144,8 +147,8 @@ def decode_kernel(
     weighted = tl.full((cfg.queries, cfg.channels), 0.0, tl.float32)
     for step in range(first_step, end_step):
         key = step * cfg.keys + tl.arange(0, cfg.keys)
-        if cfg.listed:
-            key = _listed_keys(key, query, lists, seq)
+        if cfg.lists != "":
+            key = _listed_keys(key, query, lists, seq, cfg)
         keys = stored_keys(key, seq, layout, cfg)
         k_main = load(k, keys, channels, cfg)
         products = product(q_main, tl.trans(k_main))
@@ -155,7 +158,7 @@ def decode_kernel(
         visible = (key[None, :] >= rows.first_key[:, None]) & (key[None, :] < rows.end_key[:, None])
         cells = Cells(rows.head[:, None], rows.query[:, None], key[None, :], visible)
         scores, _ = scores_of(products * scale, cells, seq, rules, True, cfg)
-        if given(tree.ptr):
+        if cfg.tree:
             scores = _under_tree(scores, tree, cells, seq)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -208,7 +211,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes) -> tuple[T
 
 def _choose(operands: tuple[Tensor, ...], o: Options, sizes: Sizes, rows: int, keys: int) -> DecodeVariant:
     """Returns the variant for runs of `rows` query rows that share up to `keys` keys."""
-    dtype, listed = operands[0].dtype, o.index_lists is not None
+    dtype = operands[0].dtype
+    lists = "" if o.index_lists is None else "tokens" if o.list_block == 1 else "blocks"
     channels = next(size for size in MAIN_BLOCKS if sizes.v_dim <= size and sizes.dim <= size + TAIL)
     tail = TAIL if sizes.dim > channels else 0
     aligned = all(map(variants.is_aligned, operands))
@@ -217,12 +221,13 @@ def _choose(operands: tuple[Tensor, ...], o: Options, sizes: Sizes, rows: int, k
     if variants.enlarge_tiles():
         tiles = Tiles(variants.cover(rows, 256), variants.cover(keys, 256), 4, 1)
     elif plain:
-        tiles = TILES[channels][rows > FEW_ROWS]
+        has_room = o.shared_kv or channels < MAIN_BLOCKS[-1]  # in shared memory, for the larger tile of queries
+        tiles = TILES[channels][rows > FEW_ROWS and has_room]
         # Triton shares the stages among a chain of dependent loads: the list, the page table, and the cache.
-        tiles = tiles._replace(stages=1 + tiles.stages * (3 if listed else 2))
-    else:
-        tiles = Tiles(FEW_ROWS, 32 if channels <= 128 else 16, 4, 1)
+        tiles = tiles._replace(stages=1 + tiles.stages * (3 if lists else 2))
+    else:  # left to itself, ptxas gives the widest float32 variant 32 registers and spills the rest
+        tiles = Tiles(FEW_ROWS, 32 if channels <= 128 else 16, 4, 1, registers=255)
     return DecodeVariant(
-        str(dtype), channels=channels, tail=tail, aligned=aligned, plain=plain, shared=o.shared_kv, listed=listed,
-        **tiles._asdict(),
+        str(dtype), channels=channels, tail=tail, aligned=aligned, plain=plain, shared=o.shared_kv, lists=lists,
+        tree=o.tree is not None, **tiles._asdict(),
     )  # fmt: skip

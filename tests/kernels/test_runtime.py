@@ -127,6 +127,7 @@ def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+NEW = {"k_new": zeros(1, 4, 2, 8), "v_new": zeros(1, 4, 2, 8), "kv_lens": ints(6)}
 FLAT_KEYS = {"k": zeros(6, 2, 8), "v": zeros(6, 2, 8)}
 INVALID = [
     ({"v": zeros(1, 5, 2, 8)}, ValueError, "k and v must agree"),
@@ -158,6 +159,22 @@ INVALID = [
     ({**FLAT_KEYS, "cu_seqlens_k": ints(0, 5)}, ValueError, "token count"),
     ({**FLAT_KEYS, "cu_seqlens_k": ints(0, 6), "max_seqlen_k": 3}, ValueError, "below the longest"),
     ({**FLAT_KEYS, "kv_starts": ints(4), "kv_lens": ints(3)}, ValueError, "outside"),
+    ({"kv_leftpad": ints(1)}, ValueError, "needs padded keys"),
+    ({"kv_leftpad": ints(4), "kv_lens": ints(3)}, ValueError, "outside a row"),
+    ({"shared_kv": True}, ValueError, "must be the view"),
+    ({"shared_kv": True, "v": zeros(1, 6, 2, 9)}, ValueError, "cannot have 9"),
+    ({"shared_kv": True, "dropout": 0.1}, ValueError, "dropout"),
+    ({"index_lists": zeros(1, 4, 3, 5).int()}, ValueError, "index_lists must have shape"),
+    ({"index_lists": zeros(1, 4, 1, 5).long()}, TypeError, "index_lists"),
+    ({"list_block": 0}, ValueError, "list_block"),
+    ({"tree": zeros(1, 3, 3).bool()}, ValueError, "at least 4"),
+    ({**NEW, "v_new": None}, ValueError, "an append needs"),
+    ({**NEW, "k_new": zeros(1, 3, 2, 8)}, ValueError, "k_new must have shape"),
+    ({**NEW, "k_new": zeros(1, 4, 2, 8).requires_grad_()}, ValueError, "forward only"),
+    ({**NEW, "kv_lens": ints(3)}, ValueError, "counts the new keys"),
+    ({**NEW, "rotary_cos": zeros(6, 4)}, ValueError, "both"),
+    ({**NEW, "rotary_cos": zeros(6, 5), "rotary_sin": zeros(6, 5)}, ValueError, "at most 4 pairs"),
+    ({**NEW, "rotary_cos": zeros(5, 4), "rotary_sin": zeros(5, 4)}, ValueError, "5 positions"),
 ]
 
 
@@ -177,7 +194,7 @@ def test_paged_backward_is_refused(device):
 COMPILE_FOR_HOPPER = """
 import pytest, torch
 from triton.backends.compiler import GPUTarget
-from attncheck.kernels import attention, attention_backward, backward, forward, launch, ops, variants
+from attncheck.kernels import attention, attention_backward, append, backward, decode, forward, launch, ops, variants
 
 q = torch.zeros(1, 128, 1, 128, dtype=torch.bfloat16)
 with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
@@ -185,17 +202,22 @@ with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
 
 def build(kernel, grid, device, args, cfg):
     compiled = launch.build(kernel, args, cfg, GPUTarget("cuda", 90, 32))
-    assert compiled.metadata.shared <= variants.HOPPER_SHARED_BYTES and "wgmma" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= variants.HOPPER_SHARED_BYTES
+    assert "wgmma" in compiled.asm["ptx"] or kernel in (append.append_kernel, decode.decode_kernel)
     print(kernel.__name__)
 
-forward.launch = backward.launch = build
-ops.require_runnable = lambda *tensors: None
+forward.launch = backward.launch = decode.launch = append.launch = build
+ops.require_runnable = append.require_runnable = lambda *tensors: None
 attention_backward(q, q, q, q, *attention(q, q, q, return_lse=True))
 attention(q, q, q, softcap=1.0)
+new, ones = q[:, :1], torch.ones(1, 1, 1, 1, dtype=torch.int32)
+options = {"k_new": new, "kv_lens": ones[0, 0, 0], "index_lists": ones, "tree": ones[0].bool()}
+attention(new, q, q[..., :64], shared_kv=True, **options)
 """
 
 
 def test_kernels_compile_for_hopper_and_need_the_interpreter_on_a_cpu(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", COMPILE_FOR_HOPPER], env=environment, capture_output=True, text=True)
-    assert run.stdout.split() == ["forward_kernel", "dq_kernel", "dkv_kernel", "forward_kernel"], run.stderr
+    kernels = ["forward", "dq", "dkv", "forward", "append", "decode"]
+    assert run.stdout.split() == [f"{name}_kernel" for name in kernels], run.stderr
