@@ -70,7 +70,10 @@ class OwnKernel(Backend):
         self._attention, self._backward, self._merge = attention, attention_backward, merge
 
     def costly(self, case: Case) -> str:
-        slow = self.device.type == "cpu" and case.batch * case.heads > _CHEAP_PROGRAMS
+        programs = case.batch * case.heads
+        if case.index_lists != "none":  # each query has programs of its own
+            programs *= case.q_len
+        slow = self.device.type == "cpu" and programs > _CHEAP_PROGRAMS
         return "Triton's interpreter is slow" if slow else ""
 
     def forward(self, call: Call) -> Outputs:
