@@ -23,6 +23,7 @@ _OWN = {
     "sdpa-cudnn": BackendEntry("torch.sdpa:Cudnn"),
     "torch-flash": BackendEntry("torch.flash:FlashOp"),
     "torch-varlen": BackendEntry("torch.flash:Varlen"),
+    "torch-varlen-paged": BackendEntry("torch.flash:PagedVarlen", by_default_on=(), untested="untested: never run"),
     "flex": BackendEntry("torch.flex:Flex", by_default_on=("cuda",)),  # on a CPU, each variant is a C++ build
     "flex-eager": BackendEntry("torch.flex:EagerFlex", by_default_on=()),
     "triton": BackendEntry("own_kernel:OwnKernel", install="pip install triton"),

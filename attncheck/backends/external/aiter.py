@@ -2,8 +2,8 @@
 
 import importlib
 import importlib.util
+import inspect
 import math
-import sys
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from attncheck.backends.external.translate import (
     FORWARD_ONLY,
     HALF,
     batch_slopes,
-    descales,
     gradient_buffers,
     out_from_rows,
     query_offsets,
@@ -35,7 +34,7 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"aiter.ops.triton.{'attention.' if moved else ''}{name}")
 
 
-class _Aiter(TritonLibrary):
+class Aiter(TritonLibrary):
     module = "aiter"
     written_for_amd = True
     entry_module: str
@@ -46,26 +45,36 @@ class _Aiter(TritonLibrary):
 
     def load(self) -> None:
         if self.off_rocm:
-            if "aiter" not in sys.modules:  # its `__init__` builds ROCm extensions, so the package is left empty
-                spec = importlib.util.find_spec("aiter")
-                assert spec is not None
-                sys.modules["aiter"] = importlib.util.module_from_spec(spec)
             _module("utils._triton.arch_info").get_arch = lambda: _CHIP
         self.library = _module(self.entry_module)
+        if "e4m3" in self.dtypes and _module("utils.types").get_fp8_e4m3_dtype() == torch.float8_e4m3fnuz:  # MI300
+            self.dtypes = tuple("e4m3fnuz" if name == "e4m3" else name for name in self.dtypes)
 
 
-class Mha(_Aiter):
+class Mha(Aiter):
     entry_module = "mha"
-    features = (*_COMMON, "dense", "packed", "v_dim", "alibi", "dropout")
+    features: tuple[str, ...] = (*_COMMON, "dense", "packed", "v_dim", "alibi", "dropout", "partition")
     limits = _DIMS | {"v_dim>dim": "v_dim is at most dim"}
     lse_limits: dict[str, str] = {}  # noqa: RUF012
-    refusals = ("Positional encoding support requires",)
+    refusals = ("Positional encoding support requires", "window_size_right is not supported")
     dead_lse = (0.0,)
     deterministic_backward = "always"
+
+    def load(self) -> None:
+        super().load()
+        if "sink" in inspect.signature(self.library.flash_attn_func).parameters:
+            self.features = (*self.features, "sinks")
+        # Every release has `window_size`, but those without this parameter refuse it.
+        if "sliding_window" in inspect.signature(self.library.flash_attn_onekernel_backward).parameters:
+            self.features = (*self.features, "window")
 
     def attend(self, call: Call) -> Outputs:
         options: dict[str, Any] = {"dropout_p": call.dropout, "softmax_scale": call.scale, "causal": call.is_causal}
         options |= {"alibi_slopes": batch_slopes(call), "return_lse": True}
+        if call.sinks is not None:
+            options["sink"] = call.sinks
+        if call.window != (-1, -1):  # it takes no right side, which a causal mask makes redundant
+            options["window_size"] = call.window[0], -1 if call.is_causal else call.window[1]
         if not call.case.packed_queries:
             return Outputs(*self.library.flash_attn_func(call.q, call.k, call.v, **options))
         sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
@@ -76,6 +85,8 @@ class Mha(_Aiter):
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
         if call.case.storage != "dense" or call.q.shape[-1] % 8:
             raise Unsupported("its backward takes an LSE for dense input with dim a multiple of 8")
+        if call.sinks is not None or call.window != (-1, -1):
+            raise Unsupported("the adapter gives its backward an LSE only without sinks and a window")
         grads = gradient_buffers(call)
         grads[0].zero_()  # as the library's autograd function does
         tensors = call.do, call.q, call.k, call.v, out, lse.contiguous(), *grads, None
@@ -85,12 +96,12 @@ class Mha(_Aiter):
         return Outputs(out, lse, *grads)
 
 
-class MhaV3(_Aiter, flash_attn_3.Interface):
+class MhaV3(Aiter, flash_attn_3.Interface):
     """Calls `mha_v3`. It passes the window to the backward too, because the functions accept it."""
 
     entry_module = "mha_v3"
     dtypes: tuple[str, ...] = ("fp32", *HALF, "e4m3")
-    features: tuple[str, ...] = (*_COMMON, "dense", "packed", "v_dim", "window", "descale")
+    features: tuple[str, ...] = (*_COMMON, "dense", "packed", "v_dim", "window", "descale", "partition")
     refusals = ("not (yet )?(supported|implemented)",)
     dead_lse = (0.0, -math.inf)
     deterministic_backward = "always"
@@ -98,8 +109,14 @@ class MhaV3(_Aiter, flash_attn_3.Interface):
 
     def load(self) -> None:
         super().load()
-        if self.off_rocm:  # its fp8 path checks the chip's name
-            _module("_triton_kernels.flash_attn_triton_amd.utils").get_arch = lambda: _CHIP
+        if not self.off_rocm:
+            return
+        # Its fp8 path checks the chip, which newer releases describe by an object and older ones by its name.
+        utils = _module("_triton_kernels.flash_attn_triton_amd.utils")
+        if hasattr(utils, "GpuArch"):
+            utils.FP8_ARCHS |= {utils.get_arch().name}
+        else:
+            utils.get_arch = lambda: _CHIP
 
     def attend(self, call: Call) -> Outputs:
         explicit_backward = call.case.fp8 and call.do is not None
@@ -113,39 +130,54 @@ class MhaV3(_Aiter, flash_attn_3.Interface):
 
     @torch.no_grad()
     def backward_from(self, call: Call, out: Tensor, lse: Tensor) -> Outputs:
-        arguments = flash_attn_3.backward_arguments(call, out, lse, [None] * 3)
+        bwd = self.library.flash_attn_3.bwd
+        # The releases that take the descales only by keyword fill the caller's gradients. Older ones return their own.
+        fills = inspect.signature(bwd).parameters["q_descale"].kind is inspect.Parameter.KEYWORD_ONLY
+        grads = gradient_buffers(call, torch.float32 if call.case.fp8 else None) if fills else [None] * 3
         with self.running():
-            dq, dk, dv, _ = self.library.flash_attn_3.bwd(*arguments, 0, *descales(call))
-        return Outputs(out, lse, dq, dk, dv)
+            result = bwd(
+                *flash_attn_3.backward_arguments(call, out, lse, grads), 0, **flash_attn_3.named_descales(call)
+            )
+        return Outputs(out, lse, *(grads if fills else result[:3]))
 
 
 class AiterDecode(MhaV3):
     """Calls `mha_v3.flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
     dtypes = HALF
-    features = (*_COMMON, "padded", "paged", "window")
+    features = (*_COMMON, "padded", "paged", "window", "append", "rope")
+    limits = _DIMS | {"rope=interleaved": "its RoPE always pairs the two halves"}
     backward_limits = FORWARD_ONLY
     precision = "eager"
     compiles_per_shape = False
 
+    def cache_call(self, call: Call) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+        q, k, v, where = super().cache_call(call)
+        where.pop("rotary_interleaved", None)  # not a parameter here
+        return q, k, v, where
 
-class Unified(_Aiter):
+
+class Unified(Aiter):
     entry_module = "unified_attention"
     dtypes = ("fp32", *HALF, "e4m3")
-    features = (*_COMMON, "paged", "packed_paged", "window", "softcap", "alibi", "sinks")
+    features = (*_COMMON, "paged", "packed_paged", "window", "softcap", "alibi", "sinks", "tree", "e4m3_cache")
     limits = _DIMS | {
         "causal=none": "is always causal",
         "alibi!=none,sinks=true": "its ALiBi differs by a constant in each row, which a sink does not cancel",
         "alibi=batch": "takes one ALiBi slope for each head",
+        "tree=random,batch>1": "takes one tree for all sequences",
         "page_size!=16|32|64|128|256": "a page is a tile: a power of two from 16 to 256",
     }
     backward_limits = FORWARD_ONLY
+    refusals = ("kv_cache_dtype only supports",)
     nan_in_unused_slots = True
 
     def load(self) -> None:
         super().load()
         if self.off_rocm and self.device.type == "cuda":
             self.limits = self.limits | {"dim<=8": "Triton has no product this short for NVIDIA's GPUs"}
+        if "e4m3" not in self.dtypes:
+            self.limits = self.limits | {"cache=e4m3": "this chip's fp8 is e4m3fnuz"}
 
     def attend(self, call: Call) -> Outputs:
         q = query_rows(call)
@@ -165,8 +197,9 @@ class Unified(_Aiter):
             block_table=call.page_table,
             softcap=call.softcap,
             q_descale=None,
-            k_descale=None,
-            v_descale=None,
+            k_descale=None if call.case.fp8 else call.k_descale,
+            v_descale=None if call.case.fp8 else call.v_descale,
+            qq_bias=None if call.tree is None else call.tree[0].float().log(),
             alibi_slopes=call.alibi,
             sinks=call.sinks,
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, batch_slopes, gradient_buffers, pack_lse
-from attncheck.backends.external.triton_library import TritonLibrary
+from attncheck.backends.external.triton_library import ON_ROCM, TritonLibrary
 from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
@@ -18,16 +18,39 @@ from attncheck.inputs import Call, Outputs
 
 _TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 _SCORES = ("gqa", "causal", "bottom_right", "window", "scale", "softcap", "alibi")
+_STORAGE = ("dense", "packed", "padded", "gappy", "paged", "packed_paged")
 _LIMITS = {"dim>256": "dim is at most 256", "softcap>0,dropout>0": "has no dropout with softcap"}
+
+# The limits of appending, and of a backend that adds to another only what serving needs.
+SERVING_LIMITS = {
+    "append=false,shared_kv=false,storage!=indexed|left_padded": "is covered by the backend without `-serving`",
+    "append=true,storage=gappy": "sequences that share a cache entry cannot append to it",
+    "rope!=none,rope_dim%16!=0; rope!=none,rope_dim=0,dim%16!=0": "rotates a multiple of 16 channels",
+}
+_CUDA_PAGES = "storage=paged|packed_paged,page_size%256!=0"
+_ROCM_LIMITS = {
+    "storage=paged|packed_paged,page_size%128!=0": "a page is a multiple of 128 keys",
+    "softcap>0; storage=gappy|left_padded": "the ROCm build ignores softcap and cache_leftpad",
+}
 
 
 def cache_arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Returns K, V and the keywords that locate their rows, for `flash_attn_with_kvcache` of versions 2 and 3."""
-    if call.kv_starts is None or call.kv_lens is None:
-        return call.k, call.v, {"cache_seqlens": call.kv_lens}
-    # Gappy keys are one cache entry, of which each sequence skips a different number of leading rows.
-    where = {"cache_batch_idx": torch.zeros_like(call.kv_lens), "cache_leftpad": call.kv_starts}
-    return call.k[None], call.v[None], where | {"cache_seqlens": call.kv_starts + call.kv_lens}
+    """Returns K, V and the keywords that locate and append rows, for `flash_attn_with_kvcache` of versions 2 and 3."""
+    k, v, ends = call.k, call.v, call.kv_lens
+    if ends is None:
+        return k, v, {"cache_seqlens": None}
+    rows, skipped = call.kv_rows, call.kv_leftpad
+    if call.kv_starts is not None:  # gappy keys are one cache entry, of which each sequence skips some leading rows
+        k, v, rows, skipped = k[None], v[None], torch.zeros_like(ends), call.kv_starts
+    where: dict[str, Any] = {"cache_batch_idx": rows, "cache_leftpad": skipped}
+    if skipped is not None:
+        ends = skipped + ends
+    if call.k_new is not None:
+        where |= {"k": call.k_new, "v": call.v_new, "cu_seqlens_k_new": call.cu_seqlens_q}
+        ends = ends - (call.q.shape[1] if call.cu_seqlens_q is None else call.cu_seqlens_q.diff())
+    if call.rotary_cos is not None:
+        where |= {name: getattr(call, name) for name in ("rotary_cos", "rotary_sin", "rotary_interleaved")}
+    return k, v, {name: x for name, x in where.items() if x is not None} | {"cache_seqlens": ends}
 
 
 def _uses_cache(case: Case) -> bool:
@@ -116,18 +139,22 @@ class _Interface(Backend):
 
 class Compiled(_Interface):
     devices = ("cuda",)
-    features = (*_SCORES, "dense", "packed", "padded", "gappy", "paged", "packed_paged", "empty", "dropout", "splits")
+    features: tuple[str, ...] = (*_SCORES, *_STORAGE, "empty", "dropout", "splits")
     limits = _LIMITS | {
         "batch=0; q_len=0": "needs at least one query",
-        "storage=paged|packed_paged,page_size%256!=0": "a page is a multiple of 256 keys",
+        _CUDA_PAGES: "a page is a multiple of 256 keys",
         "splits>0,storage=packed|packed_paged; splits>128": "only the KV cache call takes splits, up to 128",
         "dropout>0,storage=padded|gappy; dropout>0,splits>0": "the KV cache call has no dropout",
         "kv_len=0,splits>0": "the KV cache call needs a cache",
     }
     backward_limits = {f"{CACHES}; splits>0": "the KV cache call has no backward"}  # noqa: RUF012
-    refusals = ("this build has only", "This flash attention build does not support", "only supports Ampere")
+    refusals: tuple[str, ...] = (
+        "this build has only",
+        "This flash attention build does not support",
+        "only supports Ampere",
+    )
     precision = "fused+fast_tanh"
-    dead_lse = (math.inf,)
+    dead_lse: tuple[float, ...] = (math.inf,)
     deterministic_backward = "flag"
     nan_in_unused_slots = True
     returns_keep = True
@@ -136,6 +163,17 @@ class Compiled(_Interface):
         if os.environ.get(_TRITON_SWITCH) == "TRUE":
             raise ImportError(f"{_TRITON_SWITCH} selects the Triton back end of flash_attn")
         self.import_interface(triton=False)
+        if ON_ROCM:
+            self._declare_rocm_build()
+
+    def _declare_rocm_build(self) -> None:
+        """Declares the Composable Kernel build. What its source does not settle is left unjudged."""
+        self.limits = {cases: why for cases, why in self.limits.items() if cases != _CUDA_PAGES} | _ROCM_LIMITS
+        self.lse_limits = {"alibi!=none": "the ROCm build's LSE under ALiBi may be shifted"}
+        self.refusals = (*self.refusals, "invalid argument for fmha_")  # no kernel was built for the call
+        self.dead_lse = ()
+        self.nan_in_unused_slots = False
+        self.returns_keep = False  # it returns its random bytes, so the mask is read from the outputs
 
     def forward(self, call: Call) -> Outputs:
         outputs = self.attend(call)
@@ -153,6 +191,14 @@ class Compiled(_Interface):
             inline(_without_cache, case, into="out, lse, _"),
         ]
         return "\n".join(lines)
+
+
+class Serving(Compiled):
+    """Calls `flash_attn_with_kvcache` with new keys, RoPE, `cache_batch_idx` or `cache_leftpad`."""
+
+    features = (*_SCORES, "padded", "paged", "indexed", "left_padded", "splits", "append", "rope")
+    limits = Compiled.limits | SERVING_LIMITS
+    backward_limits = FORWARD_ONLY
 
 
 def _causal_kernel(call: Call) -> bool:
@@ -179,8 +225,9 @@ class Triton(TritonLibrary, _Interface):
     module = "flash_attn"
     written_for_amd = True
     dtypes = ("fp32", *HALF)
-    features: tuple[str, ...] = (*_SCORES, "dense", "packed", "dropout")
+    features: tuple[str, ...] = (*_SCORES, "dense", "packed", "dropout", "partition")
     limits = _LIMITS
+    refusals = ("softcap is not supported",)
     dead_lse: tuple[float, ...] = (0.0,)
     deterministic_backward = "always"
     compiles_per_shape = True
@@ -190,6 +237,10 @@ class Triton(TritonLibrary, _Interface):
         if os.environ.get(_TRITON_SWITCH) != "TRUE":
             raise ImportError(f"{_TRITON_SWITCH} is not TRUE")
         self.import_interface(triton=True)
+        # Later releases take their kernels from another module, whose LSE has the shapes of the compiled kernels'.
+        self._own_lse_shapes = self._library.flash_attn_gpu.__name__.endswith("interface_fa")
+        if not self._own_lse_shapes:
+            self.dead_lse = (0.0, -math.inf)
         if self.interpreted:  # the custom ops are registered for GPUs only
             for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
                 op = getattr(self._library, f"_flash_attn_{name}")
@@ -197,9 +248,11 @@ class Triton(TritonLibrary, _Interface):
 
     def attend(self, call: Call) -> Outputs:
         outputs = _Interface.attend(self, call.replace(alibi=batch_slopes(call)))
-        if outputs.lse is not None and call.kv_lens is not None:  # (B·H, Sq)
+        if outputs.lse is None or not self._own_lse_shapes:
+            return outputs
+        if call.kv_lens is not None:  # (B·H, Sq)
             outputs.lse = outputs.lse.unflatten(0, (len(call.lengths), -1))
-        elif outputs.lse is not None and call.case.packed_queries:  # (T, H)
+        elif call.case.packed_queries:  # (T, H)
             outputs.lse = outputs.lse.T
         return outputs
 
@@ -207,7 +260,7 @@ class Triton(TritonLibrary, _Interface):
 class TritonDecode(Triton):
     """Calls `flash_attn_with_kvcache`, whose kernel rounds Q again after scaling it."""
 
-    features = (*_SCORES, "padded")
+    features = (*_SCORES, "padded", "indexed", "append", "rope")
     backward_limits = FORWARD_ONLY
     precision = "eager"
     dead_lse = (-math.inf, 0.0)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from attncheck.backends.base import Backend
-from attncheck.backends.external.flash_attn_2 import cache_arguments
-from attncheck.backends.external.translate import CACHES, HALF, descales, gradient_buffers, stacked
+from attncheck.backends.external.flash_attn_2 import SERVING_LIMITS, cache_arguments
+from attncheck.backends.external.translate import CACHES, FORWARD_ONLY, HALF, descales, gradient_buffers, stacked
 from attncheck.backends.inline import inline
 from attncheck.cases import Case
 from attncheck.errors import Unsupported
@@ -33,6 +33,10 @@ def _options(call: Call) -> dict[str, Any]:
     return options
 
 
+def named_descales(call: Call) -> dict[str, Tensor | None]:
+    return dict(zip(("q_descale", "k_descale", "v_descale"), descales(call), strict=True))
+
+
 def _without_cache(call: Call, flash_attn_interface: Any, q: Tensor, options: dict[str, Any]) -> Any:
     options = options | {"deterministic": call.case.deterministic}
     if not call.case.packed_queries:
@@ -48,7 +52,7 @@ class Interface(Backend):
     library: Any
 
     def attend(self, call: Call) -> Outputs:
-        options = dict(zip(("q_descale", "k_descale", "v_descale"), descales(call), strict=True)) | _options(call)
+        options = named_descales(call) | _options(call)
         if call.kv_lens is not None:
             return self._with_cache(call, options)
         if not call.return_lse:
@@ -59,12 +63,16 @@ class Interface(Backend):
             out = _without_cache(call, self.library, q, options)
         return Outputs(out, out.grad_fn.saved_tensors[_SAVED_LSE])
 
+    def cache_call(self, call: Call) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+        """Returns Q, K, V and the keywords about the cache, for `flash_attn_with_kvcache`."""
+        return call.q, *cache_arguments(call)
+
     def _with_cache(self, call: Call, options: dict[str, Any]) -> Outputs:
-        k, v, where = cache_arguments(call)
+        q, k, v, where = self.cache_call(call)
         if call.case.packed_queries:
             where |= {"cu_seqlens_q": call.cu_seqlens_q, "max_seqlen_q": call.max_q_len}
         out, lse, *_ = self.library.flash_attn_with_kvcache(
-            call.q, k, v, **where, **options, page_table=call.page_table, return_softmax_lse=True
+            q, k, v, **where, **options, page_table=call.page_table, return_softmax_lse=True
         )
         return Outputs(out, lse)
 
@@ -81,8 +89,8 @@ def backward_arguments(call: Call, out: Tensor, lse: Tensor, grads: Sequence[Ten
 
 class FlashAttention3(Interface):
     devices = ("cuda",)
-    dtypes = (*HALF, "e4m3")
-    features = (
+    dtypes: tuple[str, ...] = (*HALF, "e4m3")
+    features: tuple[str, ...] = (
         *("dense", "packed", "padded", "gappy", "paged", "packed_paged", "gqa", "v_dim", "empty", "causal"),
         *("bottom_right", "window", "chunk", "scale", "softcap", "descale", "splits"),
     )
@@ -142,3 +150,27 @@ class FlashAttention3(Interface):
             inline(_without_cache, case, into="out"),
         ]
         return "\n".join(lines)
+
+
+class Serving(FlashAttention3):
+    """Calls `flash_attn_with_kvcache` with new keys, RoPE, `cache_batch_idx`, `cache_leftpad` or `qv`."""
+
+    dtypes = HALF
+    features = (
+        *("padded", "paged", "packed_paged", "indexed", "left_padded", "gqa", "v_dim", "causal", "bottom_right"),
+        *("window", "chunk", "scale", "softcap", "splits", "append", "rope", "shared_kv"),
+    )
+    limits = SERVING_LIMITS | {
+        "shared_kv=false,dim>256; dim%8!=0; v_dim%8!=0": "dim is a multiple of 8, up to 256",
+        "shared_kv=true,dim!=576; shared_kv=true,v_dim!=512": "shares K and V at dim 576 and v_dim 512",
+        "shared_kv=true,append=true": "the adapter does not append to shared K and V",
+        "splits>256": "takes up to 256 splits",
+    }
+    backward_limits = FORWARD_ONLY
+
+    def cache_call(self, call: Call) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+        q, k, v, where = super().cache_call(call)
+        if not call.shared_kv:
+            return q, k, v, where
+        latent = v.shape[-1]  # the score is q·k + qv·v
+        return q[..., latent:], k[..., latent:], v, where | {"qv": q[..., :latent]}

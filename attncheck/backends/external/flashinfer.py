@@ -13,6 +13,7 @@ from attncheck.backends.base import Backend
 from attncheck.backends.external.translate import (
     FORWARD_ONLY,
     HALF,
+    LATENT_ONLY,
     lse_from_rows,
     merge_rows,
     out_from_rows,
@@ -99,7 +100,7 @@ class _FlashInfer(Backend):
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     backward_limits = FORWARD_ONLY
     check_limits = dict.fromkeys(("graph", "compile"), "each call is planned on the host")
-    refusals = (
+    refusals: tuple[str, ...] = (
         "Unsupported (group_size|head_dim)",
         "must mirror the KV layout",
         "K/V strides differ|K and V must have same (page stride|stride_n)",
@@ -197,6 +198,39 @@ class Decode(_FlashInfer):
         wrapper = self._library.BatchDecodeWithPagedKVCacheWrapper(self.workspace, backend="fa2")
         wrapper.plan(*_page_lists(call, k.shape[1]), *sizes, **_options(call), **_dtypes(call))
         return _outputs(wrapper.run(q, (k, v), return_lse=call.return_lse), call)
+
+
+class Mla(_FlashInfer):
+    """Calls the `fa2` back end of `BatchMLAPagedAttentionWrapper`, with Q and the cache each as one tensor."""
+
+    features = ("padded", "paged", "packed_paged", "gqa", "v_dim", "causal", "bottom_right", "scale", "shared_kv")
+    limits = LATENT_ONLY
+    refusals = ("causal tile boundary is unsupported", "shared-memory bytes", "native capacity")
+    precision = "fused+half_sum+half_splits"
+
+    def setup(self) -> None:
+        super().setup()
+        self._mla = importlib.import_module("flashinfer.mla")
+        if not hasattr(self._mla, "MLAPlanMetadata"):
+            raise ImportError("this release of flashinfer has no MLAPlanMetadata")
+
+    def forward(self, call: Call) -> Outputs:
+        q, cache, latent = query_rows(call), call.k[:, :, 0], call.v.shape[-1]
+        offsets, pages, _ = _page_lists(call, cache.shape[1])
+        wrapper = self._mla.BatchMLAPagedAttentionWrapper(self.workspace, backend="fa2")
+        wrapper.plan(
+            metadata=self._mla.MLAPlanMetadata.csr(query_offsets(call), offsets, pages, call.kv_lens),
+            num_heads=q.shape[1],
+            head_dim_ckv=latent,
+            head_dim_kpe=q.shape[2] - latent,
+            page_size=cache.shape[1],
+            causal=call.is_causal,
+            sm_scale=call.softmax_scale,
+            q_data_type=q.dtype,
+            kv_data_type=cache.dtype,
+            lse_mode="base2" if call.return_lse else "none",
+        )
+        return _outputs(wrapper.run(query=q, kv_cache=cache, return_lse=call.return_lse), call)
 
 
 class Single(_FlashInfer):

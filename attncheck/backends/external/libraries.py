@@ -21,11 +21,17 @@ class BackendEntry:
 _PACKAGES = {
     "flash_attn_2": "flash_attn",
     "flash_attn_4": "flash_attn",
+    "aiter_serving": "aiter",
     "sage": "sageattention",
     "onnx_runtime": "onnxruntime",
 }
 
+_NEVER_RUN = ("flash-attn-2-serving", "flash-attn-3-serving", "flashinfer-mla")
+_NEVER_RUN_ON_A_GPU = ("aiter-mla", "aiter-sparse-mla", "aiter-paged", "aiter-extend")
+_ONLY_WHEN_NAMED = (*_NEVER_RUN, *_NEVER_RUN_ON_A_GPU)  # so that a mistake in one cannot fail a default run
 _UNTESTED = {
+    **dict.fromkeys(_NEVER_RUN, "untested: never run"),
+    **dict.fromkeys(_NEVER_RUN_ON_A_GPU, "untested on a GPU"),
     "flash-attn-2": "untested but for bf16 at dims 33 to 64",
     "flash-attn-3": "untested in fp8 and with softcap",
     "flash-attn-4": "untested but for bf16 at dim 64 and fp16 at dim 128",
@@ -63,7 +69,13 @@ def _library(module: str, classes: Mapping[str, str], install: str, **env: str) 
     requires = _PACKAGES.get(module, module)
     return {
         name: BackendEntry(
-            f"external.{module}:{cls}", install, module, env, requires=requires, untested=_UNTESTED.get(name, "")
+            f"external.{module}:{cls}",
+            install,
+            module,
+            env,
+            by_default_on=() if name in _ONLY_WHEN_NAMED else ("cpu", "cuda"),
+            requires=requires,
+            untested=_UNTESTED.get(name, ""),
         )
         for name, cls in classes.items()
     }
@@ -73,12 +85,14 @@ _FLASH_ATTN = "pip install flash-attn --no-build-isolation"
 _AMD_TRITON = f"export FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE, then {_FLASH_ATTN}"
 
 LIBRARIES: dict[str, BackendEntry] = {
-    **_library("flash_attn_2", {"flash-attn-2": "Compiled"}, _FLASH_ATTN),
+    **_library("flash_attn_2", {"flash-attn-2": "Compiled", "flash-attn-2-serving": "Serving"}, _FLASH_ATTN),
     **_library(
         "flash_attn_2", {"flash-attn-2-triton": "Triton", "flash-attn-2-triton-decode": "TritonDecode"}, _AMD_TRITON
     ),
     **_library(
-        "flash_attn_3", {"flash-attn-3": "FlashAttention3"}, "build hopper/ in github.com/Dao-AILab/flash-attention"
+        "flash_attn_3",
+        {"flash-attn-3": "FlashAttention3", "flash-attn-3-serving": "Serving"},
+        "build hopper/ in github.com/Dao-AILab/flash-attention",
     ),
     **_library("flash_attn_4", {"flash-attn-4": "FlashAttention4"}, "pip install --pre flash-attn-4"),
     **_library(
@@ -94,12 +108,18 @@ LIBRARIES: dict[str, BackendEntry] = {
         "pip install amd-aiter",
     ),
     **_library(
+        "aiter_serving",
+        {"aiter-mla": "Mla", "aiter-sparse-mla": "SparseMla", "aiter-paged": "PagedDecode", "aiter-extend": "Extend"},
+        "pip install amd-aiter",
+    ),
+    **_library(
         "flashinfer",
         {
             "flashinfer-fa2": "Fa2",
             "flashinfer-fa3": "Fa3",
             "flashinfer-decode": "Decode",
             "flashinfer-single": "Single",
+            "flashinfer-mla": "Mla",
         },
         "pip install flashinfer-python",
     ),

@@ -11,6 +11,7 @@ from attncheck.inputs import Call
 HALF = ("fp16", "bf16")
 FORWARD_ONLY = {"": "has no backward"}
 CACHES = "storage=padded|gappy|paged|packed_paged"  # a selector
+LATENT_ONLY = {"shared_kv=false; kv_heads>1; dim!=576; v_dim!=512": "takes one shared KV head of dim 576 and v_dim 512"}
 
 
 def merge_rows(x: Tensor) -> Tensor:
@@ -59,8 +60,8 @@ def batch_slopes(call: Call) -> Tensor | None:
     return None if call.alibi is None else call.alibi.expand(len(call.lengths), -1)
 
 
-def gradient_buffers(call: Call) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (call.q, call.k, call.v)]
+def gradient_buffers(call: Call, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [x.new_empty(x.shape, dtype=dtype) for x in (call.q, call.k, call.v)]
 
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

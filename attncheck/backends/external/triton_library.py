@@ -2,9 +2,11 @@
 
 import functools
 import importlib.util
+import os
+import sys
 import types
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -33,6 +35,7 @@ def _as_if_on_gpu() -> Iterator[None]:
     """Makes CPU tensors pass a library's checks that they are on the current GPU, and answers its device queries."""
     answers: dict[str, Any] = {
         "current_device": lambda: None,  # equal to a CPU tensor's device index
+        "set_device": lambda device: None,
         "get_device_capability": lambda device=None: _CAPABILITY,
         "get_device_properties": lambda device: types.SimpleNamespace(multi_processor_count=_MULTIPROCESSORS),
     }
@@ -67,6 +70,16 @@ def _accept_amd_kernels(interpreted: bool) -> None:
         triton.runtime.driver.set_active(driver)
 
 
+def _prepare_amd_imports() -> None:
+    """Lets aiter's Triton modules be imported without ROCm. Newer releases of flash_attn import them too."""
+    os.environ.setdefault("FLASH_ATTENTION_TRITON_AMD_AUTOTUNE", "0")  # the interpreter cannot time a config
+    # These packages are left empty: the first one's `__init__` builds ROCm extensions, and the second's needs those.
+    for package in ("aiter", "aiter.ops.triton"):
+        with suppress(ModuleNotFoundError):
+            if package not in sys.modules and (spec := importlib.util.find_spec(package)):
+                sys.modules[package] = importlib.util.module_from_spec(spec)
+
+
 class TritonLibrary(Backend):
     """Runs natively on a GPU, and under the interpreter on a CPU. Subclasses write `load` and `attend`."""
 
@@ -98,6 +111,7 @@ class TritonLibrary(Backend):
             self.precision += "+tf32"
         if self.off_rocm:
             _accept_amd_kernels(self.interpreted)
+            _prepare_amd_imports()
             self.refusals = (*self.refusals, "out of resource")  # the tiles were sized for another chip
         self.load()
 

@@ -2,18 +2,26 @@
 
 import inspect
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attncheck.backends.base import Backend
 from attncheck.backends.inline import inline
+from attncheck.backends.refusal import describe
 from attncheck.backends.torch.sdpa import deterministic_mode, deterministic_source
 from attncheck.cases import Case
+from attncheck.errors import Unsupported
 from attncheck.inputs import Call, Outputs
 
 _DIMS = {"dim>256; dim%8!=0": "dim is a multiple of 8, up to 256"}
+
+# From torch 2.14 on, `varlen_attn` prefers cuDNN. That release asks a private function, and later ones SDPA's switch.
+_PREFERS_CUDNN = torch.torch_version.TorchVersion(torch.__version__) >= (2, 14)
+_PIN_SOURCE = ("varlen._should_use_cudnn = lambda device_index: False", "torch.backends.cuda.enable_cudnn_sdp(False)")
 
 
 class _TorchFlash(Backend):
@@ -22,9 +30,14 @@ class _TorchFlash(Backend):
     precision = "fused"
     limits = _DIMS
     lse_limits: dict[str, str] = {}  # noqa: RUF012
-    dead_lse = (math.inf,)
+    dead_lse: tuple[float, ...] = (math.inf,)
     deterministic_backward = "flag"
     nan_in_unused_slots = True
+
+    def setup(self) -> None:
+        if torch.version.hip is not None:  # the kernels there are AOTriton's or Composable Kernel's
+            self.lse_limits = {"storage!=dense": "on ROCm, the shape of a packed LSE depends on the release"}
+            self.dead_lse, self.nan_in_unused_slots = (), False
 
     def backward(self, call: Call, outputs: Outputs) -> Outputs:
         with deterministic_mode(call.case.deterministic):
@@ -74,9 +87,11 @@ def _varlen_attn(call: Call, varlen: Any, takes_gqa: bool) -> tuple[Any, ...]:
     sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
     options = {"scale": call.scale, "window_size": (call.window[0], 0) if call.is_causal else call.window}
     if takes_gqa:
-        options["enable_gqa"] = call.q.shape[1] != call.k.shape[1]
+        options["enable_gqa"] = call.q.shape[-2] != call.k.shape[-2]
     if call.return_lse:
         options["return_aux"] = varlen.AuxRequest(lse=True)
+    if call.case.paged:
+        options |= {"seqused_k": call.kv_lens, "block_table": call.page_table}
     result = varlen.varlen_attn(call.q, call.k, call.v, *sequences, **options)
     return result if isinstance(result, tuple) else (result, None)
 
@@ -87,19 +102,51 @@ class Varlen(_TorchFlash):
     def setup(self) -> None:
         from torch.nn.attention import varlen
 
+        super().setup()
         self._varlen = varlen
+        if _PREFERS_CUDNN:
+            varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
         self._takes_gqa = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
         if self._takes_gqa:
             self.features = (*self.features, "gqa")
 
     def forward(self, call: Call) -> Outputs:
-        return Outputs(*_varlen_attn(call, self._varlen, self._takes_gqa))
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if _PREFERS_CUDNN else nullcontext():
+            return Outputs(*_varlen_attn(call, self._varlen, self._takes_gqa))
+
+    def refusal(self, error: Exception, case: Case) -> str:
+        if isinstance(error, ValueError) and case.scale is not None and case.scale <= 0:  # newer releases check it
+            return describe(error)
+        return super().refusal(error, case)
 
     def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
         lines = [
             "from torch.nn.attention import varlen",
+            *(_PIN_SOURCE if _PREFERS_CUDNN else ()),
             *deterministic_source(case),
             f"takes_gqa = {self._takes_gqa}",
             inline(_varlen_attn, case, into="out, lse"),
         ]
         return "\n".join(lines)
+
+
+class PagedVarlen(Varlen):
+    """Calls `varlen_attn` with a `block_table`."""
+
+    features = ("packed_paged", "causal", "bottom_right", "window", "scale")
+    limits = _DIMS | {"page_size%256!=0": "a page is a multiple of 256 keys"}
+    backward_limits = {"": "has no backward over pages"}  # noqa: RUF012
+
+    def setup(self) -> None:
+        super().setup()
+        if "block_table" not in inspect.signature(self._varlen.varlen_attn).parameters:
+            raise Unsupported("this release's varlen_attn takes no block_table")
+
+    def forward(self, call: Call) -> Outputs:
+        assert call.kv_lens is not None
+        # FlashAttention 2 wants offsets of the keys even beside a table.
+        offsets = torch.nn.functional.pad(call.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+        return super().forward(call.replace(cu_seqlens_k=offsets))
+
+    def script(self, case: Case, *, lse: bool, gradients: bool) -> str | None:
+        return None

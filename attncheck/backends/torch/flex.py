@@ -53,15 +53,18 @@ def _mask_mod(call: Call, first: Tensor, last: Tensor, shape: tuple[int, ...]) -
 
 
 def _score_mod(call: Call, diagonal: Tensor, shape: tuple[int, ...]) -> Callable[..., Tensor] | None:
-    if not call.softcap and call.bias is None and call.alibi is None:
+    if not call.softcap and call.score_mod is None and call.bias is None and call.alibi is None:
         return None
     cap = torch.tensor(call.softcap, device=call.q.device) if call.softcap else None
     bias = None if call.bias is None else call.bias.expand(shape)
     slopes = None if call.alibi is None else call.alibi.expand(shape[:2])
+    function = call.score_mod
 
     def changed(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if cap is not None:
             score = cap * torch.tanh(score / cap)
+        if function is not None:
+            score = function(score, b, h, i, j)
         if bias is not None:
             score = score + bias[b, h, i, j]
         if slopes is not None:
@@ -78,9 +81,11 @@ class EagerFlex(Backend):
     precision = "eager"
     features = (
         *("dense", "padded", "packed", "gqa", "v_dim", "causal", "top_left", "bottom_right", "window", "chunk"),
-        *("mask", "scale", "bias", "bias_grad", "alibi", "softcap"),
+        *("mask", "scale", "bias", "bias_grad", "alibi", "softcap", "score_mod", "shared_kv"),
     )
-    limits = {"storage=packed,alibi=batch": "packed sequences share one batch index"}  # noqa: RUF012
+    limits = {  # noqa: RUF012
+        "storage=packed,alibi=batch; storage=packed,score_mod!=none": "packed sequences share one batch index"
+    }
     lse_limits: dict[str, str] = {}  # noqa: RUF012
     check_limits = dict.fromkeys(("graph", "compile"), "the block mask is built on the host for each call")
     compiles_per_shape = True  # even without `torch.compile`, it traces the mask and score functions
