@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -20,7 +21,7 @@ from attncheck.inputs import Call, Outputs
 _DIMS = {"dim>256; dim%8!=0": "dim is a multiple of 8, up to 256"}
 
 # From torch 2.14 on, `varlen_attn` prefers cuDNN. That release asks a private function, and later ones SDPA's switch.
-_PREFERS_CUDNN = torch.torch_version.TorchVersion(torch.__version__) >= (2, 14)
+_PREFERS_CUDNN = Version(torch.__version__).release >= (2, 14)
 _PIN_SOURCE = ("varlen._should_use_cudnn = lambda device_index: False", "torch.backends.cuda.enable_cudnn_sdp(False)")
 
 
@@ -85,7 +86,8 @@ class FlashOp(_TorchFlash):
 def _varlen_attn(call: Call, varlen: Any, takes_gqa: bool) -> tuple[Any, ...]:
     """Returns the output and the LSE or None. `varlen_attn` has no causal flag: a right window of 0 stands for it."""
     sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
-    options = {"scale": call.scale, "window_size": (call.window[0], 0) if call.is_causal else call.window}
+    window_size = (call.window[0], 0) if call.is_causal else call.window
+    options: dict = {"scale": call.scale, "window_size": window_size}
     if takes_gqa:
         options["enable_gqa"] = call.q.shape[-2] != call.k.shape[-2]
     if call.return_lse:
