@@ -38,6 +38,8 @@ def test_the_failure_is_quoted_from_the_tutorial():
 def test_the_matrix_is_that_of_the_baseline():
     matrix = cli("report", "reports/baseline", "--matrix").strip()
     assert matrix.count("\n") > 20 and matrix in README
+    rows = [line.replace("&nbsp;", " ").strip("|").split("|") for line in matrix.splitlines() if line.startswith("|")]
+    assert len(rows) <= 30 and sum(max(map(len, column)) + 1 for column in zip(*rows, strict=True)) <= 101
 
 
 def anchors(page):

@@ -1,12 +1,11 @@
 """`summary.md`, for a GitHub step summary, and the conformance matrix for a README."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from attncheck.cases.checks import DEFAULT_CHECKS
 from attncheck.report.failure import as_text
 from attncheck.report.findings import LIMITS_HEADING, condition_of, finding_lines, heading_of, summary_of
-from attncheck.report.matrix import Cell, Column, Matrix, build_matrix
+from attncheck.report.matrix import Cell, Column, Matrix, build_matrix, build_overview
 from attncheck.results.diff import Diff, entries
 from attncheck.results.findings import by_reason
 from attncheck.results.model import Report
@@ -18,14 +17,13 @@ _MAX_BUGS = 50
 _MAX_ROWS = 50  # of a list
 _MAX_TEXT = 400  # characters in a cell
 _MAX_VERDICT = 1000
-# The short matrix leaves out these features, since few people choose a library by them.
-_DETAILS = {
-    *("v_dim", "empty", "top_left", "bottom_right", "chunk", "scale", "bias_grad", "splits"),
-    *("dense", "padded", "gappy", "packed_paged", "int4_cache", "fp8_cache", "descale", "quantize"),
-}
 _LEGEND = (
     "✓ every judged result passes; a percentage is the share that passes, the rest being known faults or, "
     "with ✗, other faults; – nothing judged, as it is unsupported or was skipped."
+)
+_OVERVIEW_LEGEND = (
+    "+N counts the extra roundings in a grade. fwd: output and LSE; bwd: gradients; masks: causal, windows and any "
+    "other; scores: bias, ALiBi, softcap and sinks; ragged: packed batches and caches."
 )
 # Matches whatever can start markup, a link, a mention, an emoji or maths. An underscore inside a word cannot.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
@@ -60,40 +58,41 @@ def _cell(cell: Cell) -> str:
     )
 
 
-def _matrix_table(found: Matrix, columns: Sequence[Column], *, graded: bool = False) -> str:
-    overall = ["grade", "judged", "faults"] if graded else []
+def _matrix_table(found: Matrix, columns: Sequence[Column], grade: Callable[[str], str] | None = None) -> str:
+    """Returns a table of these columns. With a function that writes a grade, each backend's totals come first."""
+    overall = ["grade", "judged", "faults"] if grade else []
     rows = [
-        [_text(tally.info.name), *(_overall(tally) if graded else []), *(_cell(cells[column]) for column in columns)]
+        [_text(tally.info.name), *(_overall(tally, grade) if grade else []), *(_cell(cells[column]) for column in columns)]
         for tally, cells in found.rows
     ]
     return _table(["backend", *overall, *(_text(name) for _, name in columns)], rows, 1)
 
 
-def _overall(tally: Tally) -> list[str]:
+def _short_grade(grade: str) -> str:
+    base, *extras = grade.split("+")
+    return _text(f"{base}+{len(extras)}" if extras else base)
+
+
+def _overall(tally: Tally, grade: Callable[[str], str]) -> list[str]:
     """Returns the cells for a backend's grade, judged results and faults."""
     faults = [f"**{tally.faults:,}**"] if tally.faults else []
     if known := tally.counts["known"]:
         faults.append(f"{known:,}&nbsp;known")
-    return [_text(tally.grade) or "–", f"{tally.judged:,}", " + ".join(faults) or "0"]
-
-
-def _is_main(column: Column) -> bool:
-    kind, name = column
-    return name in DEFAULT_CHECKS if kind == "check" else name not in _DETAILS
+    return [grade(tally.grade) or "–", f"{tally.judged:,}", " + ".join(faults) or "0"]
 
 
 def matrix(report: Report, *, full: bool = False) -> str:
-    """Returns one table of the main dtypes, checks and features or, if `full`, two tables of all of them."""
-    return _matrix(build_matrix(report), full=full)
-
-
-def _matrix(found: Matrix, *, full: bool) -> str:
+    """Returns one table that fits a screen or, if `full`, two tables of every dtype, check and feature."""
     if full:
-        features = [column for column in found.columns if column[0] == "feature"]
-        tables = [_matrix_table(found, [column for column in found.columns if column not in features], graded=True)]
-        tables += [_matrix_table(found, features)] if features else []
-    else:
-        tables = [_matrix_table(found, list(filter(_is_main, found.columns)), graded=True)]
+        return _full_matrix(build_matrix(report))
+    found = build_overview(report)
+    return "\n\n".join([_matrix_table(found, found.columns, _short_grade), f"{_LEGEND} {_OVERVIEW_LEGEND}"])
+
+
+def _full_matrix(found: Matrix) -> str:
+    features = [column for column in found.columns if column[0] == "feature"]
+    tables = [_matrix_table(found, [column for column in found.columns if column not in features], _text)]
+    tables += [_matrix_table(found, features)] if features else []
     return "\n\n".join([*tables, _LEGEND])
 
 
@@ -128,7 +127,7 @@ def _blocks(report: Report, changes: Diff | None) -> Iterator[str]:
         yield from _changes(changes)
     yield from _list("Warnings", ["warning"], [[warning] for warning in report.warnings])
     yield "### Matrix"
-    yield _matrix(found, full=True)
+    yield _full_matrix(found)
     for title, statuses in (("Known faults", ("known",)), ("Not judged", ("unsupported", "skipped"))):
         alike = by_reason(result for result in report.results if result.status in statuses)
         reasons = [[e[0].backend, e[0].status, f"{len(e):,}", e[0].known or e[0].reason] for e in alike]

@@ -103,9 +103,19 @@ def test_the_matrix_tells_support_from_faults():
     listed = results(lambda case: case.group > 1, backend="wrong")
     listed += results(lambda case: case.group > 1, "unsupported", backend="narrow")
     listed += results(lambda case: case == A, "known", backend="listed")
-    lines = markdown.matrix(report(listed)).replace("&nbsp;", " ").splitlines()
+    lines = markdown.matrix(report(listed), full=True).replace("&nbsp;", " ").splitlines()
     head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines[:5])
     wrong, narrow, known = (dict(zip(head, row, strict=True)) for row in rows)
     assert (wrong["gqa"], wrong["forward"], wrong["grade"]) == ("**✗ 0%**", "**✗ 50%**", "none")
     assert (narrow["gqa"], narrow["bf16"], narrow["judged"]) == ("–", "✓", "196")
     assert (known["fp16"], known["bf16"], known["faults"]) == ("99%", "✓", "1 known")
+
+
+def test_the_short_matrix_counts_a_result_once_in_each_of_its_groups():
+    both = "dtype=fp16,q_len=8,kv_len=8,dim=32,causal=top_left,window=3:0"
+    causal, plain = both.removesuffix(",window=3:0"), "dtype=fp16,q_len=8,kv_len=8,dim=32"
+    listed = [result(both, status="known"), result(causal), replace(result(plain), check="mask")]
+    graded = BackendInfo("mine", "mine", precision="fused+tf32+half_sum")
+    head, _, row = markdown.matrix(report(listed, backends=[graded])).splitlines()[:3]
+    cells = {name.strip(): cell.strip() for name, cell in zip(head.split("|"), row.split("|"), strict=True)}
+    assert (cells["grade"], cells["masks"], cells["fwd"], cells["bwd"]) == ("fused+2", "50%", "50%", "")
