@@ -16,6 +16,8 @@ from attncheck.inputs import Outputs, Problem
 if TYPE_CHECKING:
     from attncheck.fused_ref.reference import Reference
 
+_TOGETHER_ELEMENTS = 2**24  # two budgets at once need more memory, so longer problems take them in turn
+
 
 @dataclass(eq=False)
 class Expected:
@@ -24,7 +26,7 @@ class Expected:
 
     def __post_init__(self) -> None:
         self._budgets: dict[Precision, noise.Budget] = {}
-        self.truth_sigmas: dict[tuple[str, Precision], float] = {}  # the largest |truth| / σ, as verdicts find it
+        self.figures: dict[tuple[str, Precision], dict[str, float]] = {}  # of the latest verdict on each tensor
         self.answers: dict[Hashable, Any] = {}  # kept for `Rule.once`
 
     @cached_property
@@ -55,9 +57,19 @@ class Expected:
             half_grads=precision.half_grads and problem.do is not None,
         )
         if needed not in self._budgets:
-            fused = self.fused and self.fused.budget(needed)
-            self._budgets[needed] = fused or noise.budget(problem, needed, self.truth)
+            self._budgets |= self._computed(needed)
         return self._budgets.setdefault(precision, self._budgets[needed])
+
+    def _computed(self, precision: Precision) -> dict[Precision, noise.Budget]:
+        """Returns a class's budget. The same pass gives the truth, and the fused budget that an eager verdict reads."""
+        problem, wanted, as_fused = self.problem, [precision], precision.replace(eager=False)
+        if self.fused:
+            return {precision: self.fused.budget(precision) or noise.budget(problem, precision, self.truth)}
+        elements = problem.q.numel() + problem.k.numel() * problem.group
+        if precision.eager and as_fused not in self._budgets and elements <= _TOGETHER_ELEMENTS:
+            wanted.append(as_fused)
+        self.truth, budgets = noise.budgets(problem, wanted, vars(self).get("truth"))
+        return dict(zip(wanted, budgets, strict=True))
 
     def bound(self, name: str, precision: Precision) -> Tensor:
         """Returns σ of one tensor, and infinity wherever an unbounded row reaches it."""

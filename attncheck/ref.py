@@ -16,7 +16,7 @@ this module tensors are (batch, head, sequence, dim); a block has b sequences, n
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,8 @@ from attncheck.attention.problem import Outputs, Problem
 BLOCK_SCORES = {"cpu": 2**18}
 DEFAULT_BLOCK_SCORES = 2**24
 _MIN_ROWS = 16  # fewer make the products memory-bound
+
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and dO
 
 
 def band(problem: Problem, sequence: int) -> tuple[int, int]:
@@ -66,23 +68,31 @@ def visibility(problem: Problem) -> Tensor:
     return mask
 
 
+def _run_with_keys(problem: Problem, sequence: int) -> slice:
+    """Returns the queries of one sequence that see a key, in a problem that has only bands."""
+    (queries, keys), (lowest, highest) = problem.lengths[sequence], band(problem, sequence)
+    return slice(max(-highest, 0), max(min(keys - lowest, queries), 0) if keys else 0)
+
+
+def _may_have_dead_rows(block: Block) -> bool:
+    runs = (_run_with_keys(block.problem, sequence) for sequence in range(block.batch.start, block.batch.stop))
+    return not block.problem.has_only_bands or any(r.start > block.rows.start or r.stop < block.rows.stop for r in runs)
+
+
 def rows_with_keys(problem: Problem) -> Tensor:
     """Returns bool (B, H, Sq): the queries that see a key."""
     has_keys = torch.zeros(problem.shape[:3], dtype=torch.bool, device=problem.q.device)
-    only_bands = all(mask.is_band for mask in problem.masks) and not any(m.hides_keys for m in problem.modifiers)
-    if only_bands:  # such rows are one run
+    if problem.has_only_bands:
         uniform = len(set(zip(problem.lengths, problem.offsets, strict=True))) == 1
-        for sequence, (queries, keys) in enumerate(problem.lengths[: 1 if uniform else None]):
-            lowest, highest = band(problem, sequence)
-            run = slice(max(-highest, 0), max(min(keys - lowest, queries), 0) if keys else 0)
-            has_keys[slice(None) if uniform else sequence, :, run] = True
+        for sequence in range(1 if uniform else len(problem.lengths)):
+            has_keys[slice(None) if uniform else sequence, :, _run_with_keys(problem, sequence)] = True
         return has_keys
     for block in blocks(problem):
         has_keys[block.at_rows] = block.visible.any(-1)
     return has_keys
 
 
-def operands(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def operands(problem: Problem, dtype: torch.dtype) -> Operands:
     """Returns q, k, v and dO as (B, head, S, D), with zeros in rows past a sequence's end, whatever those held."""
 
     def arranged(x: Tensor, used: Tensor | None) -> Tensor:
@@ -101,10 +111,21 @@ def per_kv_head(a: Tensor, x: Tensor) -> Tensor:
     return (a.reshape(batch, x.shape[1], -1, inner) @ x).view(batch, heads, rows, -1)
 
 
-def _over_group(a: Tensor, y: Tensor, kv_heads: int) -> Tensor:
-    """Returns aᵀ y for a (b, H, n, m) and y (b, H, n, D), summed over the query heads of each KV head."""
-    batch = a.shape[0]
-    return a.reshape(batch, kv_heads, -1, a.shape[-1]).mT @ y.reshape(batch, kv_heads, -1, y.shape[-1])
+def add_over_rows(total: Tensor, a: Tensor, y: Tensor) -> None:
+    """Adds aᵀ y, for a (b, H, n, m) and y (b, H, n, D), to a total (b, H or Hk, m, D), summing over any group."""
+    total = total.view(-1, *total.shape[2:])
+    total.baddbmm_(a.reshape(len(total), -1, a.shape[-1]).mT, y.reshape(len(total), -1, y.shape[-1]))
+
+
+def _exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns exp(S - top), each row's top score made finite, and its log-sum-exp.
+
+    On a CPU, exp is several times slower where it underflows, as for every hidden key, so those are set to 0 instead.
+    """
+    top, least = scores.amax(-1, keepdim=True), 4 * torch.finfo(scores.dtype).tiny
+    finite_top = top.nan_to_num()
+    terms = torch.threshold_((scores - finite_top).clamp_(min=math.log(least)).exp_(), 2 * least, 0)
+    return terms, finite_top, terms.sum(-1, keepdim=True).log_() + top
 
 
 @dataclass
@@ -137,23 +158,40 @@ def exact_forward(block: Block, q: Tensor, k: Tensor, v: Tensor) -> Exact:
     for modifier in problem.modifiers:
         steps.append((modifier, Step(scores, scores := modifier.apply(block, scores))))
         bent = scores if modifier.bends_scores else bent
-    scores = scores.masked_fill(~block.visible, -math.inf)
+    scores = block.masked(scores)
 
-    lse = scores.logsumexp(-1, keepdim=True)
+    terms, top, lse = _exponentials(scores)
     if problem.sinks is not None:
         lse = torch.logaddexp(lse, problem.sinks.to(lse.dtype)[:, None, None])
     # A row with no key has L = -inf, and -inf - L would be NaN. A NaN from the inputs is left to spread.
-    p = (scores - lse.masked_fill(lse == -math.inf, 0)).exp_()
+    p = terms.mul_((top - lse.masked_fill(lse == -math.inf, 0)).exp_())
     z = block.dropout(p.dtype)
     pz = p if z is None else p * z
     return Exact(raw, steps, bent, scores, lse, p, z, pz, per_kv_head(pz, v[block.at_keys]))
 
 
-def exact_dp(block: Block, exact: Exact, v: Tensor, do: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns dP and Δ."""
+@dataclass
+class ExactBackward:
+    """The exact intermediates of one block's backward, shaped as in `Exact`."""
+
+    dp: Tensor
+    delta: Tensor  # Δ
+    gap: Tensor  # dP - Δ
+    dbias: Tensor
+    ds: Tensor
+    dq: Tensor  # (b, H, n, D)
+
+
+def exact_backward(block: Block, exact: Exact, k: Tensor, v: Tensor, do: Tensor) -> ExactBackward:
     dp = per_kv_head(do[block.at_rows], v[block.at_keys].mT)
+    if exact.z is not None:
+        dp *= exact.z
     delta = (do[block.at_rows] * exact.out).sum(-1, keepdim=True)
-    return dp if exact.z is None else dp * exact.z, delta
+    gap = dp - delta
+    ds = dbias = gap * exact.p
+    if exact.bent is not exact.raw:
+        ds = dbias * exact.slope(block)
+    return ExactBackward(dp, delta, gap, dbias, ds, per_kv_head(ds, k[block.at_keys]).mul_(block.problem.softmax_scale))
 
 
 def add_reduced(block: Block, total: Tensor, part: Tensor) -> None:
@@ -168,7 +206,7 @@ def _blank(problem: Problem, q: Tensor, k: Tensor, v: Tensor, *, gradients: bool
     if problem.sinks is not None:
         result.lse = problem.sinks.detach().to(q.dtype)[:, None].expand(q.shape[:3]).clone()
     if gradients:
-        result.dq, result.dk, result.dv = map(torch.zeros_like, (q, k, v))
+        result.dq, result.dk, result.dv = (x.new_zeros(x.shape) for x in (q, k, v))
         if problem.bias is not None and problem.bias_grad:
             result.dbias = q.new_zeros(problem.bias.shape)
         if problem.sinks is not None:
@@ -190,30 +228,49 @@ def _with_shared_gradient(result: Outputs, problem: Problem) -> Outputs:
     return result
 
 
+class TruthSum:
+    """Gathers the truth from the exact intermediates of each block."""
+
+    def __init__(self, problem: Problem, operands: Operands) -> None:
+        self._problem, (self._q, k, v, self._do) = problem, operands
+        self._result = _blank(problem, self._q, k, v, gradients=self._do is not None)
+
+    def add(self, block: Block, exact: Exact, back: ExactBackward | None) -> None:
+        problem, total, rows, keys = self._problem, self._result.tensors(), block.at_rows, block.at_keys
+        total["out"][rows] = exact.out
+        total["lse"][rows] = exact.lse[..., 0]
+        if back is None or self._do is None:
+            return
+        total["dq"][rows] = back.dq
+        add_over_rows(total["dk"][keys], back.ds, problem.softmax_scale * self._q[rows])
+        add_over_rows(total["dv"][keys], exact.pz, self._do[rows])
+        if "dbias" in total:
+            add_reduced(block, total["dbias"], back.dbias)
+        if problem.sinks is not None:
+            total["dsinks"] -= ((problem.sinks[:, None, None] - exact.lse).exp() * back.delta).sum((0, 2, 3))
+
+    def finished(self) -> Outputs:
+        return sequence_first(_with_shared_gradient(self._result, self._problem))
+
+
+def walk(problem: Problem, operands: Operands, *readers: Callable[[Block, Exact, ExactBackward | None], None]) -> None:
+    """Computes each block's exact intermediates once, and hands them to every reader. No reader may change them."""
+    q, k, v, do = operands
+    for block in blocks(problem):
+        exact = exact_forward(block, q, k, v)
+        back = None if do is None else exact_backward(block, exact, k, v, do)
+        for read in readers:
+            read(block, exact, back)
+        del exact, back  # before the next block's are made
+
+
 @torch.no_grad()
 def truth(problem: Problem) -> Outputs:
     """Returns the float64 output and LSE and, if the problem has a dO, gradients."""
-    q, k, v, do = operands(problem, torch.float64)
-    result = _blank(problem, q, k, v, gradients=do is not None)
-    total = result.tensors()
-    for block in blocks(problem):
-        exact = exact_forward(block, q, k, v)
-        total["out"][block.at_rows] = exact.out
-        total["lse"][block.at_rows] = exact.lse[..., 0]
-        if do is None:
-            continue
-        dp, delta = exact_dp(block, exact, v, do)
-        ds = dbias = (dp - delta).mul_(exact.p)
-        if exact.bent is not exact.raw:
-            ds = dbias * exact.slope(block)
-        total["dq"][block.at_rows] = problem.softmax_scale * per_kv_head(ds, k[block.at_keys])
-        total["dk"][block.at_keys] += problem.softmax_scale * _over_group(ds, q[block.at_rows], k.shape[1])
-        total["dv"][block.at_keys] += _over_group(exact.pz, do[block.at_rows], k.shape[1])
-        if "dbias" in total:
-            add_reduced(block, total["dbias"], dbias)
-        if problem.sinks is not None:
-            total["dsinks"] -= ((problem.sinks[:, None, None] - exact.lse).exp() * delta).sum((0, 2, 3))
-    return sequence_first(_with_shared_gradient(result, problem))
+    exact_operands = operands(problem, torch.float64)
+    total = TruthSum(problem, exact_operands)
+    walk(problem, exact_operands, total.add)
+    return total.finished()
 
 
 @contextmanager
@@ -249,18 +306,19 @@ def _plain_block(block: Block, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | N
         scores = (
             scores + bias.to(dtype) if modifier.name == "bias" and bias is not None else modifier.apply(block, scores)
         )
-    has_keys = block.visible.any(-1, keepdim=True)
-    scores = scores.masked_fill(~block.visible, -math.inf)
-    if sinks is None:
-        lse = scores.detach().float().logsumexp(-1)
-        p = scores.masked_fill(~has_keys, 0).softmax(-1) * has_keys
-    else:
+    scores = block.masked(scores)
+    if sinks is not None:
         scores = torch.cat((scores, sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)), -1)
-        lse = scores.detach().float().logsumexp(-1)
         p = scores.softmax(-1)[..., :-1]
+    elif _may_have_dead_rows(block):
+        has_keys = block.visible.any(-1, keepdim=True)
+        p = scores.where(has_keys, 0).softmax(-1) * has_keys
+    else:
+        p = scores.softmax(-1)
+    *_, lse = _exponentials(scores.detach().float())
     if (z := block.dropout(torch.float32)) is not None:
         p = (p * z).to(dtype)
-    return Outputs(per_kv_head(p.float(), v).to(dtype), lse)
+    return Outputs(per_kv_head(p.float(), v).to(dtype), lse[..., 0])
 
 
 @true_float32()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -80,27 +80,45 @@ class Comparison:
         )
 
     def _plain_figures(self) -> dict[str, float]:
-        baseline_error = (
-            (self.expected.baseline.tensors()[self.name] - self.truth).masked_fill_(self._unjudged, 0).abs_()
-        )
-        bound = self._bound(self.precision)
-        ratios = self.error / bound
-        fused = self.precision.replace(eager=False)
-        figures = {
-            "not_finite": (~self.value.isfinite()).sum(),
-            "max_error": self.error.max(),
-            "mean_error": self.error.mean(),
-            "baseline_max": baseline_error.max(),
-            "baseline_mean": baseline_error.mean(),
-            "sigmas": ratios.max(),
-            "fused_sigmas": (self.in_sigmas(fused) if self.precision.eager else ratios).max(),
-            "largest_sigma": self.sigma(self.precision).max(),
-            "truth_sigmas": (self.truth / bound).abs_().max(),
-            "dot": (self.value * self.truth).sum(),
-            "value_norm": self.value.norm(),
-            "truth_norm": self.truth.norm(),
-        }
-        return dict(zip(figures, torch.stack([x.double() for x in figures.values()]).tolist(), strict=True))
+        """Returns the figures. Masking is slow, so it waits for a figure that is not finite to show the need."""
+        if self.name != "lse" and self.expected.judged_rows(self.name) is None:  # an LSE is often -inf
+            figures = self._reduced(masked=False)
+            if all(map(math.isfinite, figures.values())):
+                return figures
+        return self._reduced(masked=True)
+
+    def _reduced(self, *, masked: bool) -> dict[str, float]:
+        name, expected, precision = self.name, self.expected, self.precision
+        bound_of = self._bound if masked else partial(expected.bound, name)
+        bound = bound_of(precision).double()  # before the truth, which then comes from the budget's pass
+        truth = self.truth if masked else getattr(expected.truth, name)
+        scratch = torch.empty_like(truth)
+
+        def as_judged(x: Tensor) -> Tensor:
+            """Returns x in float64, in memory that the next call uses again."""
+            scratch.copy_(x.detach())
+            return scratch.masked_fill_(self._unjudged, 0) if masked else scratch
+
+        value = as_judged(self.got)
+        figures = {"dot": (value * truth).sum(), "value_norm": value.norm()}
+        if masked:
+            figures["not_finite"] = (~value.isfinite()).sum().double()
+        error = value.sub_(truth).abs_()
+        figures |= {"max_error": error.amax(), "mean_error": error.mean()}
+        if precision.eager:
+            figures["fused_sigmas"] = (error / bound_of(precision.replace(eager=False))).amax()
+        figures["sigmas"] = error.div_(bound).amax()
+        figures.setdefault("fused_sigmas", figures["sigmas"])
+
+        earlier = expected.figures.get((name, precision), {})
+        if not earlier:  # these are the same for every answer
+            baseline_error = as_judged(getattr(expected.baseline, name)).sub_(truth).abs_()
+            figures |= {"baseline_max": baseline_error.amax(), "baseline_mean": baseline_error.mean()}
+            sigma = self.sigma(precision) if masked else getattr(expected.budget(precision).sigma, name)
+            figures |= {"largest_sigma": sigma.amax().double(), "truth_norm": truth.norm()}
+            figures["truth_sigmas"] = torch.div(truth, bound, out=scratch).abs_().amax()
+        read = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+        return earlier | {"not_finite": 0.0} | read
 
     def reach_of_any_mean(self) -> Tensor | None:
         """Returns how far from the true output any weighted mean of V can be, in the rows that have no other bound.
@@ -295,7 +313,7 @@ class Rule:
             if reason := _PRESETS[self.name][0](comparison, settings):
                 verdict.failures[name] = reason
             verdict.measurements[name] = _measurement(comparison, {**_FP8, **settings}, ok=not reason)
-            expected.truth_sigmas[name, precision] = comparison.figures["truth_sigmas"]
+            expected.figures[name, precision] = comparison.figures
         return verdict
 
     def passes(self, name: str, got: Tensor, expected: Expected, precision: Precision = EAGER) -> bool:
@@ -303,7 +321,8 @@ class Rule:
 
     def passes_zeros(self, name: str, expected: Expected, precision: Precision) -> bool:
         """Returns whether zeros would pass. An earlier verdict on the same tensor usually shows that they would not."""
-        if self.name == "default" and expected.truth_sigmas.get((name, precision), 0) > self.settings["sigmas"]:
+        earlier = expected.figures.get((name, precision))
+        if self.name == "default" and earlier and earlier["truth_sigmas"] > self.settings["sigmas"]:
             return False
         return self.passes(name, torch.zeros_like(getattr(expected.truth, name)), expected, precision)
 

@@ -85,6 +85,8 @@ def _terms(node):
             return args if len(args) > 1 else []
         case ast.Call(ast.Attribute(receiver, name), [argument]) if name in _SUMMING_CALLS:
             return [receiver, argument]
+        case ast.Call(ast.Attribute(receiver, "addcmul_"), [factor, _]):
+            return [receiver, factor]
     return []
 
 

@@ -90,6 +90,18 @@ class Block:
         queries, keys = (self._by_sequence(list(side)) for side in zip(*self.problem.lengths[self.batch], strict=True))
         return self.allowed & (self.query < queries) & (self.key < keys)
 
+    @property
+    def is_all_visible(self) -> bool:
+        """Whether the lengths and the masks' reach alone show that no pair is hidden."""
+        problem = self.problem
+        (left, right), (lowest, highest) = problem.reach, self.diagonal_range
+        in_band = problem.has_only_bands and highest - left <= self.keys.start and self.keys.stop - 1 <= lowest + right
+        return in_band and all(n >= self.rows.stop and m >= self.keys.stop for n, m in problem.lengths[self.batch])
+
+    def masked(self, scores: Tensor) -> Tensor:
+        """Returns the scores with -inf in the pairs that are not visible."""
+        return scores if self.is_all_visible else scores.where(self.visible, -torch.inf)
+
     def dropout(self, dtype: torch.dtype) -> Tensor | None:
         """Returns Z, the dropout mask divided by 1 - p."""
         keep = self.problem.keep

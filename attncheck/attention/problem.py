@@ -125,6 +125,11 @@ class Problem:
         lefts, rights = zip((torch.inf, torch.inf), *(mask.reach for mask in self.masks), strict=True)
         return min(lefts), min(rights)
 
+    @property
+    def has_only_bands(self) -> bool:
+        """Whether a query sees all the keys within `reach`."""
+        return all(mask.is_band for mask in self.masks) and not any(each.hides_keys for each in self.modifiers)
+
     def part(self, batch: Sequences = ALL, rows: slice = ALL, keys: slice = ALL) -> Problem:
         """Returns some sequences, queries and keys as a problem of their own.
 

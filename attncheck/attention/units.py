@@ -27,4 +27,4 @@ class Units:
 
     def stored(self, x: Tensor) -> Tensor:
         """Returns the variance of rounding a result."""
-        return (self.out * x).square() + self.out_tiny**2
+        return (self.out * x).square_().add_(self.out_tiny**2)

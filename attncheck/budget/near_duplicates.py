@@ -28,7 +28,7 @@ class NearDuplicates:
 
 
 def alone(first: Tensor, second: Tensor) -> NearDuplicates:
-    return NearDuplicates(None, first.square().float(), second.square().float())
+    return NearDuplicates(None, *(x.to(torch.float32, copy=True).square_() for x in (first, second)))
 
 
 def find_near_duplicates(

@@ -6,6 +6,7 @@ derives each term. Shapes are those of `ref.py`; `var_x` is a variance and `rel_
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -76,6 +77,11 @@ def _row_sum(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
 
 
+def _root(var: Tensor) -> Tensor:
+    """Returns the square root. On a CPU `sqrt` is ten times slower at 0, which is the variance of every hidden pair."""
+    return var.rsqrt().reciprocal_()
+
+
 def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
     """Returns the variance of underflow, which loses half a subnormal step and never more than the value."""
     return x.abs().clamp_(max=tiny).square_()
@@ -119,18 +125,26 @@ def near_duplicates_of(
     return keys, find_near_duplicates(q, do, scale * key_spread, tolerances, k.shape[2])
 
 
-class _ProductNoise:
-    """The variance of a sum of products Σ a·x with noisy a: the larger of independent errors and same-signed ones."""
+def _product_variance(independent: Tensor, same_signed: Tensor) -> Tensor:
+    """Returns the variance of a sum of products Σ a·x with noisy a, and uses up its arguments.
+
+    It is the larger of that of independent errors, Σ var(a)·x², and the square of same-signed ones, Σ ±σ(a)·x.
+    """
+    return torch.maximum(independent, same_signed.square_(), out=independent)
+
+
+class _ProductOverRows:
+    """Gathers the two sums of `_product_variance` where they run over the queries, and so over many blocks."""
 
     def __init__(self, like: Tensor) -> None:
         self.independent, self.same_signed = torch.zeros_like(like), torch.zeros_like(like)
 
-    def add(self, at: tuple[slice, ...], a: Tensor, var_a: Tensor, x: Tensor, x_squares: Tensor) -> None:
-        self.independent[at] += per_kv_head(var_a, x_squares)
-        self.same_signed[at] += per_kv_head(var_a.sqrt().copysign_(a), x)
+    def add(self, keys: tuple[slice, ...], var_a: Tensor, x_squares: Tensor, signed_sigma_a: Tensor, x: Tensor) -> None:
+        ref.add_over_rows(self.independent[keys], var_a, x_squares)
+        ref.add_over_rows(self.same_signed[keys], signed_sigma_a, x)
 
-    def variance(self, at: tuple[slice, ...] = ()) -> Tensor:
-        return torch.maximum(self.independent[at], self.same_signed[at].square())
+    def variance(self) -> Tensor:
+        return _product_variance(self.independent, self.same_signed)
 
 
 @dataclass
@@ -138,27 +152,30 @@ class _ForwardNoise:
     """What the backward needs from one block's forward, in float32."""
 
     p: Tensor
+    p_squared: Tensor
     pz: Tensor
     lse: Tensor  # 0 in rows with no key
     slope: Tensor | None  # of the modifiers that bend the scores
     var_slope: Tensor | None
-    var_score: Tensor
+    var_p_from_score: Tensor
     rel_row: Tensor  # of the factor that all of a row's probabilities share
     rel_p: Tensor
     var_pz: Tensor
+    sigma_pz: Tensor
     var_out: Tensor
 
 
 class _Model:
     """Walks the blocks of one problem, and gathers the variance of every result."""
 
-    def __init__(self, problem: Problem, precision: Precision) -> None:
+    def __init__(self, problem: Problem, precision: Precision, operands: ref.Operands) -> None:
         self.problem, self.precision, self.units = problem, precision, units_of(problem, precision)
         self.scale = problem.softmax_scale
-        self.q64, self.k64, self.v64, self.do64 = ref.operands(problem, torch.float64)
-        self.q, self.k, self.v = self.q64.float(), self.k64.float(), self.v64.float()
+        self.underflows = self.units.ds_tiny > FLOOR**2  # else the variance of underflow is itself 0 in float32
+        q, k, v, do = operands
+        self.q, self.k, self.v = q.float(), k.float(), v.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
-        self.keys, self.queries = near_duplicates_of(problem, precision, self.q64, self.k64, self.v64, self.do64)
+        self.keys, self.queries = near_duplicates_of(problem, precision, *operands)
         self.var_rotated = None
         if problem.rotary is not None:
             self.var_rotated = [rotation_variance(problem, name).transpose(1, 2) for name in "qk"]
@@ -167,14 +184,12 @@ class _Model:
         zeros = self.q.new_zeros
         self.var_out, self.var_lse = zeros(batch, heads, q_len, self.v.shape[-1]), zeros(batch, heads, q_len)
         self.unbounded_rows = zeros((batch, heads, q_len), dtype=torch.bool)
-        self.out = _ProductNoise(self.var_out)
-        if self.do64 is not None:
-            self.do = self.do64.float()
-            self.dq, self.var_dq = _ProductNoise(self.q), torch.zeros_like(self.q)
+        if do is not None:
+            self.do, self.var_dq = do.float(), zeros(self.q.shape)
             # For each query head: kernels may round every head's dK and dV before they add up a group.
             self.head_dk, self.head_dv = (zeros(batch, heads, kv_len, x.shape[-1]) for x in (self.k, self.v))
-            self.dk, self.dk_from_delta = _ProductNoise(self.head_dk), _ProductNoise(self.head_dk)
-            self.dv = _ProductNoise(self.head_dv)
+            self.dk, self.dk_from_delta = _ProductOverRows(self.head_dk), _ProductOverRows(self.head_dk)
+            self.dv = _ProductOverRows(self.head_dv)
             self.dbias = zeros(problem.bias.shape) if problem.bias is not None and problem.bias_grad else None
             self.dsinks = zeros(heads)
 
@@ -185,17 +200,13 @@ class _Model:
 
     def _rounded_parts(self, a: Tensor, x: Tensor) -> Tensor | float:
         """Returns the variance that `half_splits` adds to a product over the keys."""
-        if not self.precision.half_splits:
-            return 0.0
         size = -(-a.shape[-1] // SPLITS)
         return sum(
             self.units.stored(per_kv_head(*part)) for part in zip(a.split(size, -1), x.split(size, -2), strict=True)
         )
 
-    def _half_accumulator(self, pz: Tensor, v: Tensor, out: Tensor) -> Tensor | float:
+    def _half_accumulator(self, pz: Tensor, v: Tensor, out: Tensor) -> Tensor:
         """Returns the variance that `half_acc` adds to the output."""
-        if not self.precision.half_acc:
-            return 0.0
         unit, steps = self.units.out, math.ceil(pz.shape[-1] / ACCUMULATOR_TILE)
         # The running sum is as large as the result, as a random walk of its terms, or as a part that later cancels.
         size = -(-pz.shape[-1] // SPLITS)
@@ -210,7 +221,7 @@ class _Model:
         problem, units = self.problem, self.units
         q_squares, k_squares = self.q_squares[block.at_rows] * self.scale**2, self.k_squares[block.at_keys]
         # Each product of the dot is rounded, and so is the sum.
-        var = per_kv_head(q_squares, k_squares.mT).add_(exact.raw.float().square())
+        var = per_kv_head(q_squares, k_squares.mT).add_(exact.raw.float().square_())
         var *= units.score**2 + units.operand**2
         if self.var_rotated is not None:
             var_q, var_k = self.var_rotated[0][block.at_rows] * self.scale**2, self.var_rotated[1][block.at_keys]
@@ -237,73 +248,95 @@ class _Model:
             scores = exact.scores.float().nan_to_num_(neginf=0)  # the added terms are rounded, and so is the sum
             var += units.score**2 * (scores.square() + (scores - exact.bent.float()).square())
         # A key that has no weight adds no error, however large its score: masks made of finite numbers have such keys.
-        return var.masked_fill_(exact.p == 0, 0), slope, var_slope
+        return var.masked_fill_(exact.p.logical_not(), 0), slope, var_slope
 
-    def forward(self, block: Block, exact: ref.Exact) -> _ForwardNoise:
-        units, at = self.units, block.at_rows
+    def add(self, block: Block, exact: ref.Exact, back: ref.ExactBackward | None) -> None:
+        forward = self._forward(block, exact)
+        if back is not None:
+            self._backward(block, back, forward)
+
+    def _forward(self, block: Block, exact: ref.Exact) -> _ForwardNoise:
+        units, rows, keys = self.units, block.at_rows, block.at_keys
         var_score, slope, var_slope = self._score_noise(block, exact)
-        p, lse = exact.p.float(), exact.lse.float().nan_to_num_(neginf=0)
-        pz = p if exact.z is None else exact.pz.float()
+        p, lse, out = exact.p.float(), exact.lse.float().nan_to_num_(neginf=0), exact.out.float()
+        pz, p_squared, v = p if exact.z is None else exact.pz.float(), p.square(), self.v[keys]
+
+        score_error = _row_sum(_root(var_score).mul_(p))  # L moves by the mean of its scores' errors
+        var_lse = score_error.square() + units.total**2 + (units.lse * lse).square()
+        self.var_lse[rows] = var_lse[..., 0] + units.denominator**2
+        self.unbounded_rows[rows] = score_error[..., 0] > 1
 
         # A row shares the errors of its denominator: the sum itself, exp(-L), and the scores that make it up.
-        rel_row = units.total**2 + (DOT32 * lse).square() + self._over_near_duplicates(block, p.square() * var_score)
-        rel_p = var_score + (rel_row + units.p**2 + units.operand**2)
-        rounded = pz.square().mul_(rel_p)
-        var_pz = var_weights = rounded + _underflow(pz, units.p_tiny)
-        if not self.precision.eager:  # a fused forward rounds exp(S - max), which underflows later than P
-            var_weights = rounded + _underflow(pz, units.p_tiny * p.amax(-1, keepdim=True) / (1 - self.problem.dropout))
+        from_score = p_squared * var_score
+        rel_row = units.total**2 + (DOT32 * lse).square() + self._over_near_duplicates(block, from_score)
+        rel_p = var_score.add_(rel_row + units.p**2 + units.operand**2)
+        var_pz = var_weights = rounded = (p_squared if exact.z is None else pz.square()) * rel_p
+        if self.underflows:
+            var_pz = var_weights = _underflow(pz, units.p_tiny).add_(rounded)
+            if not self.precision.eager:  # a fused forward rounds exp(S - max), which underflows later than P
+                tiny = units.p_tiny * p.amax(-1, keepdim=True) / (1 - self.problem.dropout)
+                var_weights = _underflow(pz, tiny).add_(rounded)
+        sigma_weights = _root(var_weights)
+        sigma_pz = sigma_weights if var_pz is var_weights or self.problem.do is None else _root(var_pz)
 
-        v = self.v[block.at_keys]
-        self.out.add(at, pz, var_weights, v, self.keys.second[block.at_keys])
-        var_out = self.out.variance(at) + units.stored(exact.out.float())
-        var_out += self._rounded_parts(pz, v) + self._half_accumulator(pz, v, exact.out.float())
-        self.var_out[at] = var_out
+        var_out = _product_variance(per_kv_head(var_weights, self.keys.second[keys]), per_kv_head(sigma_weights, v))
+        var_out += units.stored(out)
+        if self.precision.half_splits:
+            var_out += self._rounded_parts(pz, v)
+        if self.precision.half_acc:
+            var_out += self._half_accumulator(pz, v, out)
+        self.var_out[rows] = var_out
+        return _ForwardNoise(
+            p, p_squared, pz, lse, slope, var_slope, from_score, rel_row, rel_p, var_pz, sigma_pz, var_out
+        )
 
-        score_error = _row_sum(p * var_score.sqrt())  # L moves by the mean of its scores' errors
-        var_lse = score_error.square() + units.total**2 + (units.lse * lse).square()
-        self.var_lse[at] = var_lse[..., 0] + units.denominator**2
-        self.unbounded_rows[at] = score_error[..., 0] > 1
-        return _ForwardNoise(p, pz, lse, slope, var_slope, var_score, rel_row, rel_p, var_pz, var_out)
-
-    def backward(self, block: Block, exact: ref.Exact, fwd: _ForwardNoise) -> None:
-        assert self.do64 is not None
+    def _backward(self, block: Block, back: ref.ExactBackward, fwd: _ForwardNoise) -> None:
         units, rows, keys = self.units, block.at_rows, block.at_keys
-        dp, delta = ref.exact_dp(block, exact, self.v64, self.do64)
-        gap_squared, dbias = (dp - delta).float().square(), (exact.p * (dp - delta)).float()
-        dp_squared, delta, p_squared = dp.float().square(), delta.float(), fwd.p.square()
+        gap_squared, dp_squared = back.gap.float().square_(), back.dp.float().square_()
+        dbias, delta = back.dbias.float(), back.delta.float()
         q, k, do = self.q[rows], self.k[keys], self.do[rows]
-        lost_p = _underflow(fwd.p, units.p_tiny)
+        do_squares, dbias_squared = do.square(), dbias.square()
 
-        # Δ comes from the rounded output, or from rounded P and dP. Errors in P reach all of O's channels at once.
-        through_p = (units.p**2 * p_squared + lost_p) * dp_squared + p_squared * fwd.var_score * gap_squared
-        var_delta = _row_sum(do.square() * fwd.var_out) + (units.out * delta).square()
-        var_delta += self._over_near_duplicates(block, through_p)
-
-        dp_terms = per_kv_head(do.square(), self.v[keys].square().mT) / (1 - self.problem.dropout) ** 2
         # dO is rounded again where it is quantised like fp8 operands, or weighted for each split.
         do_unit = max(units.operand, units.p * self.problem.fp8, units.out * self.precision.half_splits)
-        rel_terms = units.dot**2 + do_unit**2
-        var_dp = units.score**2 * dp_squared + rel_terms * dp_terms + self.precision.eager * units.out_tiny**2
-        var_dbias = dbias.square() * fwd.rel_p + lost_p * gap_squared + p_squared * var_dp
-        ds, var_ds, p_slope = dbias, var_dbias, fwd.p
+        rel_terms = (units.dot**2 + do_unit**2) / (1 - self.problem.dropout) ** 2
+        var_dp = per_kv_head(rel_terms * do_squares, self.v[keys].square().mT).add_(dp_squared, alpha=units.score**2)
+        if self.precision.eager:
+            var_dp += units.out_tiny**2
+        var_dbias = var_dp.mul_(fwd.p_squared).addcmul_(dbias_squared, fwd.rel_p)
+
+        # Δ comes from the rounded output, or from rounded P and dP. Errors in P reach all of O's channels at once.
+        through_p = (fwd.var_p_from_score * gap_squared).addcmul_(fwd.p_squared, dp_squared, value=units.p**2)
+        if self.underflows:
+            lost_p = _underflow(fwd.p, units.p_tiny)
+            var_dbias, through_p = var_dbias.addcmul_(lost_p, gap_squared), through_p.addcmul_(lost_p, dp_squared)
+        var_delta = _row_sum(do_squares * fwd.var_out) + (units.out * delta).square()
+        var_delta += self._over_near_duplicates(block, through_p)
+
+        ds, var_ds, p_slope, p_slope_squared = dbias, var_dbias, fwd.p, fwd.p_squared
         if fwd.slope is not None and fwd.var_slope is not None:
             ds, p_slope = dbias * fwd.slope, fwd.p * fwd.slope
-            var_ds = var_dbias * fwd.slope.square() + dbias.square() * fwd.var_slope
-        var_ds = var_ds + _underflow(ds, units.ds_tiny)
+            var_ds = (var_dbias * fwd.slope.square()).addcmul_(dbias_squared, fwd.var_slope)
+            p_slope_squared = p_slope.square()
+        if self.underflows:
+            var_ds = _underflow(ds, units.ds_tiny).add_(var_ds)
+        sigma_ds = _root(var_ds).copysign_(ds)
 
         # One error in Δ shifts a whole row of dS, in proportion to P.
-        self.dq.add(rows, ds, var_ds, k, self.keys.first[keys])
-        var_dq = self.dq.variance(rows) + var_delta * per_kv_head(p_slope, k).square()
-        var_dq += self._rounded_parts(ds, k)
-        self.var_dq[rows] = self.scale**2 * var_dq + units.stored(self.scale * per_kv_head(ds, k))
-        self.dk.add(keys, ds.mT, var_ds.mT, q, self.queries.first[rows])
-        self.dk_from_delta.add(keys, p_slope.mT, (p_slope.square() * var_delta).mT, q, self.queries.first[rows])
-        self.dv.add(keys, fwd.pz.mT, fwd.var_pz.mT, do, self.queries.second[rows])
-        self.head_dk[keys] += self.scale * (ds.mT @ q)
-        self.head_dv[keys] += fwd.pz.mT @ do
+        var_dq = _product_variance(per_kv_head(var_ds, self.keys.first[keys]), per_kv_head(sigma_ds, k))
+        var_dq = var_dq.addcmul_(per_kv_head(p_slope, k).square_(), var_delta)
+        if self.precision.half_splits:
+            var_dq += self._rounded_parts(ds, k)
+        self.var_dq[rows] = units.stored(back.dq.float()).add_(var_dq, alpha=self.scale**2)
+        q_squares = self.queries.first[rows]
+        self.dk.add(keys, var_ds, q_squares, sigma_ds, q)
+        self.dk_from_delta.add(keys, p_slope_squared, var_delta * q_squares, p_slope, var_delta.sqrt() * q)
+        self.dv.add(keys, fwd.var_pz, self.queries.second[rows], fwd.sigma_pz, do)
+        ref.add_over_rows(self.head_dk[keys], ds, self.scale * q)
+        ref.add_over_rows(self.head_dv[keys], fwd.pz, do)
 
         if self.dbias is not None:
-            var = var_dbias + p_squared * var_delta + units.out_tiny**2
+            var = var_dbias + fwd.p_squared * var_delta + units.out_tiny**2
             ref.add_reduced(block, self.dbias, self._summand(var))
         if self.problem.sinks is not None:
             p_sink = (self.problem.sinks[:, None, None] - fwd.lse).exp()
@@ -321,22 +354,23 @@ class _Model:
     def _summed(self, total: Tensor) -> Tensor:
         return total if self.problem.independent_rows else total.square()
 
-    def variances(self, truth: Outputs) -> Outputs:
+    def _variances(self, truth: Outputs) -> Outputs:
         result = Outputs(self.var_out, self.var_lse)
         if self.problem.sinks is not None and truth.lse is not None:  # rows that no block reached
             result.lse = self.var_lse.maximum((self.units.score * truth.lse.float()).square() + DOT32**2)
-        if self.do64 is None:
+        if self.problem.do is None:
             return result
         units, (_, _, q_len, kv_len) = self.units, self.problem.shape
 
         def over_group(var: Tensor, per_head: Tensor) -> Tensor:
-            var = (var + units.stored(per_head)).unflatten(1, (-1, self.problem.group)).sum(2)
+            var += units.stored(per_head)
             if self.problem.group > 1:
-                var += units.stored(per_head.unflatten(1, (-1, self.problem.group)).sum(2))
-            return var * accumulations(self.precision, q_len, self.problem.group)
+                var, total = (x.unflatten(1, (-1, self.problem.group)).sum(2) for x in (var, per_head))
+                var += units.stored(total)
+            return var.mul_(accumulations(self.precision, q_len, self.problem.group))
 
-        var_dk = self.scale**2 * (self.dk.variance() + self.dk_from_delta.variance())
-        result.dq = self.var_dq * accumulations(self.precision, kv_len)
+        var_dk = self.dk.variance().add_(self.dk_from_delta.variance()).mul_(self.scale**2)
+        result.dq = self.var_dq.mul_(accumulations(self.precision, kv_len))
         result.dk = over_group(var_dk, self.head_dk)
         result.dv = var_dv = over_group(self.dv.variance(), self.head_dv)
         if self.problem.shared_kv:  # both gradients come from one rounded P, so their errors need not be independent
@@ -349,16 +383,31 @@ class _Model:
             result.dsinks = self._summed(self.dsinks) + units.stored(truth.dsinks.float())
         return result
 
+    def finished(self, truth: Outputs) -> Budget:
+        sigma = {name: var.add_(FLOOR**2).sqrt_() for name, var in self._variances(truth).tensors().items()}
+        return Budget(ref.sequence_first(Outputs(**sigma)), self.unbounded_rows)
+
 
 @torch.no_grad()
 @ref.true_float32()
+def budgets(problem: Problem, precisions: Sequence[Precision], truth: Outputs | None) -> tuple[Outputs, list[Budget]]:
+    """Returns the truth, and σ of each of its tensors for each precision class.
+
+    One pass over the blocks gives them all. It gives the truth too, unless that is known already.
+    """
+    operands = ref.operands(problem, torch.float64)
+    models = [_Model(problem, precision, operands) for precision in precisions]
+    readers = [model.add for model in models]
+    if truth is None:
+        total = ref.TruthSum(problem, operands)
+        ref.walk(problem, operands, total.add, *readers)
+        truth = total.finished()
+    else:
+        ref.walk(problem, operands, *readers)
+    return truth, [model.finished(truth) for model in models]
+
+
 def budget(problem: Problem, precision: Precision, truth: Outputs) -> Budget:
     """Returns σ for every tensor in `truth`, in the same shapes."""
-    model = _Model(problem, precision)
-    for block in ref.blocks(problem):
-        exact = ref.exact_forward(block, model.q64, model.k64, model.v64)
-        forward = model.forward(block, exact)
-        if problem.do is not None:
-            model.backward(block, exact, forward)
-    sigma = {name: (var + FLOOR**2).sqrt_() for name, var in model.variances(truth).tensors().items()}
-    return Budget(ref.sequence_first(Outputs(**sigma)), model.unbounded_rows)
+    _, (only,) = budgets(problem, [precision], truth)
+    return only

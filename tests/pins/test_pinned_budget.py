@@ -20,7 +20,7 @@ SAMPLE = [
     "INT8: 1 / 254, times 10",
     "self._tanh_variance(step, units)[1], times 10",
     "_underflow(ds, units.ds_tiny), times 10",
-    "self.same_signed[at].square(), removed",
+    "same_signed.square_(), removed",
     "total.square() / total[..., -1:], times 10",
     "score_error[..., 0] > 1: 1, times 10",
 ]

@@ -94,7 +94,7 @@ def test_a_fault_of_the_harness_is_not_the_backends(monkeypatch):
     from attncheck.run.settings import Settings
     from attncheck.run.single import Reproduction
 
-    monkeypatch.setattr(ref, "truth", lambda problem: 1 / 0)
+    monkeypatch.setattr(ref, "blocks", lambda problem: 1 / 0)
     report = Reproduction(Settings({"cases": "dim=8"}, ["sdpa-math"], "cpu", checks=["forward"])).run()
     assert [(r.status, r.harness_fault) for r in report.results] == [("skipped", True)]
     assert exit_status(report) == 2
@@ -117,7 +117,7 @@ def test_running_out_of_memory_is_a_skip_that_leaves_the_worker_fit(monkeypatch,
 
     reproduction = Reproduction(Settings({"cases": "dim=8"}, ["sdpa-math"], "cpu", checks=["forward"]))
     with monkeypatch.context() as patch:
-        patch.setattr(*((Math, "forward") if culprit == "kernel" else (ref, "truth")), exhaust)
+        patch.setattr(*((Math, "forward") if culprit == "kernel" else (ref, "blocks")), exhaust)
         (result,) = reproduction.run().results
     assert (result.status, result.harness_fault, reason in result.reason) == ("skipped", False, True)
     assert reproduction.run().ok
