@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from attncheck.cases.axes import AXES, DEFAULTS, axis_named, join_window, read_value, require_once
@@ -94,9 +96,9 @@ class Case:
 
     def validated(self) -> Case:
         state = self.__dict__
-        for axis, rules in _CONFLICTS.items():
-            if axis in state and state[axis] != DEFAULTS[axis]:
-                for contradicts, reason in rules:
+        for axis in _conflicting(*state):
+            if state[axis] != DEFAULTS[axis]:
+                for contradicts, reason in _CONFLICTS[axis]:
                     if contradicts(self):
                         raise InvalidCase(reason)
         if self.causal == "true":
@@ -117,14 +119,17 @@ class Case:
         except UsageError as error:
             raise UsageError(f"case id {text[:200]!r}: {error}") from None
 
+    @classmethod
+    def restored(cls, id: str) -> Case:
+        """Returns the case that gave this `id`. Nothing is checked again, which makes it far quicker than `parse`."""
+        case = cls.unsettled(dict(map(_read_written_pair, id.split(","))))
+        case.__dict__.update(kv_heads=case.kv_heads or case.heads, v_dim=case.v_dim or case.dim, id=id)
+        return case
+
     @cached_property
     def id(self) -> str:
-        given = _ALWAYS_SHOWN | self.__dict__
-        if self.kv_heads == self.heads:
-            del given["kv_heads"]
-        if self.v_dim == self.dim:
-            del given["v_dim"]
-        return "".join([_write_pair(axis, given[axis]) for axis in _in_order(*given)])[1:]
+        axes, values_of = _shown(self.kv_heads != self.heads, self.v_dim != self.dim, *self.__dict__)
+        return "".join(map(_write_pair, axes, values_of(self)))[1:]
 
     def __str__(self) -> str:
         return self.id
@@ -222,7 +227,7 @@ class Case:
 
 
 # An id without these would tell a reader too little.
-_ALWAYS_SHOWN = {axis: DEFAULTS[axis] for axis in ("dtype", "q_len", "kv_len", "dim")}
+_ALWAYS_SHOWN = ("dtype", "q_len", "kv_len", "dim")
 
 
 def _read_values(values: dict[str, Any]) -> dict[str, Any]:
@@ -241,9 +246,20 @@ def _read_pair(pair: str) -> tuple[str, Any]:
     return axis, read_value(axis, value)
 
 
+_read_written_pair = lru_cache(maxsize=2**14)(_read_pair)
+
+
 @lru_cache(maxsize=2**10)
-def _in_order(*names: str) -> list[str]:
-    return [axis for axis in AXES if axis in names]
+def _shown(kv_heads: bool, v_dim: bool, *given: str) -> tuple[list[str], Callable[[Case], tuple[Any, ...]]]:
+    """Returns the axes that an id may show, in order, and a function that reads them from a case."""
+    shown = dict.fromkeys((*given, *_ALWAYS_SHOWN), True) | {"kv_heads": kv_heads, "v_dim": v_dim}
+    axes = [axis for axis in AXES if shown.get(axis)]
+    return axes, attrgetter(*axes)
+
+
+@lru_cache(maxsize=2**10)
+def _conflicting(*names: str) -> list[str]:
+    return [axis for axis in _CONFLICTS if axis in names]
 
 
 @lru_cache(maxsize=2**10)

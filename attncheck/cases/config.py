@@ -23,6 +23,7 @@ from attncheck.cases.checks import DEFAULT_CHECKS, checks_for, read_checks
 from attncheck.cases.grid import MAX_CASES, STRATEGIES, Grid, Level
 from attncheck.cases.readers import PATH, integer_reader, number_reader, read_flag
 from attncheck.cases.rng import stable_hash
+from attncheck.cases.table import CaseTable
 from attncheck.errors import UsageError, suggest, within
 from attncheck.files import as_list, read_table
 from attncheck.tables import Reader, instance_reader, key_of, read_fields, read_texts
@@ -70,26 +71,27 @@ class Suite:
     contract: Path | None = None
 
     @cached_property
-    def cases(self) -> dict[Case, Work]:
+    def cases(self) -> CaseTable[Work]:
         """Maps each distinct case to the checks that apply to it."""
-        found: dict[Case, Work] = {}
+        found: dict[str, Work] = {}
         for part in self.parts:
             with within(part.origin):
-                case = None
-                for case in part.grid.cases():
-                    skip_if_costly = (
-                        part.compile_share < 1 and stable_hash("share", case.id) / 2**64 >= part.compile_share
-                    )
-                    work = _work(checks_for(case, part.checks), skip_if_costly)
-                    if (earlier := found.setdefault(case, work)) is not work:
-                        found[case] = _work(
-                            read_checks(earlier.checks + work.checks), earlier.skip_if_costly and skip_if_costly
-                        )
-                if case is None:
-                    raise UsageError(f"holds no case: {part.grid.why_empty()}")
-        for case in [case for case, work in found.items() if not (work.checks and self.select.matches(case))]:
-            del found[case]
-        return found
+                for id, work in self._selected(part):
+                    if (earlier := found.setdefault(id, work)) is not work:
+                        checks = read_checks(earlier.checks + work.checks)
+                        found[id] = _work(checks, earlier.skip_if_costly and work.skip_if_costly)
+        for id in [id for id, work in found.items() if not work.checks]:
+            del found[id]
+        return CaseTable(found)
+
+    def _selected(self, part: Part) -> Iterator[tuple[str, Work]]:
+        case = None
+        for case in part.grid.cases():
+            if self.select.matches(case):
+                skip_if_costly = part.compile_share < 1 and stable_hash("share", case.id) / 2**64 >= part.compile_share
+                yield case.id, _work(checks_for(case, part.checks), skip_if_costly)
+        if case is None:
+            raise UsageError(f"holds no case: {part.grid.why_empty()}")
 
 
 _work = cache(Work)  # cases share the few distinct values, which saves memory in a large suite

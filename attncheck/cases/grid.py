@@ -53,7 +53,7 @@ class Grid:
         if self.strategy == "random":
             return self._random()
         if self.strategy == "product":
-            return filter(None, map(self._case, itertools.product(*self.factors)))
+            return filter(None, map(self._case, _product(self.factors)))
         return self._covering()
 
     def why_empty(self) -> str:
@@ -74,8 +74,8 @@ class Grid:
             if needs and not any(needs[0](Case.unsettled(dict(level))) for level in levels):
                 raise UsageError(f"{axis} has no effect without {needs[1]}")
 
-    def _case(self, levels: Sequence[Level]) -> Case | None:
-        case = Case.draft(_merged(levels))
+    def _case(self, values: dict[str, Any]) -> Case | None:
+        case = Case.draft(values)
         try:
             return case.validated() if self.where.matches(case) else None
         except InvalidCase:
@@ -85,7 +85,7 @@ class Grid:
         rng, attempt = Rng("random", *map(len, self.factors)), _giving_up(self._case)
         found: dict[Case, None] = {}
         for _ in range(self.bound * _DRAWS_PER_CASE):
-            if case := attempt([rng.choice(levels) for levels in self.factors]):
+            if case := attempt(_merged([rng.choice(levels) for levels in self.factors])):
                 found[case] = None
             if len(found) == self.bound:
                 break
@@ -96,7 +96,7 @@ class Grid:
         varied = [levels for levels in self.factors if len(levels) > 1]
 
         def case_of(row: Row) -> Case | None:
-            return self._case([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))])
+            return self._case(_merged([*constant, *(levels[i] for levels, i in zip(varied, row, strict=True))]))
 
         @lru_cache(maxsize=1024)
         def judge(row: Row) -> list[int] | None:
@@ -129,6 +129,13 @@ def _merged(levels: Sequence[Level]) -> dict[str, Any]:
     for level in levels:
         values |= level
     return values
+
+
+def _product(factors: Sequence[Sequence[Level]]) -> Iterator[dict[str, Any]]:
+    """Yields the merged levels in the order of `itertools.product`. Each head of a combination is merged once."""
+    if not factors:
+        return iter([{}])
+    return ({**head, **level} for head in _product(factors[:-1]) for level in factors[-1])
 
 
 def _has_effect(level: Level, case: Case) -> bool:

@@ -47,7 +47,7 @@ def cases(
 
     # A config's own backends play no part here, and need not exist yet.
     settings = Settings(config=config, backends=["sdpa-math"], select=select, seed=seed, shard=read_shard(shard))
-    sys.stdout.writelines(f"{case.id}\n" for case in make_plan(settings).core)
+    sys.stdout.writelines(f"{id}\n" for id in make_plan(settings).core.by_id)
 
 
 def init(folder: Annotated[Path, Argument(help="Where the files go.")] = Path()) -> None:

@@ -18,6 +18,7 @@ from attncheck.cases import Case, Selector
 from attncheck.cases.checks import checks_for, read_checks
 from attncheck.cases.config import Suite, Work, load_suite
 from attncheck.cases.grid import MAX_CASES
+from attncheck.cases.table import CaseTable
 from attncheck.disk import require_writable
 from attncheck.errors import UsageError, within
 from attncheck.results.contract import require_replaceable
@@ -65,17 +66,18 @@ class Plan:
         return Selector.all_of([self.suite.select.text, self.settings.select])
 
     @cached_property
-    def whole(self) -> Cases:
+    def whole(self) -> CaseTable[Work]:
         """The suite's cases under each seed, before `select` and `shard`."""
         seeds = range(self.settings.seed, self.settings.seed + self.settings.repeat)
         if len(self.suite.cases) * len(seeds) > MAX_CASES:
             raise UsageError(f"--repeat {len(seeds)} takes the suite past the limit of {MAX_CASES:,} cases")
         if seeds == range(1):
             return self.suite.cases
-        return {case.replace(seed=case.seed + n): work for case, work in self.suite.cases.items() for n in seeds}
+        cases = self.suite.cases.items()
+        return CaseTable.of((case.replace(seed=case.seed + n), work) for case, work in cases for n in seeds)
 
     @cached_property
-    def core(self) -> Cases:
+    def core(self) -> CaseTable[Work]:
         """The cases that every backend gets."""
         narrows = self.select.text or self.settings.shard or self.settings.checks
         return self.narrowed(self.whole) if narrows and not self.draws_cases else self.whole
@@ -83,21 +85,21 @@ class Plan:
     @cached_property
     def suite_hash(self) -> str:
         digest = hashlib.sha256(repr(read_checks(self.settings.checks)).encode())
-        for case, work in self.whole.items():
+        for id, work in self.whole.by_id.items():
             # Reports store this hash, so its text never changes.
-            digest.update(f"{case.id} Work(checks={work.checks}, rationed={work.skip_if_costly})\n".encode())
+            digest.update(f"{id} Work(checks={work.checks}, rationed={work.skip_if_costly})\n".encode())
         return digest.hexdigest()[:16]
 
     @cached_property
     def case_files(self) -> set[str]:
         """The predicates and tensor files that the cases name."""
         replayed = (case for spec in self.specs for case in self.replayed(spec.name))
-        return shipping.references((), [*self.whole, *replayed])
+        return shipping.references((), chain(self.whole, replayed))
 
     def file_samples(self) -> list[Case]:
         """Returns a tiny case for each predicate and tensor file that the run will use."""
         replayed = (case for spec in self.specs for case in self.replayed(spec.name))
-        named = shipping.file_values([*self.core, *replayed])
+        named = shipping.file_values(chain(self.core, replayed))
         return [Case(q_len=1, kv_len=1).replace(**{axis: value}) for axis, value in sorted(named)]
 
     def selects(self, case: Case) -> bool:
@@ -105,7 +107,7 @@ class Plan:
         shard = self.settings.shard
         return self.select.matches(case) and (not shard or shard_of(case.id, shard[1]) == shard[0])
 
-    def narrowed(self, cases: Cases) -> Cases:
+    def narrowed(self, cases: Cases) -> CaseTable[Work]:
         """Returns what `select`, `shard` and `checks` leave of some cases."""
         wanted = read_checks(self.settings.checks)
         kept = {}
@@ -113,8 +115,8 @@ class Plan:
             if self.selects(case):
                 asked = Work(checks_for(case, wanted), work.skip_if_costly) if wanted else work
                 if asked.checks:
-                    kept[case] = asked
-        return kept
+                    kept[case.id] = asked
+        return CaseTable(kept)
 
     def earlier(self, backend: str) -> Mapping[str, list[Result]]:
         """Returns the baseline's results for a backend, by case id and under the backend's present name."""
@@ -143,7 +145,8 @@ class Plan:
             for id, results in self.earlier(backend).items()
         }
         # A report is data, so a predicate that only the baseline names is not run.
-        foreign = _functions_named(cases) - _functions_named(self.whole)
+        named = _functions_named(cases)
+        foreign = named and named - _functions_named(self.whole)
         if foreign and self.settings.config is None:
             raise UsageError(f"the baseline's cases would run {min(foreign)}; give the config that names it too")
         return self.narrowed({case: work for case, work in cases.items() if not foreign & _functions_named([case])})
