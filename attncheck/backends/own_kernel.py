@@ -16,9 +16,9 @@ _CHEAP_PROGRAMS = 4  # the interpreter runs one program, for one head, at a time
 _SAME_NAME = (
     *("window", "chunk", "mask", "scale", "bias", "softcap", "sinks", "dropout", "cu_seqlens_q", "cu_seqlens_k"),
     *("kv_lens", "kv_starts", "q_descale", "k_descale", "v_descale", "k_scale", "v_scale"),
-    *("kv_leftpad", "shared_kv", "index_lists", "list_block", "tree", "k_new", "v_new"),
-    *("rotary_cos", "rotary_sin", "rotary_interleaved"),
+    *("kv_leftpad", "shared_kv", "index_lists", "list_block", "tree"),
 )
+_APPEND = ("k_new", "v_new", "rotary_cos", "rotary_sin", "rotary_interleaved")  # the same, but for the forward alone
 _DECODE_ONLY = ("shared_kv=true", "index_lists!=none", "tree!=none")  # what the decode kernel alone computes
 _NOT_IN_DECODE = ("dtype=e4m3|e5m2", "cache!=none", "quantize!=none", "dropout>0")
 
@@ -77,7 +77,8 @@ class OwnKernel(Backend):
         return "Triton's interpreter is slow" if slow else ""
 
     def forward(self, call: Call) -> Outputs:
-        q, k, v, options = call.q, call.k, call.v, _options(call)
+        q, k, v = call.q, call.k, call.v
+        options = _options(call) | {name: getattr(call, name) for name in _APPEND}
         if call.case.fp8 and call.do is not None:  # autograd would round the gradients to fp8, so they are explicit
             seed = int(torch.randint(2**31, ())) if call.dropout else None
             with torch.no_grad():

@@ -25,6 +25,7 @@ _DEVICE = re.compile(
     r"|illegal memory access|device-side assert"
 )
 _COMPILERS = ("triton.compiler", "triton.language", "triton.backends", "triton.runtime", "torch._inductor")
+_INTERPRETER = "triton.runtime.interpreter"
 _COMPILER_FAILURES = {"BackendCompilerFailed", "InternalTorchDynamoError", "TorchRuntimeError"}  # dynamo's wrappers
 _IN_PLACE = re.compile(
     r"modified by an inplace operation|leaf Variable that requires grad|is being modified inplace"
@@ -102,6 +103,13 @@ def says_unsupported(error: BaseException) -> bool:
 def is_from_triton(error: BaseException) -> bool:
     """Returns whether Triton turned a kernel down, as opposed to crashing on it."""
     return type(error).__module__.startswith("triton") and type(error).__name__ != "PTXASError"
+
+
+def is_beyond_the_interpreter(error: BaseException) -> bool:
+    """Returns whether a kernel uses what only Triton's compiler has, such as inline assembly."""
+    cause = _chain(error)[-1]
+    last = _innermost(cause)
+    return isinstance(cause, NotImplementedError) and last is not None and _module_of(last) == _INTERPRETER
 
 
 def asserts_statically(error: BaseException) -> bool:

@@ -61,10 +61,12 @@ def _import(spec: BackendSpec) -> Any:
     with without_gpu.answering():
         try:
             return load()
-        except UsageError:
-            if not without_gpu.stand_in_for_tritons_driver():  # it may have imported Triton, and asked at once
+        except UsageError as error:
+            # It may have imported Triton and asked its driver at once, or have made a tensor on the GPU.
+            if not without_gpu.stand_in_for_tritons_driver() and not without_gpu.NO_CUDA.search(str(error)):
                 raise
-        return load()
+        with without_gpu.CudaMeansCpu():
+            return load()
 
 
 def _instance(target: Any, spec: BackendSpec, announce: Announce) -> Backend:

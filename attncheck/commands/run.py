@@ -35,7 +35,7 @@ def run(
     workers: Annotated[int, Option(help="Worker processes, spread over the GPUs. 0 means automatic.")] = 0,
     timeout: Annotated[float, Option(help="Seconds for one call of a kernel; four times that if it may compile.")] = 30,
     max_failures: Annotated[int, Option(help="Stop after this many failures. 0 never stops.")] = 0,
-    diagnosis_seconds: Annotated[float, Option(help="Time for explaining failures; isolating them gets 3x.")] = 30,
+    diagnosis_seconds: Annotated[float, Option(help="Time to explain failures; isolating gets 3x to 10x.")] = 30,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run's folder. [default: a new one in reports/]")
     ] = None,

@@ -41,7 +41,7 @@ class NewRows(NamedTuple):
     rotary_interleaved: bool = False
 
 
-class Rotary(NamedTuple):
+class RotaryTables(NamedTuple):
     """Describes the rotation. Each table is an Operand with a token for each position and a channel for each pair."""
 
     cos: Any
@@ -54,7 +54,7 @@ class Rotary(NamedTuple):
 
 @triton.jit
 def _rotated(
-    x: Operand, rows: Tokens, channels: tl.tensor, position: tl.tensor, rotary: Rotary, cfg: tl.constexpr
+    x: Operand, rows: Tokens, channels: tl.tensor, position: tl.tensor, rotary: RotaryTables, cfg: tl.constexpr
 ) -> tl.tensor:
     """Loads a tile and rotates it in float32. Channels outside the rotation keep their bits."""
     pairs, index = rotary.cos.dim, channels - rotary.first
@@ -81,7 +81,7 @@ def append_kernel(
     q_rotated: Operand,
     k: Operand,
     v: Operand,
-    rotary: Rotary,
+    rotary: RotaryTables,
     layout: Layout,
     rules: Rules,
     tiles: tl.tensor,
@@ -122,7 +122,7 @@ def append(q: Tensor, k: Tensor, v: Tensor | None, new: NewRows, o: Options) -> 
         return optional(None) if x is None else Operand(x, 0, x.stride(0), 0, x.stride(1), x.shape[1])
 
     positions, pairs = (0, 0) if new.rotary_cos is None else new.rotary_cos.shape
-    rotary = Rotary(
+    rotary = RotaryTables(
         angles(new.rotary_cos),
         angles(new.rotary_sin),
         positions,

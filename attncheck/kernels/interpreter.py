@@ -38,12 +38,13 @@ def repair() -> frozenset[torch.dtype]:
     select()
     from triton.runtime import interpreter
 
-    from attncheck.kernels import narrow_floats
+    from attncheck.kernels import language_names, narrow_floats
 
     _patch_launches(interpreter)
     _patch_scalars(interpreter)
     _patch_boolean_operators(interpreter)
     narrow_floats.patch()
+    language_names.patch_extras()
     before = _launches
     unreliable = narrow_floats.unreliable()
     _count(before - _launches)
@@ -66,6 +67,8 @@ def _patch_launches(interpreter: Any) -> None:
 
     import numpy as np
 
+    from attncheck.kernels import language_names
+
     launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
     patched_modules: set[int] = set()
 
@@ -82,6 +85,7 @@ def _patch_launches(interpreter: Any) -> None:
         if id(function.__globals__) in patched_modules:
             return None
         patched_modules.add(id(function.__globals__))
+        language_names.redirect_aliases(function.__globals__)
         return patch_language(function)
 
     interpreter.GridExecutor.__call__ = counted_launch

@@ -14,7 +14,7 @@ OPTIONS = {
     "rule": ("RULE", "the tolerance rule"),
     "device": ("DEVICE", "auto, cpu, cuda or cuda:N"),
     "timeout": ("SECONDS", "for one call of a kernel"),
-    "diagnosis_seconds": ("SECONDS", "time for explaining failures; isolating them gets three times as long"),
+    "diagnosis_seconds": ("SECONDS", "time for explaining failures; isolating them gets 3 to 10 times as long"),
     "known": ("FILE", "known faults, which become xfails; repeatable"),
     "contract": ("FILE", "hold the backends to this contract"),
     "write_contract": ("FILE", "write what was learned, with the limits"),

@@ -62,7 +62,11 @@ def _matrix_table(found: Matrix, columns: Sequence[Column], grade: Callable[[str
     """Returns a table of these columns. With a function that writes a grade, each backend's totals come first."""
     overall = ["grade", "judged", "faults"] if grade else []
     rows = [
-        [_text(tally.info.name), *(_overall(tally, grade) if grade else []), *(_cell(cells[column]) for column in columns)]
+        [
+            _text(tally.info.name),
+            *(_overall(tally, grade) if grade else []),
+            *(_cell(cells[column]) for column in columns),
+        ]
         for tally, cells in found.rows
     ]
     return _table(["backend", *overall, *(_text(name) for _, name in columns)], rows, 1)

@@ -120,7 +120,7 @@ class _Column:
                     yield self.remainder(tile, "=", remainders.pop())
 
 
-class CaseTable:
+class FieldTable:
     """The cases of a report, by column."""
 
     def __init__(self, cases: dict[str, Case]) -> None:

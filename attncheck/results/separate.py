@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from attncheck.results.clauses import FIELDS, CaseTable, Criterion
+from attncheck.results.clauses import FIELDS, Criterion, FieldTable
 from attncheck.results.ids import case_of
 
 MAX_CLAUSES = 3
@@ -46,8 +46,8 @@ class Separator:
         self._ids = dict.fromkeys(ids)
 
     @cached_property
-    def _table(self) -> CaseTable:
-        return CaseTable({case_id: case for case_id in self._ids if (case := case_of(case_id))})
+    def _table(self) -> FieldTable:
+        return FieldTable({case_id: case for case_id in self._ids if (case := case_of(case_id))})
 
     def set_of(self, ids: Iterable[str]) -> int:
         return self._table.set_of(ids)

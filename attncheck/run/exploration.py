@@ -25,7 +25,7 @@ from attncheck.workers.messages import Emit, Loaded, Task
 from attncheck.workers.pool import WorkerPool
 from attncheck.workers.supervisor import Supervisor
 
-TRIAGE_FACTOR = 3  # times `diagnosis_seconds`
+_TRIAGE_FACTORS = 3, 10  # times `diagnosis_seconds`: the least and the most time for triage
 _HURRIED = 0.5  # the share of that time past which an isolation may have been cut short
 _MAX_LOSSES = 3  # of workers inside a limit that was not known to crash, before its other cases are skipped
 _MENDED_SECONDS = 60.0  # for trying the limits of one backend's contract
@@ -43,6 +43,7 @@ class Exploration:
         self._goes_deep = plan.suite.top_up and not spec.built_in and not pool.health.hangs[spec.name]
         self.limits: list[Finding] = []  # those known before the cases run
         self._losses: Counter[str] = Counter()  # by family
+        self.started = time.monotonic()
 
     def find_limits(self) -> None:
         """Examines the fair classes for a user's backend on a suite with `top_up`. A replay has its baseline's."""
@@ -130,8 +131,16 @@ def investigated(report: Report, plan: Plan, explorations: Mapping[str, Explorat
     return replace(report, warnings=report.warnings + warnings)
 
 
+def triage_seconds(diagnosis_seconds: float, run_seconds: float) -> float:
+    """Returns as long as the run took, within bounds: experiments are slow where cases were, as when each compiles."""
+    least, most = (factor * diagnosis_seconds for factor in _TRIAGE_FACTORS)
+    return min(max(run_seconds, least), most)
+
+
 def _triaged(report: Report, plan: Plan, explorations: Mapping[str, Exploration]) -> Report:
-    started, seconds = time.monotonic(), TRIAGE_FACTOR * plan.settings.diagnosis_seconds
+    started = time.monotonic()
+    run_seconds = max((started - each.started for each in explorations.values()), default=0)
+    seconds = triage_seconds(plan.settings.diagnosis_seconds, run_seconds)
     deadline = started + seconds
     faulty = list(dict.fromkeys(result.backend for result in report.results if result.status in FAULTS))
     findings: list[Finding] = []

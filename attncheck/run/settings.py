@@ -47,7 +47,7 @@ class Settings:
     shard: tuple[int, int] | None = None
     resume: bool = False
     ray: str = ""
-    diagnosis_seconds: float = 30.0  # for explaining failures as they occur; triage gets three times as long
+    diagnosis_seconds: float = 30.0  # for explaining failures as they occur; triage gets 3 to 10 times as long
     contract: Path | None = None
     write_contract: Path | None = None
     precision: str = ""  # in place of the class that a backend declares, or that is learned

@@ -50,3 +50,8 @@ class Attention(torch.autograd.Function):
 def sequence_first(q, k, v):
     """Takes (B, S, H, D), and gives no hint of it."""
     return launch(*(x.transpose(1, 2) for x in (q, k, v)), False, q.shape[-1] ** -0.5).transpose(1, 2)
+
+
+@triton.jit
+def assembly(x):
+    tl.store(x, tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))

@@ -121,3 +121,28 @@ def lists_of_lengths(query, key_cache, value_cache, query_lens: list[int], kv_le
         for pages, n in zip(block_tables, kv_lens, strict=True)
     ]
     return torch.cat([attend(q, k, v, scale)[0] for q, (k, v) in zip(query.split(query_lens), cached, strict=True)])
+
+
+def by_strides(query, key_cache, value_cache, context_lens, block_tables, attn_scale, BLOCK_N, num_warps):
+    """Like a Triton kernel, it answers whatever the rank of q."""
+    assert key_cache.ndim == 4 and BLOCK_N >= 16 and num_warps == 4
+    out, (batch, heads, *_, dim) = torch.zeros_like(query), query.shape
+    rows, own = (x.as_strided((batch, heads, dim), (*x.stride()[:2], 1)) for x in (query, out))
+    for b, (pages, length) in enumerate(zip(block_tables.long(), context_lens, strict=True)):
+        k, v = (x[pages].flatten(0, 1)[:length] for x in (key_cache, value_cache))
+        k, v = (x[:, :1] if heads % x.shape[1] else x for x in (k, v))
+        own[b] = attend(rows[b : b + 1], k, v, attn_scale)[0][0]
+    return out
+
+
+def rows_of_a_cache(q, k, v, o, b_start_loc, b_seq_len, max_input_len, b_prompt_cache_len):
+    assert q.ndim == 3 and k.ndim == 4
+    for b, (start, keys, cached) in enumerate(zip(b_start_loc, b_seq_len, b_prompt_cache_len, strict=True)):
+        rows = slice(start, start + keys - cached)
+        o[rows] = attend(q[rows], *(x[b, :, :keys].transpose(0, 1) for x in (k, v)))[0]
+
+
+def head_first_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, h_q, h_kv, dv):
+    assert q.shape[1] == h_q and (len(k), v.shape[2]) == (h_kv, dv)
+    pairs = zip(spans(cu_seqlens_q), spans(cu_seqlens_k), strict=True)
+    return torch.cat([attend(q[rows], *(x[:, keys].transpose(0, 1) for x in (k, v)))[0] for rows, keys in pairs])

@@ -122,8 +122,9 @@ def test_the_manual_names_every_backend_and_agrees_with_the_findings_on_what_is_
     page, findings = ((DOCS / name).read_text(encoding="utf-8") for name in ("backends.md", "findings.md"))
     built_in = [name for name, entry in entries().items() if entry.target.startswith("attncheck.")]
     assert [name for name in built_in if f"`{name}`" not in page] == []
-    labels = dict(re.findall(r"^\| `([\w-]+)` \| (.*untested.*) \|$", page, re.MULTILINE))
-    assert labels == {name: entry.untested for name, entry in LIBRARIES.items() if entry.untested}
+    rows = re.findall(r"^\| (`[^|]*`) \| (untested.*) \|$", page, re.MULTILINE)
+    labels = {name: label for names, label in rows for name in re.findall(r"`(.*?)`", names)}
+    assert labels == {name: entry.untested for name, entry in entries().items() if entry.untested}
     rows = re.findall(r"^\| (`.*`) \| [^|]* \| ([\d,]+) \| [\d,]+ \|", findings, re.MULTILINE)
     cases = {name: count for names, count in rows for name in re.findall(r"`(.*?)`", names)}
     for name in LIBRARIES:

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attncheck
 from attncheck.backends.function.near_names import near_role
+from attncheck.backends.registry import load_backend
+from attncheck.backends.spec import BackendSpec
 from attncheck.errors import UsageError
 from attncheck.inputs import build_problem, store
 
@@ -43,6 +45,9 @@ FORMS = {
     "drafts": (f"{PAGED},storage=paged;{PAGED},storage=paged,window=5:0", f"{PAGED},storage=paged,causal=none"),
     "one_model": (f"{ONE_MODEL};lse {ONE_MODEL}", f"{ONE_MODEL},dim=64"),
     "lists_of_lengths": (PAGED, ""),
+    "by_strides": (DECODE, f"{DECODE},q_len=2"),
+    "rows_of_a_cache": (f"{PAGED},storage=padded;{CAUSAL},kv_len=20", PACKED),
+    "head_first_keys": (f"{PACKED},kv_heads=1,v_dim=8", PAGED),
 }
 
 
@@ -74,6 +79,7 @@ def test_requests_are_not_in_the_order_of_the_batch():
     [
         *(("local_window_size", "window"), ("maxSeqLenQ", "max_q_len"), ("kv_page_indices", "kv_indices")),
         *(("b_ctx_len", "prefix_lens"), ("KeyCache", "k"), ("attn_logits_soft_cap", "softcap"), ("BLOCK_M", "tile")),
+        *(("BLOCK_N", "tile"), ("kv_n_heads", "kv_heads"), ("topk_idxs", "index_lists"), ("blocked_k", "k")),
         *(("window_start_pos", None), ("output_scale", None), ("rope_theta", None), ("skip_decode", None)),
     ],
 )
@@ -113,6 +119,41 @@ def test_a_layout_that_is_only_guessed_is_no_failure():
         load(slot_major)
     declared = attncheck.backend(layout="bshd", kv_layout="bshd")(slot_major)
     assert_statuses(load(declared), fails=f"{PAGED},storage=paged,causal=none,q_len=1")
+
+
+def test_a_flag_that_makes_a_wrong_output_right_is_named():
+    def attention(q, k, v, unit_length=True, verbose=False):
+        return core(q / q.norm(dim=-1, keepdim=True) if unit_length else q, k, v)[0]
+
+    backend = load(attention)
+    assert_statuses(backend, fails="")
+    assert [note for note in backend.notes() if "is attention with" in note] == [
+        "Its output is attention with --arg unit_length=False. If unit_length=True is meant to compute something else, "
+        "add that."
+    ]
+
+
+def test_code_for_another_release_is_not_told_to_declare_a_layout():
+    with pytest.raises(UsageError, match="written for another release of torch") as raised:
+        load(lambda q, k, v: torch.nn.functional.attention_of_another_release(q, k, v))
+    assert "layout" not in str(raised.value)
+
+
+def test_a_module_that_makes_a_tensor_on_the_gpu_is_imported_without_one(tmp_path, monkeypatch):
+    source = """
+        import torch
+        ONE = torch.ones((), device="cuda")
+        def attention(q, k, v):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v) * ONE
+    """
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    spec = BackendSpec.parse(f"{write(tmp_path / 'on_the_gpu.py', textwrap.dedent(source))}:attention")
+    backend, case = load_backend(spec, torch.device("cpu")), case_of("")
+    assert_statuses(backend, passes="")
+    names = vars(store(build_problem(case), case)).copy()
+    exec(backend.script(case, lse=False, gradients=False), names)
+    names["answers"].__exit__(None, None, None)
+    assert torch.equal(names["out"], backend.forward(store(build_problem(case), case)).out)
 
 
 def test_a_row_maximum_is_not_taken_for_a_wrong_lse():

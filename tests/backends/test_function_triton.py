@@ -40,6 +40,16 @@ def test_a_head_size_that_only_the_decode_path_cannot_compile_is_refused():
     assert_statuses(load(attention), passes=f"{decode};{TILES},dim=24", unsupported=f"{decode},dim=24")
 
 
+def test_inline_assembly_is_no_fault_under_the_interpreter():
+    def attention(q, k, v):
+        if q.shape[2] == 7:
+            kernels.assembly[(1,)](torch.ones(1))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    found = outcome(load(attention), "q_len=7")
+    assert (found.status, found.reason.partition(":")[0]) == ("unsupported", "Triton's interpreter cannot run it")
+
+
 def test_whole_tile_kernel_survives_a_wrong_first_guess():
     assert load(kernels.sequence_first).conventions()["layout"] == "bshd"
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from attncheck.kernels import attention, interpreter, narrow_floats
 
@@ -63,6 +64,23 @@ def test_arithmetic_reductions_and_atomics_in_bf16():
     wanted = [torch.where(x.abs() < 1, -x, x * x + 0.75), x.float() * 0.3, x.cumsum(0), x.sum()[None], x.argmax()[None]]
     assert torch.equal(target, torch.cat([part.float() for part in wanted]))
     assert torch.equal(total, 1 + x.view(4, 2).sum(0))
+
+
+log2, tanh = tl.log2, tl.extra.cuda.libdevice.tanh
+
+
+@triton.jit
+def with_extras(source, target):
+    i = tl.arange(0, 4)
+    tl.extra.cuda.gdc_wait()
+    x = tl.load(source + i)
+    tl.store(target + i, libdevice.fast_dividef(tanh(x), log2(x)))
+
+
+def test_libdevice_and_other_names_of_builtins():
+    x, target = torch.tensor([0.5, 2, 3, 40]), torch.empty(4)
+    with_extras[(1,)](x, target)
+    torch.testing.assert_close(target, x.tanh() / x.log2())
 
 
 def test_a_broken_interpreter_is_found_and_its_dtype_refused(monkeypatch):

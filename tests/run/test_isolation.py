@@ -56,7 +56,7 @@ def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
     from attncheck.workers import supervisor
 
     monkeypatch.setattr(supervisor, "MAX_CRASHES", 1)
-    monkeypatch.setattr("attncheck.run.exploration.TRIAGE_FACTOR", 0)
+    monkeypatch.setattr("attncheck.run.exploration._TRIAGE_FACTORS", (0, 0))
     write(tmp_path / "k.py", "import os\ndef attention(q, k, v): os.abort()")
     report = check(f"{tmp_path}/k.py:attention", config(tmp_path, [8, 9, 10]), workers=1)
     assert [(r.status, "given up" in r.reason) for r in sorted(report.results, key=lambda r: r.status)] == [
@@ -142,7 +142,7 @@ def test_a_crash_among_references_that_travel_together_costs_one_case(tmp_path, 
     from attncheck.run import plan, session
 
     monkeypatch.setattr(plan, "_COMMON_REFERENCES", 2)
-    monkeypatch.setattr("attncheck.run.exploration.TRIAGE_FACTOR", 0)
+    monkeypatch.setattr("attncheck.run.exploration._TRIAGE_FACTORS", (0, 0))
     tasks = []
     monkeypatch.setattr(session, "make_tasks", lambda *args: tasks.extend(plan.make_tasks(*args)) or tasks)
     write(tmp_path / "k.py", TEXTBOOK, HOSTILE)

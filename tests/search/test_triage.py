@@ -9,6 +9,7 @@ from attncheck.cases import Case
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import FAULTS
+from attncheck.run.exploration import triage_seconds
 from attncheck.search.conditions import propose
 
 GRID = {
@@ -169,3 +170,7 @@ def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
     )
     refuted = {Clause(Term("layout"), "!=", ("broadcast",))}  # so that only the list can say it
     assert str(propose(failed, dict.fromkeys(passed, 1.0), refuted)) == "layout!=broadcast"
+
+
+def test_triage_gets_as_long_as_the_run_took_within_bounds():
+    assert [triage_seconds(30, run) for run in (5, 200, 4000)] == [90, 200, 300]

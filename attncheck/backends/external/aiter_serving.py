@@ -63,7 +63,7 @@ class _Serving(Aiter):
         return Outputs(out_from_rows(out, call))
 
 
-class Mla(_Serving):
+class AiterMla(_Serving):
     """Calls `decode_attention_fwd_grouped_rope` without its RoPE, which leaves the write of the key to the caller."""
 
     entry_module = "mla_decode_rope"

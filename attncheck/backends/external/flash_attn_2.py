@@ -193,7 +193,7 @@ class Compiled(_Interface):
         return "\n".join(lines)
 
 
-class Serving(Compiled):
+class CompiledServing(Compiled):
     """Calls `flash_attn_with_kvcache` with new keys, RoPE, `cache_batch_idx` or `cache_leftpad`."""
 
     features = (*_SCORES, "padded", "paged", "indexed", "left_padded", "splits", "append", "rope")

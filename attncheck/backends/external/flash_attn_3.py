@@ -152,7 +152,7 @@ class FlashAttention3(Interface):
         return "\n".join(lines)
 
 
-class Serving(FlashAttention3):
+class FlashAttention3Serving(FlashAttention3):
     """Calls `flash_attn_with_kvcache` with new keys, RoPE, `cache_batch_idx`, `cache_leftpad` or `qv`."""
 
     dtypes = HALF

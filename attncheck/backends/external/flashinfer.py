@@ -200,7 +200,7 @@ class Decode(_FlashInfer):
         return _outputs(wrapper.run(q, (k, v), return_lse=call.return_lse), call)
 
 
-class Mla(_FlashInfer):
+class FlashInferMla(_FlashInfer):
     """Calls the `fa2` back end of `BatchMLAPagedAttentionWrapper`, with Q and the cache each as one tensor."""
 
     features = ("padded", "paged", "packed_paged", "gqa", "v_dim", "causal", "bottom_right", "scale", "shared_kv")

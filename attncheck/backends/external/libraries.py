@@ -85,13 +85,13 @@ _FLASH_ATTN = "pip install flash-attn --no-build-isolation"
 _AMD_TRITON = f"export FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE, then {_FLASH_ATTN}"
 
 LIBRARIES: dict[str, BackendEntry] = {
-    **_library("flash_attn_2", {"flash-attn-2": "Compiled", "flash-attn-2-serving": "Serving"}, _FLASH_ATTN),
+    **_library("flash_attn_2", {"flash-attn-2": "Compiled", "flash-attn-2-serving": "CompiledServing"}, _FLASH_ATTN),
     **_library(
         "flash_attn_2", {"flash-attn-2-triton": "Triton", "flash-attn-2-triton-decode": "TritonDecode"}, _AMD_TRITON
     ),
     **_library(
         "flash_attn_3",
-        {"flash-attn-3": "FlashAttention3", "flash-attn-3-serving": "Serving"},
+        {"flash-attn-3": "FlashAttention3", "flash-attn-3-serving": "FlashAttention3Serving"},
         "build hopper/ in github.com/Dao-AILab/flash-attention",
     ),
     **_library("flash_attn_4", {"flash-attn-4": "FlashAttention4"}, "pip install --pre flash-attn-4"),
@@ -109,7 +109,12 @@ LIBRARIES: dict[str, BackendEntry] = {
     ),
     **_library(
         "aiter_serving",
-        {"aiter-mla": "Mla", "aiter-sparse-mla": "SparseMla", "aiter-paged": "PagedDecode", "aiter-extend": "Extend"},
+        {
+            "aiter-mla": "AiterMla",
+            "aiter-sparse-mla": "SparseMla",
+            "aiter-paged": "PagedDecode",
+            "aiter-extend": "Extend",
+        },
         "pip install amd-aiter",
     ),
     **_library(
@@ -119,7 +124,7 @@ LIBRARIES: dict[str, BackendEntry] = {
             "flashinfer-fa3": "Fa3",
             "flashinfer-decode": "Decode",
             "flashinfer-single": "Single",
-            "flashinfer-mla": "Mla",
+            "flashinfer-mla": "FlashInferMla",
         },
         "pip install flashinfer-python",
     ),

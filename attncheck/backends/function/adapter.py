@@ -26,7 +26,14 @@ from attncheck.backends.function.prober import Announce, Prober, distance
 from attncheck.backends.function.program import Program
 from attncheck.backends.function.source import Writer, define
 from attncheck.backends.function.target import resolve
-from attncheck.backends.refusal import Origin, describe, is_from_triton, origin_of, says_unsupported
+from attncheck.backends.refusal import (
+    Origin,
+    describe,
+    is_beyond_the_interpreter,
+    is_from_triton,
+    origin_of,
+    says_unsupported,
+)
 from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
 from attncheck.cases.fair import FAIR_CLASSES
@@ -208,6 +215,8 @@ class Function(Backend):
         if origin is Origin.IN_PLACE:
             hand_written = self._found["backward"] == "custom" and self._found["probe"] != CRASHED
             return "" if hand_written else "has no backward here: it works in place"
+        if is_beyond_the_interpreter(error):
+            return f"Triton's interpreter cannot run it: {describe(error)}"
         if origin is Origin.COMPILER:
             return describe(error) if is_from_triton(error) and self._compiles_none_like(case, error) else ""
         if origin is Origin.CHECK:
@@ -332,10 +341,11 @@ class Function(Backend):
         parts = [script.IMPORTS, *[script.NO_DECORATOR] * (self._binding.target.declaration is not None)]
         if self._launcher.autotunes:
             parts.append(script.pin_autotuners({name: index for name, (index, _) in self._launcher.chosen.items()}))
+        loading = script.loader(references)
         if interpreted.enabled() and without_gpu.ASKED:
             as_cuda = self._found["as_cuda"] == "yes"
-            parts.append(script.without_gpu(inspect.getsource(without_gpu), as_cuda=as_cuda))
-        return "\n".join([*parts, script.loader(references), text, call])
+            loading = script.without_gpu(inspect.getsource(without_gpu), loading, as_cuda=as_cuda)
+        return "\n".join([*parts, loading, text, call])
 
 
 def _through_autograd(call: Call, outputs: Outputs) -> Outputs:

@@ -15,14 +15,15 @@ def _has_key_lengths(binding: Binding) -> bool:
 
 
 def _key_offsets(binding: Binding) -> tuple[str, ...]:
-    """Returns the roles that can say where packed keys start. Beside a table, one set of offsets is the queries'."""
-    return ("cu_seqlens_k",) if binding.requires(*_TABLES) else ("cu_seqlens_k", "cu_seqlens", "starts")
+    """Returns the roles that can say where packed keys start. Beside a cache, one set of offsets is the queries'."""
+    has_cache = binding.requires(*_TABLES) or (binding.requires("prefix_lens") and not binding.requires("k_new"))
+    return ("cu_seqlens_k",) if has_cache else ("cu_seqlens_k", "cu_seqlens", "starts")
 
 
 def storages(binding: Binding) -> list[str]:
     """Dense tensors can be described to a function that takes only packed or padded ones, but not as pages."""
     packs_queries = binding.first(*_Q_OFFSETS, "q_lens") or ("prefix_lens" in binding and "kv_lens" in binding)
-    packs_keys = binding.first(*_key_offsets(binding)) or binding.requires("kv_lens")
+    packs_keys = binding.first(*_key_offsets(binding)) or (binding.requires("kv_lens") and "prefix_lens" not in binding)
     unpaged, paged = not binding.requires(*_TABLES), binding.first(*_TABLES) and _has_key_lengths(binding)
     padded = unpaged and "kv_lens" in binding and not binding.requires(*_key_offsets(binding))
     # Lists of slots say by themselves where the keys are.

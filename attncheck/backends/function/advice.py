@@ -1,17 +1,23 @@
 """What to tell a user whose function could not be called, or was not understood."""
 
+import importlib.metadata
 import re
 import traceback
 from inspect import Parameter
 
 from attncheck.backends.function import first_call
 from attncheck.backends.function.binding import Binding
-from attncheck.backends.function.first_call import CallSearch
+from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.roles import REPEATABLE_ROLES
 from attncheck.backends.refusal import describe
 from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
+# An error that no other call would avoid.
+_OUTDATED = re.compile(
+    r"module \\?'(torch|triton)[\w.]*\\?' has no attribute"
+    r"|(Interpreter|Compilation)Error.*(got an unexpected keyword argument|is not defined)"
+)
 _MODULE_WRAPPER = """It reads module.{lacks}, which its stand-in lacks. Name a wrapper that sets it, as in:
   def with_{lacks}(module, q, k, v, attention_mask, scaling, {lacks}):
       module.{lacks} = {lacks}
@@ -64,6 +70,8 @@ def cannot_call(label: str, search: CallSearch) -> str:
         return "\n".join([needs_values(label, search.binding), "With None in their place, it raised:", *shown[:1]])
     if all(is_out_of_memory(error) for *_, error in search.errors):
         return "\n".join([*found, "Memory ran out even on the smallest calls. Free some, or run with --workers 1."])
+    if outdated := next((text for text in distinct if _OUTDATED.search(text)), None):
+        return "\n".join([f"{label} could not be called: {outdated}", _other_release(outdated)])
     hints = [_DECLARE, *_about_parameters(search.binding)]
     if lacking := next(filter(None, map(_LACKING.search, distinct)), None):
         hints.insert(0, _MODULE_WRAPPER.format(name=_name(search.binding, label), lacks=lacking[1]))
@@ -72,10 +80,17 @@ def cannot_call(label: str, search: CallSearch) -> str:
     return "\n".join([*found, *hints])
 
 
-def not_understood(label: str, search: CallSearch) -> str:
+def _other_release(error: str) -> str:
+    library = "triton" if re.search("triton|InterpreterError|CompilationError", error) else "torch"
+    return (
+        "The call is not at fault: its code uses a name that does not exist here. It may have been written for another "
+        f"release of {library} than {importlib.metadata.version(library)}."
+    )
+
+
+def not_understood(label: str, search: CallSearch, best: Found, remarks: list[str]) -> str:
     if search.binding.unknown:
         return f"{needs_values(label, search.binding)}\nWith None in their place, its output is not attention."
-    best = min(search.answers, key=lambda found: found.distance)
     q, kv = (best.conventions.layout(tensor, search.storage) for tensor in ("q", "kv"))
     return "\n".join(
         [
@@ -83,6 +98,7 @@ def not_understood(label: str, search: CallSearch) -> str:
             "which layout it has. It is either wrong, or was called wrongly.",
             f"The closest was {search.storage} q {q} with k and v {kv}, off by {best.distance:.0%}. If that is right, "
             f'declare @attncheck.backend(layout="{q}", kv_layout="{kv}") and it is judged so.',
+            *remarks,
             *_about_parameters(search.binding),
         ]
     )

@@ -33,6 +33,7 @@ _DEFAULT_TYPES = {
 _EITHER = {"q_len": "q_lens", "kv_len": "kv_lens"}
 _AS_A_NUMBER = {"q_lens": "q_len", "kv_lens": "kv_len", "prefix_lens": "q_offset"}
 _AS_A_NUMBER |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens", "starts"), "q_offset")
+_LETTERS = {"b": "batch", "dk": "dim", "dv": "v_dim"}
 _RAGGED_ROLES = ("page_table", "kv_indices", "starts")
 
 
@@ -131,6 +132,8 @@ def bind(
     free = {i: slot for i, slot in enumerate(slots) if slot.name not in args and slot.name not in names}
     usual = {i: _usual_role(slot) for i, slot in free.items()}
     near = {i: _near_role(slot) for i, slot in free.items() if not usual[i] and (slot.required or not backward)}
+    if not backward:
+        _read_letters_as_sizes(free, usual, near)
     _tell_new_keys_from_cached(free, usual, near)
     _read_in_context(free, usual, near)
 
@@ -182,6 +185,15 @@ def _near_role(slot: Slot) -> str | None:
     role = near_role(slot.name)
     is_one_number = slot.is_number or ("offset" in slot.name and not slot.name.endswith("s"))
     return _AS_A_NUMBER.get(role or "", role) if is_one_number else role
+
+
+def _read_letters_as_sizes(slots: Mapping[int, Slot], *tables: dict[int, str | None]) -> None:
+    """Beside other sizes, `b` is no bias, and `dk` and `dv` are no gradients."""
+    if any(role in ("heads", "kv_heads", "dim") for table in tables for role in table.values()):
+        for index, slot in slots.items():
+            if slot.name.lower() in _LETTERS and slot.required and "tensor" not in slot.types:
+                for table in tables:
+                    table[index] = _LETTERS[slot.name.lower()]
 
 
 def _tell_new_keys_from_cached(slots: Mapping[int, Slot], *tables: dict[int, str | None]) -> None:

@@ -96,7 +96,8 @@ class CallSearch:
         with self._timed():
             for rank in self._ranks(like):
                 space = self._space(rank, like)
-                if (found := self._explore(space, _likeliest(space))) or self.answers:
+                # A kernel that reads pages by their strides answers to a q of any rank.
+                if (found := self._explore(space, _likeliest(space))) or (self.answers and "paged" not in self.storage):
                     return found
         return None
 
@@ -199,9 +200,13 @@ class CallSearch:
     def _improved(self, space: Mapping[str, Sequence[Any]], choice: _Choice, found: Found) -> Found:
         """Returns a call that tells more, if one fits: with several queries, and in a dtype that the output keeps."""
         if found.case.q_len == 1 and not addressing.only_decodes(self.binding, found.conventions, self.storage):
-            several = {**choice, "shape": choice["shape"] | {"q_len": 8}}
-            if isinstance(other := self._try(several), Found) and other.distance < FITS:
-                choice, found = several, other
+            others = [{**choice, "shape": choice["shape"] | {"q_len": 8}}]
+            if "paged" in self.storage and self._key("layout") not in self.conventions.known:
+                others.append({**choice, "form": ("(bs)hd", choice["form"][1])})  # one query may need no axis
+            for each in others:
+                if isinstance(other := self._try(each), Found) and other.distance < FITS:
+                    choice, found = each, other
+                    break
         for dtype in () if found.keeps_dtype else space["dtype"]:
             other = self._try({**choice, "dtype": dtype})
             if isinstance(other, Found) and other.distance < FITS and other.keeps_dtype:

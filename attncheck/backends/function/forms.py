@@ -30,13 +30,19 @@ def likely_layout(binding: Binding) -> str:
     return layout_in_source(binding) or ("bshd" if any(s.name in _FLASH_NAMES for s in binding.slots) else "bhsd")
 
 
+def _indexed_rank(binding: Binding, role: str) -> int:
+    """Returns the fewest axes that a tensor can have, from calls such as `q.stride(2)` in the function's source."""
+    name = binding[role].name
+    indexed = re.findall(rf"\b{name}\.(?:stride\(|size\(|shape\[)(\d)", binding.target.source)
+    return 1 + max(map(int, indexed), default=-1)
+
+
 def _pools(binding: Binding) -> list[str]:
     """Returns the layouts of a pool of pages. A wrong one can send a kernel out of bounds, so the order matters."""
     if "ckv" in binding:  # its one head has no axis
         return ["bs(hd)", "bshd", "(bs)hd", "(bs)(hd)"]
-    name = binding[binding.first("k", "kv")].name
-    indexed = re.findall(rf"\b{name}\.(?:stride\(|size\(|shape\[)(\d)", binding.target.source)
-    rank = 1 + max(map(int, indexed), default=-1)
+    role = binding.first("k", "kv")
+    name, rank = binding[role].name, _indexed_rank(binding, role)
     table = binding[binding.first("page_table", "kv_indices", "index_lists")].name.lower()
     if rank > 4 or (rank < 4 and "cache_dtype" in binding and "k_new" in binding):
         return ["bhds", "bshd", "bhsd", "(bs)hd"]
@@ -49,23 +55,21 @@ def _pools(binding: Binding) -> list[str]:
 def forms(binding: Binding, storage: str) -> list[list[Form]]:
     """Returns the forms by the rank of q.
 
-    A function that answers in one rank is never tried in the next: a mistake in an axis number could vanish there.
+    A function of dense tensors that answers in one rank is never tried in the next: a mistake in an axis number could
+    vanish there.
     """
     likely = likely_layout(binding)
     four = [likely, "bshd" if likely == "bhsd" else "bhsd"]
     options = addressing.stored_options(binding, storage)
     if "paged" in options:
-        queries = (
-            [["(bs)hd"], four]
-            if "packed_q" in options or binding.first("q_lens", "index_lists", "ckv")
-            else [four, ["(bs)hd"]]
-        )
-        if re.search("decod", getattr(binding.target.function, "__name__", "")) and "packed_q" not in options:
-            queries.sort(key=len)
+        has_rows = "packed_q" in options or binding.first("q_lens", "index_lists", "ckv")
+        decodes = "decod" in getattr(binding.target.function, "__name__", "")
+        is_flat = has_rows or decodes or ("q" in binding and 0 < _indexed_rank(binding, "q") < 4)
+        queries = [["(bs)hd"], four] if is_flat else [four, ["(bs)hd"]]
         return [[(q, kv) for kv in _pools(binding) for q in rank] for rank in queries]
     if "packed_k" in options:
-        ranks = [["(bs)hd", "h(bs)d"], four] if storage == "packed" else [["(bs)hd", "h(bs)d"]]
-        return [[(layout, layout) for layout in rank] for rank in ranks]
+        packed = [("(bs)hd", "(bs)hd"), ("h(bs)d", "h(bs)d"), ("(bs)hd", "h(bs)d")]
+        return [packed, [(layout, layout) for layout in four]] if storage == "packed" else [packed]
     if "ckv" in binding:
         return [[(q, kv) for q in rank for kv in ("bs(hd)", *four)] for rank in (four, ["(bs)hd"])]
     ranks = [[*four, "sbhd"], ["(bh)sd", "(bs)hd"], ["bskgd", "bkgsd"], ["(bhs)d"]]

@@ -1,5 +1,6 @@
 """Tests what attncheck only guessed about a function's parameters, so that a wrong guess is never called a fault."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -58,6 +59,24 @@ def confirm(prober: Prober, conventions: Conventions, case: Case, remarks: list[
                 f'@attncheck.backend(names={{"{slot.name}": "{slot.role}"}}) and it is judged so.'
             )
     return conventions
+
+
+def mending_flags(prober: Prober, conventions: Conventions, case: Case) -> list[str]:
+    """Returns a remark for each untested flag whose other value makes a wrong output right."""
+    binding, problem = prober.binding, prober.problem(case, quiet=False)
+    flags = [slot for slot in binding.slots if slot.name in binding.untested and isinstance(slot.default, bool)]
+    prober.topic = "its flags"
+    if not flags or prober.distance(conventions, case, problem) < FITS:
+        return []
+    remarks = []
+    for slot in flags:
+        flipped = dataclasses.replace(binding, args={**binding.args, slot.name: not slot.default})
+        if dataclasses.replace(prober, binding=flipped).distance(conventions, case, problem) < FITS:
+            remarks.append(
+                f"Its output is attention with --arg {slot.name}={not slot.default}. If {slot.name}={slot.default} is "
+                "meant to compute something else, add that."
+            )
+    return remarks
 
 
 def _has_its_effect(prober: Prober, conventions: Conventions, usual: Case, slot: Slot) -> bool:

@@ -91,6 +91,7 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
         conventions |= {"sizes": sizes}
     options = OptionProbe(prober, conventions, cases[0])
     conventions = guesses.confirm(prober, options.probe(), cases[0], options.remarks)
+    remarks += guesses.mending_flags(prober, conventions, cases[0])
     prober.topic = "the LSE"
     for case in cases:
         conventions |= find_lse(prober, conventions, case)
@@ -133,7 +134,9 @@ def _first_calls(prober: Prober, declaration: Declaration, label: str) -> tuple[
             failed.remove(search)
     if not calls:
         if answered := next((search for search in failed if search.answers), None):
-            raise UsageError(advice.not_understood(label, answered))
+            closest = min(answered.answers, key=lambda found: found.distance)
+            flags = guesses.mending_flags(prober, closest.conventions, closest.case)
+            raise UsageError(advice.not_understood(label, answered, closest, flags))
         crashes = any(isinstance(error, Fatal) for *_, error in failed[0].errors)
         if crashes and (misfits.is_plain(failed[0]) or "layout" in declaration.conventions):
             return conventions, [], []  # no layout is to blame, and the cases will show where it crashes

@@ -109,22 +109,16 @@ ROLES = {
     "out_dtype": Role("setting", idle=("out_dtype",), if_required=True),
     "layout_name": Role("setting", idle=("'NHD'", "'bshd'", "'thd'", "'BSND'"), if_required=True),
     "tile": Role("setting", idle=("64", "128", "32"), if_required=True),
+    "warps": Role("setting", idle=("4",), if_required=True),
+    "stages": Role("setting", idle=("2", "1"), if_required=True),
     "unknown": Role("setting", idle=("None",), if_required=True),
     "unknown_flag": Role("setting", idle=("False", "True"), if_required=True),
 }
 
 # Roles that the table of names knows under another name.
 _RENAMED = {"seq_len": "q_len", "max_seqlen_q": "max_q_len", "max_seqlen_k": "max_kv_len", "max_seqlen": "max_len"}
-_AMBIGUOUS = (
-    "b",
-    "leftpad",
-    "list_count",
-    "block_size",
-    "chunk",
-    "tile",
-    "unknown",
-    "unknown_flag",
-)  # "b" is more often a bias
+# These words alone do not give the role: "b", for one, is more often a bias.
+_AMBIGUOUS = {"b", "leftpad", "list_count", "block_size", "chunk", "tile", "warps", "stages", "unknown", "unknown_flag"}
 ROLE_OF_NAME = {
     spelling: _RENAMED.get(name, name)
     for spelling, name in spellings_of([*ROLES, *_RENAMED]).items()

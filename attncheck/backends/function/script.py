@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,7 @@ def pin_autotuners(chosen: Mapping[str, int]) -> str:
     return _PIN.format(chosen=dict(chosen))
 
 
-def without_gpu(source: str, *, as_cuda: bool) -> str:
-    """Returns the source of the module `without_gpu`, and lines that switch it on for the rest of the script."""
-    return f"{source}\n\nimport triton\n\nanswers = answering(as_cuda={as_cuda})\nanswers.__enter__()\n"
+def without_gpu(source: str, loading: str, *, as_cuda: bool) -> str:
+    """Returns the source of the module `without_gpu`, lines that switch it on, and the loader's lines under it."""
+    lines = ["import triton", "", f"answers = answering(as_cuda={as_cuda})", "answers.__enter__()", ""]
+    return "\n".join([source, "", *lines, "with CudaMeansCpu():", textwrap.indent(loading, "    ")])

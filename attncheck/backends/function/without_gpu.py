@@ -6,6 +6,7 @@ torch.
 
 import contextlib
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ _ANSWERS = {
     "set_device": None,
     "synchronize": None,
 }
+NO_CUDA = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs")  # what torch says of a tensor on "cuda"
 ASKED: set[str] = set()  # the questions that were answered in this process
 
 
@@ -63,12 +65,13 @@ def _on_any_device(*args: Any, define: Any = torch.library.custom_op, device_typ
     return define(*args, device_types=None if only_cuda else device_types, **kwargs)
 
 
-class _CudaMeansCpu(torch.overrides.TorchFunctionMode):
+class CudaMeansCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0]
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device", "")).startswith(("cuda", "0")):
+            ASKED.add("tensor")
             kwargs["device"] = "cpu"
         return func(*args, **kwargs)
 
@@ -116,5 +119,5 @@ def answering(*, as_cuda: bool = False) -> Iterator[None]:
             ASKED.add("is_cuda")
             torch.Tensor.is_cuda = property(lambda tensor: True)  # type: ignore[assignment]
             undo.callback(delattr, torch.Tensor, "is_cuda")
-            undo.enter_context(_CudaMeansCpu())
+            undo.enter_context(CudaMeansCpu())
         yield

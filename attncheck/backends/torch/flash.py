@@ -87,7 +87,7 @@ def _varlen_attn(call: Call, varlen: Any, takes_gqa: bool) -> tuple[Any, ...]:
     """Returns the output and the LSE or None. `varlen_attn` has no causal flag: a right window of 0 stands for it."""
     sequences = call.cu_seqlens_q, call.cu_seqlens_k, call.max_q_len, call.max_kv_len
     window_size = (call.window[0], 0) if call.is_causal else call.window
-    options: dict = {"scale": call.scale, "window_size": window_size}
+    options: dict[str, object] = {"scale": call.scale, "window_size": window_size}
     if takes_gqa:
         options["enable_gqa"] = call.q.shape[-2] != call.k.shape[-2]
     if call.return_lse:
