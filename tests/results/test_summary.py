@@ -103,8 +103,9 @@ def test_the_matrix_tells_support_from_faults():
     listed = results(lambda case: case.group > 1, backend="wrong")
     listed += results(lambda case: case.group > 1, "unsupported", backend="narrow")
     listed += results(lambda case: case == A, "known", backend="listed")
-    lines = markdown.matrix(report(listed), full=True).replace("&nbsp;", " ").splitlines()
-    head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines[:5])
+    tables = markdown.matrix(report(listed), full=True).replace("&nbsp;", " ").split("\n\n")[:2]
+    lines = map("".join, zip(*map(str.splitlines, tables), strict=True))
+    head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
     wrong, narrow, known = (dict(zip(head, row, strict=True)) for row in rows)
     assert (wrong["gqa"], wrong["forward"], wrong["grade"]) == ("**✗ 0%**", "**✗ 50%**", "none")
     assert (narrow["gqa"], narrow["bf16"], narrow["judged"]) == ("–", "✓", "196")

@@ -131,7 +131,7 @@ def run(backend, cases=QUICK, *, deep=True, seconds=60):
     if deep:
         domain.examine(cases)
         witnesses = {Case.parse(limit.witness.case): Work(("forward",)) for limit in domain.limits}
-        cases = deeper_cases(domain, cases) | witnesses | cases
+        cases = {**deeper_cases(domain, cases), **witnesses, **cases}
     results = [backend.result(case, check) for case, work in cases.items() for check in work.checks]
     findings = []
     with search.at_most(seconds):

@@ -132,7 +132,9 @@ def test_an_axis_without_effect_is_reset():
 )
 def test_a_backend_that_does_not_list_a_feature_declines_it(axes, without_serving_features):
     case = case_of(f"dtype=bf16,{axes}")
-    assert all(backend.unsupported(case) for backend in without_serving_features)
+    flex, bare = without_serving_features
+    assert bare.unsupported(case)
+    assert bool(flex.unsupported(case)) == (not case.shared_kv)
 
 
 @pytest.fixture(scope="module")
