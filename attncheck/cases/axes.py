@@ -43,6 +43,7 @@ class Axis:
     is_size: bool = False  # shrinking makes it small, rather than returning it to its default
     is_mode: bool = False  # it changes how a problem is stored or run, and not the answer
     has_diagonal: bool = False  # with any other value, a query's result depends on its position among the keys
+    changes_scores: bool = False  # it switches on a score modifier, and reports count it with the others
 
     def simpler(self, name: str, case: Any) -> Iterator[Changes]:
         """Yields the changes along this axis that make the case simpler, the boldest first."""
@@ -150,14 +151,22 @@ AXES: dict[str, Axis] = {
         "none",
         _matrix_features("bias"),
         plainer=("11qk",),
+        changes_scores=True,
     ),
     "bias_dtype": Axis(choice("input fp32", fp32=_FP32, input="same"), "input", needs=_WITH_BIAS),
     "bias_layout": Axis(choice("contiguous permuted"), "contiguous", needs=_WITH_BIAS, is_mode=True),
     "bias_inf": Axis(read_flag, False, needs=_WITH_BIAS),
     "bias_grad": Axis(read_flag, False, None, needs=_WITH_BIAS),
-    "alibi": Axis(choice("none head batch", head="true yes on"), "none", None, plainer=("head",), has_diagonal=True),
-    "softcap": Axis(or_off(number_reader(0), 0.0), 0.0, None),
-    "sinks": Axis(read_flag, False, None),
+    "alibi": Axis(
+        choice("none head batch", head="true yes on"),
+        "none",
+        None,
+        plainer=("head",),
+        has_diagonal=True,
+        changes_scores=True,
+    ),
+    "softcap": Axis(or_off(number_reader(0), 0.0), 0.0, None, changes_scores=True),
+    "sinks": Axis(read_flag, False, None, changes_scores=True),
     "storage": Axis(
         choice(" ".join(_STORAGES), packed="varlen"),
         "dense",
@@ -263,7 +272,7 @@ AXES: dict[str, Axis] = {
         conflicts=[(lambda c: c.causal == "top_left" and not c.square, "the drafts of a tree are the last keys")],
         has_diagonal=True,
     ),
-    "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None),
+    "score_mod": Axis(choice("none relative bent", file=FUNCTION), "none", None, changes_scores=True),
     "shared_kv": Axis(
         read_flag,
         False,

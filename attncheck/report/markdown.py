@@ -23,7 +23,7 @@ _LEGEND = (
 )
 _OVERVIEW_LEGEND = (
     "+N counts the extra roundings in a grade. fwd: output and LSE; bwd: gradients; masks: causal, windows and any "
-    "other; scores: bias, ALiBi, softcap and sinks; ragged: packed batches and caches."
+    "other; scores: bias, ALiBi and any other change to them; ragged: packed batches and caches."
 )
 # Matches whatever can start markup, a link, a mention, an emoji or maths. An underscore inside a word cannot.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")

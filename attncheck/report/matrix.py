@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from attncheck.cases.axes import AXES
 from attncheck.cases.checks import check_order
 from attncheck.cases.features import FEATURES, features_of
 from attncheck.results.ids import case_of
@@ -20,7 +21,7 @@ _GROUPS = {
     "fwd": {"forward", "lse"},
     "bwd": {"backward"},
     "masks": {"causal", "window", "chunk", "mask", "tree", "index_lists"},
-    "scores": {"bias", "alibi", "softcap", "sinks", "score_mod"},
+    "scores": {name for name, axis in AXES.items() if axis.changes_scores},
     "ragged": {"packed", "padded", "gappy", "paged", "packed_paged", "indexed", "left_padded"},
 }
 

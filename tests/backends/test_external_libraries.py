@@ -16,6 +16,8 @@ from attncheck.backends.external.libraries import LIBRARIES
 SMALL = "dtype=fp16,q_len=17,kv_len=64,dim=32"
 GROUPED = "dtype=fp16,batch=2,q_len=5,kv_len=64,heads=4,kv_heads=2,dim=64"
 CAUSAL = f"{GROUPED},causal=bottom_right"
+DECODE = "dtype=bf16,batch=2,q_len=1,kv_len=70,storage=paged"
+MLA = f"{DECODE},heads=16,kv_heads=1,dim=576,v_dim=512,shared_kv=true"
 ALL = "forward lse backward"
 
 # Backend to (case, checks, status). The failures are the libraries' own faults, which an adapter must not hide.
@@ -42,6 +44,10 @@ EXPECTED = {
         (f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,alibi=head", "forward", "pass"),
         (f"{CAUSAL},storage=packed_paged,window=7:0,softcap=5,sinks=true", "forward", "pass"),
     ],
+    "aiter-paged": [(f"{DECODE},heads=4,kv_heads=2,dim=64", "forward", "pass")],
+    "aiter-extend": [(f"{CAUSAL},storage=paged,softcap=5", "forward", "pass")],
+    "aiter-mla": [(MLA, "forward", "pass")],
+    "aiter-sparse-mla": [(f"{MLA},index_lists=shared", "forward", "pass")],
     "flash-attn-2-triton": [
         (f"{CAUSAL},alibi=head,storage=packed", ALL, "pass"),
         (f"{SMALL},window=7:0", "forward", "fail"),  # ignores the window
