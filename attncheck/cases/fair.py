@@ -5,7 +5,7 @@ A kernel that accepts such a class and goes wrong on the whole of it has an unch
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from attncheck.cases.axes import words_of
 from attncheck.cases.case import Case
@@ -30,6 +30,7 @@ class FairClass:
     every_mode: bool = False  # it must show in every mode, and not only where a causal mask leaves rows empty
     in_part: bool = False  # which of its cases go wrong depends on addresses, so any that is mended by leaving counts
     cause: str = ""  # which such a case must have, so that no other fault is taken for the limit
+    broader: "FairClass | None" = None  # which holds this one, and takes its place if the same cause shows there too
 
     @cached_property
     def selector(self) -> Selector:
@@ -88,14 +89,16 @@ def _emptiness() -> Iterator[FairClass]:
     above = [*_MORE_QUERIES[:2], *windowed, *_MORE_QUERIES[2:]]
     mixed = [above[0], masked[0], *above[1:], masked[1]]
     words = "rows without keys"
-    yield FairClass("empty", words, "empty_rows=true", [*mixed[:2], no_keys, *mixed[2:]], filled)
-    yield FairClass("empty", words, "empty_rows=true,keys>0", mixed, filled)
-    yield FairClass("empty", words, "empty_rows=true,mask!=none", masked, filled)
-    yield FairClass("empty", words, "empty_rows=true,queries>keys", above, filled)
+    every = FairClass("empty", words, "empty_rows=true", [*mixed[:2], no_keys, *mixed[2:]], filled)
+    some = partial(FairClass, "empty", words, leave=filled, broader=every)
+    yield every
+    yield some("empty_rows=true,keys>0", mixed)
+    yield some("empty_rows=true,mask!=none", masked)
+    yield some("empty_rows=true,queries>keys", above)
     yield FairClass("lengths", "more queries than keys", "queries>keys", _MORE_QUERIES, _squared)
     # A tile of queries without any key is often skipped, and right by chance.
     odd = [*_lengths((2, 1), (40, 12)), _lengths((160, 96))[0] | {"window": (3, -1)}]
-    yield FairClass("empty", words, "empty_rows=true,queries>keys", odd, filled, in_part=True, cause="empty_rows")
+    yield some("empty_rows=true,queries>keys", odd, in_part=True, cause="empty_rows")
     yield FairClass("empty", words, "list_holes=rows", _each("list_holes", "rows"), filled)
     yield FairClass("empty", "empty sequences", "lengths=empty", [no_keys, no_keys | {"batch": 4}], filled)
     for axis in ("kv_len", "q_len", "batch"):

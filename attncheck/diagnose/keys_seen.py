@@ -37,12 +37,26 @@ class KeysSeen:
         sequence, head = self._worst_head()
         seen, asked = self.seen[sequence, head], self.asked[sequence, head]
         rows = (seen != asked).any(-1).nonzero()[:, 0].tolist()
-        examples = ", ".join(
-            f"query {row} saw keys {spans(seen[row], self.keys)} instead of {spans(asked[row], self.keys)}"
-            for row in dict.fromkeys((rows[0], rows[-1]))
+        ends = dict.fromkeys((rows[0], rows[-1]))
+        examples = ", ".join(f"query {row} {self._difference(seen[row], asked[row])}" for row in ends)
+        return examples + (f" (of the {len(self.keys):,} keys read back)" if self._is_sampled else "")
+
+    @property
+    def _is_sampled(self) -> bool:
+        return len(self.keys) < self.trial.problem.shape[3]
+
+    def _difference(self, seen: Tensor, asked: Tensor) -> str:
+        """Returns both sets of keys if each is one range, and else only the keys in which they differ."""
+        if not self._is_sampled and all(
+            int((keys[1:] != keys[:-1]).sum()) + int(keys[0]) <= 2 for keys in (seen, asked)
+        ):
+            return f"saw keys {spans(seen, self.keys)} instead of {spans(asked, self.keys)}"
+        differences = {"missed": asked & ~seen, "saw the hidden": seen & ~asked}
+        return " and ".join(
+            f"{verb} key{'s' * (int(keys.sum()) > 1)} {spans(keys, self.keys)}"
+            for verb, keys in differences.items()
+            if keys.any()
         )
-        total = self.trial.problem.shape[3]
-        return examples + (f" (of the {len(self.keys):,} keys read back)" if len(self.keys) < total else "")
 
     def picture(self) -> Picture:
         at = self._worst_head()

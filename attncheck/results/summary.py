@@ -52,8 +52,8 @@ class Tally:
 
     @property
     def domain(self) -> str:
-        """Returns, in words, the inputs on which the backend passed."""
-        return domain_words(self.outside_limits)
+        """Returns, in words, the inputs on which the backend passed, outside the selectors of its findings."""
+        return domain_words([r for r in self.outside_limits if not any(_spoils(each, r) for each in self.findings)])
 
     @property
     def share(self) -> str:
@@ -113,6 +113,11 @@ def finish(report: Report) -> Report:
     return replace_warnings(report, (BEYOND_FUSED, FEW_JUDGED), warnings)
 
 
+def _spoils(finding: Finding, result: Result) -> bool:
+    """Returns whether a result lies where a finding shows, and can pass only by luck. A wrong output spoils all."""
+    return not {"forward", result.check}.isdisjoint(finding.checks) and selects(finding, result.case)
+
+
 def _beyond_fused(tally: Tally) -> list[str]:
     """Returns a warning for each check on which the backend meets `fused` in all but one kind of case.
 
@@ -128,7 +133,7 @@ def _beyond_fused(tally: Tally) -> list[str]:
     warnings = []
     for check in sorted(sigmas, key=check_order):
         beyond = {case: value for case, value in sigmas[check].items() if value > MAX_SIGMAS}
-        if not 0 < 2 * len(beyond) <= len(sigmas[check]):
+        if not 1 < len(beyond) <= len(sigmas[check]) / 2:  # any selector fits one case
             continue
         found = separator.separate(beyond, separator.set_of(sigmas[check].keys() - beyond.keys()))
         plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
@@ -180,8 +185,7 @@ def _findings_and_domain(report: Report) -> str:
         count(kinds[kind], noun) for kind, noun in (("bug", "bug"), ("limit", "unchecked limit")) if kinds[kind]
     )
     backends = tallies(report)
-    is_everywhere = any(finding.isolated and not finding.selector for finding in report.findings)
-    domain = backends[0].domain if len(backends) == 1 and not is_everywhere else ""
+    domain = backends[0].domain if len(backends) == 1 else ""
     if not domain:
         return f"; {found}" if found else ""
     if listed := len(backends[0].info.limits):

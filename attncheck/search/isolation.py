@@ -33,6 +33,7 @@ _MAX_SCORES = 2**22
 _MAX_LEVELS = 16
 _FAINT_SIGMAS = 15  # a failure that is barely past the limit of 6
 _FADING_KEYS, _FADING_FACTOR = 64, 8  # a row is long with this many keys, and this many times the smallest case's
+_FEW_KEYS = 8
 _LENGTHS = [Term(field) for field in ("q_len", "kv_len", "queries", "keys")]
 
 
@@ -44,6 +45,19 @@ def is_alike(fault: Result, other: Result) -> bool:
 def _is_faint(fault: Result) -> bool:
     sigmas = [measured.sigmas for measured in fault.measurements.values() if not measured.ok]
     return bool(sigmas) and all(value is not None and value < _FAINT_SIGMAS for value in sigmas)
+
+
+def _is_where_nothing_shows(condition: Condition, clause: Clause) -> bool:
+    """Returns whether a clause only leaves out cases that would hide the fault if the kernel had it there too.
+
+    Broadcast heads are all the same, and a mask over a few keys may hide none of them.
+    """
+    if (clause.term, clause.op, clause.values) == (Term("layout"), "!=", ("broadcast",)):
+        return True
+    needs_mask = any(
+        other.term == Term("mask") and not Condition((other,)).matches(Case()) for other in condition.clauses
+    )
+    return needs_mask and clause.term in _LENGTHS and clause.op == ">=" and clause.values[0] <= _FEW_KEYS
 
 
 def _affordable(run: Mapping[Case, Result]) -> int:
@@ -76,7 +90,8 @@ class Isolation:
         held = self._tested()
         if held is None:
             return None
-        return Condition(tuple(clause for clause in held.clauses if not self._is_where_it_fades(held, clause)))
+        needless = (_is_where_nothing_shows, self._is_where_it_fades)
+        return Condition(tuple(clause for clause in held.clauses if not any(test(held, clause) for test in needless)))
 
     def _is_where_it_fades(self, condition: Condition, clause: Clause) -> bool:
         """Returns whether a clause only says where the fault sinks into rounding, as in long rows or coarse dtypes."""

@@ -18,7 +18,7 @@ _MAX_CRASHES = 24  # in all. Past this many, or a few hangs, nothing more is exa
 _MAX_HANGS = 3
 _OWN_SAMPLES = 2  # of the cases that touch a class, where any part of it makes a limit
 _CONTROLS = 3
-_OF_LENGTHS = ("lengths", "tiles", "empty")
+_CONTROLLED = ("lengths", "tiles", "empty", "strides")  # families whose samples change more than the class
 _DENSE_NAMES = {"queries": "q_len", "keys": "kv_len"}
 
 
@@ -32,6 +32,11 @@ class Limit:
     @property
     def selector(self) -> Selector:
         return Selector.cached(f"{self.text},{self.mode}" if self.mode else self.text)
+
+    def reach(self, *cases: Case) -> FairClass | None:
+        """Returns the class to which the limit could be widened so that it holds these cases too, if there is one."""
+        wider = (self.fair if self.mode else None, self.fair.broader)
+        return next((fair for fair in wider if fair and all(map(fair.selector.matches, cases))), None)
 
 
 def families(limits: Iterable[Limit]) -> dict[str, list[Limit]]:
@@ -131,9 +136,9 @@ class Domain:
                 self._announce()
                 left = [case for case in left if not limit.selector.matches(case)]
 
-    def widen(self, limit: Limit) -> None:
-        """Makes a limit of some causal modes one of all."""
-        limit.mode = ""
+    def widen(self, limit: Limit, fair: FairClass) -> None:
+        """Makes a limit one of this class, which holds its own, in every causal mode."""
+        limit.fair, limit.text, limit.mode = fair, self._plainest(fair.text), ""
         self._announce()
 
     def _announce(self) -> None:
@@ -173,7 +178,7 @@ class Domain:
         witness = next((result for result in faults if result.status in LOSSES), faults[0])
         # These samples differ from the anchor in more than the class, and may fail for that.
         controls = (self._is_controlled(fair, Case.parse(fault.case)) for fault in faults[:_CONTROLS])
-        if (fair.is_option or fair.family in _OF_LENGTHS) and not any(controls):
+        if (fair.is_option or fair.family in _CONTROLLED) and not any(controls):
             return None
         if self._has_cause(witness, "precision"):  # a wider precision class is no reason to leave a class out
             return None

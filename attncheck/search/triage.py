@@ -191,18 +191,17 @@ class Triage:
         return confirmed if is_alike(fault, confirmed) else fault
 
     def _widens_a_limit(self, bug: Bug, case: Case, fault: Result) -> bool:
-        """Widens a limit of one causal mode to all, if the bug is that limit in another mode. Returns whether it is."""
-        smallest = Case.parse(bug.example.smallest)
+        """Widens a limit, if the bug is that limit in another causal mode or a broader class. Returns whether it is."""
         for limit in self._domain.limits:
-            fair = limit.fair
-            if not (limit.mode and fair.selector.matches(case) and fair.selector.matches(smallest)):
+            if (fair := limit.reach(case, Case.parse(bug.example.smallest))) is None:
                 continue
             terms = {term_text(clause.term) for each in fair.selector.alternatives for clause in each.clauses}
             is_named = any(term_text(clause.term) in terms for _, each in bug.conditions for clause in each.clauses)
             cause = diagnosed(self._search, limit.witness, []).cause
-            is_same = cause == bug.example.cause if cause and bug.example.cause else is_named or not bug.conditions
+            is_likely = fair is limit.fair and (is_named or not bug.conditions)
+            is_same = cause == bug.example.cause if cause and bug.example.cause else is_likely
             if is_same and self._domain.is_mended_by_leaving(fair, case, fault.check):
-                self._domain.widen(limit)
+                self._domain.widen(limit, fair)
                 return True
         return False
 

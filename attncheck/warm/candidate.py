@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
+from attncheck.cases.fair import FAIR_CLASSES
 from attncheck.results.ids import case_of
 from attncheck.results.known import apply_known, matcher
 from attncheck.results.model import FAULTS, BackendInfo, Finding, Report, Result
@@ -123,20 +124,22 @@ class Candidate:
                 domain.search.renew()
 
     def _is_a_limit(self, fault: Result, domain: Domain) -> bool:
-        """Returns whether a fault lies in a class that is a limit, or extends a limit of another causal mode."""
+        """Returns whether a fault lies in a class that is a limit, or widens a limit."""
         case = Case.parse(fault.case)
         was_surveyed = self._plan.suite.top_up and not self._plan.specs[0].built_in
         in_other_modes = filter(None, (case.changed({"causal": mode}) for mode in MODES))
-        if was_surveyed and not any(map(self._limit_of, in_other_modes)):
+        broader = (fair.broader for fair in FAIR_CLASSES if any(fair.family == each.family for each in self._limits))
+        is_near = any(map(self._limit_of, in_other_modes)) or any(f.selector.matches(case) for f in broader if f)
+        if was_surveyed and not is_near:
             return False
         self._pool.revive()
         domain.examine(self._plan.whole if was_surveyed else [case])
         for limit in domain.limits:
-            if limit.mode and limit.fair.selector.matches(case) and not domain.limit_of(case):
+            if (fair := limit.reach(case)) and not domain.limit_of(case):
                 (seen,) = domain.search.observe([Experiment(Case.parse(limit.witness.case), detail="causes")])
-                is_alike = not (fault.cause and seen.causes) or fault.cause in seen.causes
-                if is_alike and domain.is_mended_by_leaving(limit.fair, case, fault.check):
-                    domain.widen(limit)
+                is_alike = fault.cause in seen.causes or (fair is limit.fair and not (fault.cause and seen.causes))
+                if is_alike and domain.is_mended_by_leaving(fair, case, fault.check):
+                    domain.widen(limit, fair)
         return domain.limit_of(case) is not None
 
     def _run_what_is_left(self, cases: Cases, workers: int) -> None:

@@ -139,6 +139,18 @@ def test_code_for_another_release_is_not_told_to_declare_a_layout():
     assert "layout" not in str(raised.value)
 
 
+def test_a_kernel_whose_triton_has_removed_a_feature_is_told_so():
+    class InterpreterError(Exception):
+        pass
+
+    def attention(q, k, v):
+        raise InterpreterError("NotImplementedError('Block pointers have been removed')")
+
+    pytest.importorskip("triton")
+    with pytest.raises(UsageError, match="written for another release of triton"):
+        load(attention)
+
+
 def test_a_module_that_makes_a_tensor_on_the_gpu_is_imported_without_one(tmp_path, monkeypatch):
     source = """
         import torch

@@ -152,6 +152,11 @@ def test_the_keys_that_the_kernel_saw_stand_beside_those_asked_for(check):
     assert found.pictures[-1].cells[39] == "0" * 30 + "-" + "1" * 9
 
 
+def test_of_scattered_keys_only_the_difference_is_named():
+    location = diagnosed("short_left", "kv_len=40,window=9:4,mask=random", "forward").location
+    assert "missed key " in location and "instead of" not in location
+
+
 def test_a_backend_that_raises_during_the_diagnosis_is_contained():
     trial, check, outcome = failure("short_left", with_axes(BASE, "window=9:4"))
     trial.backend.bug = "raises"

@@ -69,6 +69,18 @@ def test_a_limit_takes_its_faults_and_costs_no_grade():
     )
 
 
+def test_the_domain_leaves_out_what_passes_only_by_luck_inside_a_bug():
+    def domain(selector, check):
+        listed = results(lambda c: c.group > 1 and c.kv_len > 64, check=check) + results(lambda c: False, check="lse")
+        bug = Finding("mine", "bug", selector, "", 0, result(CASES[0], "fail"), True)
+        made = replace(report(listed), findings=[bug], results=[replace(each, finding=0) for each in listed])
+        return verdict(finish(made)).partition("within: ")[2]
+
+    assert domain("group>1", "forward").endswith("not causal; forward, lse")
+    assert domain("", "forward") == ""
+    assert domain("", "backward").endswith("gqa; lse")
+
+
 def test_shards_share_their_findings():
     def shard(number, selector):
         own = results(lambda c: off_tile(c) or c.q_len == 640, cases=[c for c in CASES if shard_of(c.id, 2) == number])

@@ -26,6 +26,10 @@ KINDS = {
         _HALF.replace("fp16|", "fp32|fp16|") + ",storage=dense,alibi=none,sinks=false,causal!=top_left",
         "dtype=fp32,batch=2,heads=3,dim=64",
     ),
+    "masked": (
+        _HALF.replace("mask=none,", "") + ",storage=dense,alibi=none,sinks=false,causal!=top_left",
+        "dtype=fp16,batch=2,heads=3,dim=64",
+    ),
     "varlen": (
         _HALF + ",storage=dense|packed,alibi=none,causal!=top_left",
         "dtype=fp16,batch=2,heads=3,dim=64",
@@ -97,6 +101,7 @@ class Planted:
     contract: tuple = ()
     sigmas: Callable = lambda case: 1000.0  # of a failure
     causes: frozenset = frozenset()  # that fit every failure
+    named: Callable = lambda case: ""  # the cause of a failure
     width: int = 1
     calls: Counter = field(default_factory=Counter)
 
@@ -114,7 +119,8 @@ class Planted:
         measured = (
             {"out": Measurement(status == "pass", 1.0, sigmas=self.sigmas(case))} if status in ("pass", "fail") else {}
         )
-        return Result("b", case.id, check, status, "" if status == "pass" else "wrong", measured)
+        cause = self.named(case) if status == "fail" else ""
+        return Result("b", case.id, check, status, "" if status == "pass" else "wrong", measured, cause=cause)
 
     def observe(self, experiments, deadline, avoided):
         in_time = (e for e in experiments if time.monotonic() < deadline)
@@ -194,7 +200,7 @@ def drawn(seed):
     while True:
         limits = dict(rng.choice(list(LIMITS[family].items())) for family in rng.sample(list(LIMITS), 3))
         name = rng.choice(list(BUGS))
-        backend = Planted(rng.choice(list(KINDS)), limits | {name: BUGS[name]})
+        backend = Planted(rng.choice(["dense", "varlen", "paged"]), limits | {name: BUGS[name]})
         inside = (c for _, c in zip(range(1500), fresh_cases(backend, rng), strict=False))
         shows = [bool(BUGS[name](c)) for c in inside if not any(holds(c) for holds in limits.values())]
         if 3 <= sum(shows) < 0.8 * len(shows):

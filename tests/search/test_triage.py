@@ -109,6 +109,38 @@ def test_rows_without_keys_are_a_limit_though_whole_tiles_of_them_are_right():
     assert by_cause["empty_rows"] == ["limit"] and "bug" in by_cause["scale"]
 
 
+@pytest.mark.parametrize(
+    ("cause", "expected"), [("empty_rows", ["limit"]), ("ignored_softcap", ["bug", "limit"])], ids=["same", "another"]
+)
+def test_a_limit_of_some_rows_without_keys_takes_in_others_of_the_same_cause(cause, expected):
+    def above(case):
+        return case.causal != "none" and case.q_len > case.kv_len
+
+    faults = {"above": above, "masked": lambda c: c.mask == "rows" and c.softcap > 0}
+    backend = Planted("masked", faults, named=lambda case: "empty_rows" if above(case) else cause)
+    changes = ({"causal": "bottom_right"}, {"mask": "rows"}, {"mask": "rows", "softcap": 4}, {"softcap": 4})
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    findings = found(run(backend, grid, deep=False))
+    assert [kind for kind, _ in findings] == expected
+    assert (findings[-1][1] == "empty_rows=true") == (expected == ["limit"])
+
+
+def test_an_ignored_mask_is_one_bug_whatever_its_layout_and_length():
+    backend = Planted("masked", {"ignored": lambda c: c.mask != "none" and c.kv_len > 4})
+    changes = ({}, {"mask": "random"}, {"mask": "random", "layout": "sliced", "layout_of": "mask"})
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    assert found(run(backend, grid, deep=False)) == [("bug", "mask!=none")]
+
+
+def test_heads_that_are_all_the_same_get_no_clause():
+    backend = Planted("dense", {"heads": lambda c: c.group == 3 and c.layout != "broadcast"})
+    changes = [
+        {"heads": heads, "kv_heads": 2, "layout": layout} for heads in (4, 6) for layout in ("bshd", "broadcast")
+    ]
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    assert found(run(backend, grid, deep=False)) == [("bug", "group==3")]
+
+
 def test_a_page_size_is_a_limit_though_a_single_page_is_right():
     faults = {"pages": lambda c: c.page_size & (c.page_size - 1) and c.kv_len > c.page_size}
     grid = {Case.parse("dtype=fp16,causal=bottom_right,storage=packed_paged,page_size=48"): Work(("forward",))}

@@ -16,7 +16,7 @@ _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
 # An error that no other call would avoid.
 _OUTDATED = re.compile(
     r"module \\?'(torch|triton)[\w.]*\\?' has no attribute"
-    r"|(Interpreter|Compilation)Error.*(got an unexpected keyword argument|is not defined)"
+    r"|(Interpreter|Compilation)Error.*(got an unexpected keyword argument|is not defined|been removed)"
 )
 _MODULE_WRAPPER = """It reads module.{lacks}, which its stand-in lacks. Name a wrapper that sets it, as in:
   def with_{lacks}(module, q, k, v, attention_mask, scaling, {lacks}):
@@ -83,8 +83,8 @@ def cannot_call(label: str, search: CallSearch) -> str:
 def _other_release(error: str) -> str:
     library = "triton" if re.search("triton|InterpreterError|CompilationError", error) else "torch"
     return (
-        "The call is not at fault: its code uses a name that does not exist here. It may have been written for another "
-        f"release of {library} than {importlib.metadata.version(library)}."
+        "The call is not at fault: its code uses something that does not exist here. It may have been written for "
+        f"another release of {library} than {importlib.metadata.version(library)}."
     )
 
 

@@ -72,7 +72,7 @@ def _warnings(binding: Binding, conventions: Conventions, declared: Conventions)
 
 
 def _facts(binding: Binding, conventions: Conventions) -> list[str]:
-    facts = []
+    facts, unconfirmed = [], conventions["unconfirmed"].split()
     for storage in addressing.storages(binding):
         if storage == form_of(storage) and storage not in conventions["refused"].split():
             q, kv, out, lse = (conventions.layout(tensor, storage) for tensor in ("q", "kv", "out", "lse"))
@@ -80,12 +80,14 @@ def _facts(binding: Binding, conventions: Conventions) -> list[str]:
             facts.append(f"{inputs}, output {out}, " + ("no LSE" if lse == "none" else f"LSE {lse}"))
     if "causal" in binding or conventions["always_causal"] == "yes":
         alignment = conventions["causal"].replace("square", "for equal lengths only")
+        alignment = "top_left" if "q_offset" in unconfirmed else alignment
         facts.append(f"{'always ' * (conventions['always_causal'] == 'yes')}causal {alignment}")
     for role in MATRIX_ROLES:
         if role in binding and conventions[role] != "none":
             facts.append(f"{binding[role].name} {_MATRIX[conventions[role]]}")
     facts.append(_BACKWARD.get(conventions["backward"], "no backward"))
     options = [slot for slot in binding.slots if slot.role and ROLES[slot.role].kind not in ("data", "setting")]
+    options = [slot for slot in options if slot.role not in unconfirmed]
     if bound := [slot.name if slot.name == slot.role else f"{slot.name} ({slot.role})" for slot in options]:
         facts.append(f"options {', '.join(bound)}")
     if conventions["precision"] != "eager":
