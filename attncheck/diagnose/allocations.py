@@ -66,7 +66,9 @@ def _unwritten(trial: Trial, e: Evidence, marked: dict[str, Tensor], *, zeros: b
     for name, suspect in suspects.items():
         wrong, unwritten = int((e.excess[name] > 1).sum()), int((suspect & (again[name] == _SECOND_MARKER)).sum())
         if unwritten:
-            texts.append(f"the wrong elements of {name}" if unwritten == wrong else f"{unwritten:,} elements of {name}")
+            texts.append(
+                f"the wrong elements of {name}" if unwritten == wrong else f"some elements of {name} ({unwritten:,})"
+            )
     text = f"{' and '.join(texts)} are never written: they keep what the buffer held"
     return Fit("never_written", text, 0.0) if texts else None
 

@@ -16,6 +16,7 @@ from attncheck.diagnose.explanation import Diagnosis, best_of_each, conclude, fi
 from attncheck.diagnose.fitting import Fit, fit
 from attncheck.diagnose.keys_seen import KeysSeen, read_keys
 from attncheck.diagnose.mistakes.breakdowns import BLANK
+from attncheck.diagnose.other_dtype import OTHER_HALF, is_noisy, rounding_in_both
 from attncheck.diagnose.pairs_seen import under_mask_seen
 from attncheck.errors import CannotJudge, Unsupported, UsageError
 from attncheck.inputs.storage import Malformed
@@ -54,7 +55,7 @@ def diagnose(trial: Trial, check: str, outcome: Outcome, *, hint: str = "", pict
     fits = _fits(trial, evidence, hint)
     if not all(found.cause in (hint, BLANK, *_OBSERVED) for found in fits):
         fits = _confirmed(trial, check, evidence, fits)
-    fits = _narrowed(trial, check, fits)
+    fits = _narrowed(trial, check, fits) or _rounding(trial, check, evidence)
     if "out" in evidence.wrong and CHECKS[check].is_direct:
         fits = _exactly_one_off(trial, fits)
     diagnosis = conclude(evidence, fits, pictures=pictures)
@@ -72,7 +73,7 @@ def causes(trial: Trial, check: str, outcome: Outcome) -> list[str]:
         keys = _keys_seen(trial)
         return [found.cause for found in keys.fitting_mistakes()] if keys else []
     evidence = _evidence(trial, check, outcome)
-    return [found.cause for found in _fits(trial, evidence)] if evidence else []
+    return [found.cause for found in _fits(trial, evidence) or _rounding(trial, check, evidence)] if evidence else []
 
 
 def on_case(trial: Trial, case: Case) -> Trial:
@@ -116,6 +117,18 @@ def _fits(trial: Trial, e: Evidence, hint: str = "", among: Collection[str] | No
             predictions = (p for p in under_mask_seen(trial, e) if among is None or p.cause in among)
             return best_of_each(fit(prediction, e) for prediction in predictions)[:1] or fits
     return fits
+
+
+def _rounding(trial: Trial, check: str, e: Evidence) -> list[Fit]:
+    """Returns the fit of an undeclared rounding, if the other half-precision dtype shows it too."""
+    if not (e.wrong and CHECKS[check].is_direct and trial.case.dtype in OTHER_HALF) or trial.tainted:
+        return []
+    case = trial.case.changed({"dtype": OTHER_HALF[trial.case.dtype]})
+    if case is None or not is_noisy(e):
+        return []
+    twin = on_case(trial, case)
+    other = _evidence(twin, check, run_check(twin, check))
+    return [found] if other and (found := rounding_in_both(e, other)) else []
 
 
 def _confirmed(trial: Trial, check: str, e: Evidence, fits: list[Fit]) -> list[Fit]:

@@ -60,7 +60,7 @@ def drafted(report: Report, specs: Sequence[BackendSpec]) -> list[Terms]:
 def _terms(info: BackendInfo, spec: BackendSpec, report: Report) -> Terms:
     findings = [finding for finding in report.findings if finding.backend == info.name]
     limits = {each.selector: f"{each.words}: {effect_of(each.example)}" for each in findings if each.kind == "limit"}
-    named = (word for each in findings if each.cause == "precision" for word in extras_named(each.example.diagnosis))
+    named = (word for each in findings if each.cause for word in extras_named(each.example.diagnosis))
     allowed = ["fused", *(info.precision or "eager").split("+")]
     # An adapter declares its conventions itself, and a guess is not worth holding a function to.
     was_probed = info.conventions.get("probe", "crashed") != "crashed"
