@@ -101,6 +101,16 @@ def textbook(query, key, value, mask=None, dropout=None):
     return p @ value, p
 
 
+def callers_dropout(q, k, v, dropout_p=0.0, dropout_mask=None):
+    p = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
+    return (p if dropout_mask is None else p * dropout_mask) @ v / (1 - dropout_p)
+
+
+def unscaled_dropout(q, k, v, dropout_p=0.0, dropout_mask=None):
+    p = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
+    return (p * (torch.rand_like(p) >= dropout_p if dropout_mask is None else dropout_mask)) @ v
+
+
 def with_lse(change):
     def function(q, k, v, causal=False):
         result, lse = core(q, k, v, causal)
@@ -179,6 +189,7 @@ RIGHT = {
     "full_bias": (full_bias, "bias=b11k", CAUSAL),
     "padding": (padding, "mask=padding", "mask=random"),
     "textbook": (textbook, "mask=random", "lse ;dropout dropout=0.2;bias=bhqk"),
+    "callers_dropout": (callers_dropout, "", "dropout dropout=0.2"),
     "lse_transposed": (with_lse(lambda lse: lse.mT[..., None]), "lse ", TOP),
     "lse_padded": (with_lse(lambda lse: F.pad(lse, (0, -lse.shape[-1] % 256))), "lse ", TOP),
     "lse_dead": (with_lse(lambda lse: lse.nan_to_num(neginf=math.inf)), f"lse {BOTTOM},q_len=20", TOP),
@@ -247,6 +258,8 @@ FAULTY = {
     "ignored_mask": (lambda q, k, v, attn_mask=None: out(q, k, v), "mask=random"),
     "ignored_bias": (lambda q, k, v, bias=None: out(q, k, v), "bias=bhqk"),
     "ignored_softcap": (lambda q, k, v, softcap=0.0: out(q, k, v), "softcap=2"),
+    "ignored_dropout": (lambda q, k, v, dropout_p=0.0: out(q, k, v), "dropout dropout=0.2"),
+    "unscaled_dropout_beside_a_mask": (unscaled_dropout, "dropout dropout=0.2"),
     "ignored_return_lse": (lambda q, k, v, return_lse=False: out(q, k, v), "lse "),
     "lse_offset": (with_lse(lambda lse: lse - 1), "lse "),
     "lse_nan_in_dead_rows": (with_lse(lambda lse: lse + 0 * lse), f"lse {BOTTOM},q_len=20"),

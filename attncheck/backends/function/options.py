@@ -20,6 +20,7 @@ from attncheck.inputs import Problem
 
 _WINDOW = 3  # so narrow that one key more moves the answer by half its size
 _FUNCTIONS = [name for name in PLAIN_OPTIONS if OPTIONS[name].kind == "function"]
+_KEEP_MASK = re.compile(r"(attn_)?(drop(out)?|keep)_mask")
 _REACHES = {"diagonal": 0, "symmetric": _WINDOW, "open": -1}
 
 
@@ -64,6 +65,7 @@ class OptionProbe:
             ),
             *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
+            ("dropout", "dropout" in binding and any(map(_KEEP_MASK.fullmatch, binding.untested)), self._keep_mask),
             ("shared K and V", self.case.shared_kv, self._latent_sizes),
             ("fp8", "k_descale" in binding and "v_descale" in binding, self._descales),
         ]
@@ -244,6 +246,17 @@ class OptionProbe:
         except Failed as failure:
             if isinstance(failure.error, TypeError | AttributeError):
                 self._give_up("dropout", "dropout", failure.error)
+
+    def _keep_mask(self) -> None:
+        """Leaves dropout out if the function drops nothing until its caller says which weights to keep."""
+        case = self.case.replace(dropout=0.5)
+        try:
+            got = self.prober.output(self.conventions, case, self.prober.problem(case))
+        except Failed:
+            return
+        undropped = truth(self.prober.problem(self.case))
+        if min(distance(got, undropped), distance(got, undropped / (1 - case.dropout))) < FITS:
+            self.conventions |= {"dropout": "none"}
 
     def _descales(self) -> None:
         """Finds which inputs it takes in fp8, and the shape of their descales."""
