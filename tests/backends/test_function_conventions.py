@@ -94,6 +94,19 @@ def padding(q, k, v, key_padding_mask=None):
     return out(q, k, v, visible=None if key_padding_mask is None else ~key_padding_mask[:, None, None])
 
 
+def unpadded(q, k, v, causal=False, key_padding_mask=None, extra=0):
+    lengths = k.shape[2] if key_padding_mask is None else key_padding_mask.sum(-1)[:, None, None, None] + extra
+    last = lengths - 1 - causal * torch.arange(q.shape[2]).flip(0)[:, None]
+    return out(
+        q,
+        k,
+        v,
+        visible=torch.arange(k.shape[2]) <= last
+        if causal or key_padding_mask is None
+        else key_padding_mask[:, None, None],
+    )
+
+
 def textbook(query, key, value, mask=None, dropout=None):
     scores = query @ key.transpose(-2, -1) / math.sqrt(query.size(-1))
     p = (scores if mask is None else scores.masked_fill(mask == 0, -1e9)).softmax(-1)
@@ -188,6 +201,7 @@ RIGHT = {
     "matrix_mask": (matrix_mask, "mask=prefix", "mask=random;bias=11qk"),
     "full_bias": (full_bias, "bias=b11k", CAUSAL),
     "padding": (padding, "mask=padding", "mask=random"),
+    "unpadded": (unpadded, f"mask=padding;{BOTTOM}", f"mask=padding,{BOTTOM}"),
     "textbook": (textbook, "mask=random", "lse ;dropout dropout=0.2;bias=bhqk"),
     "callers_dropout": (callers_dropout, "", "dropout dropout=0.2"),
     "lse_transposed": (with_lse(lambda lse: lse.mT[..., None]), "lse ", TOP),
@@ -198,7 +212,7 @@ RIGHT = {
     "window_left": (one_number(0, "window_left"), WINDOW, "window=3:3"),
     "local": (lambda q, k, v, window=2**20: out(q, k, v, window=(window, window)), ";window=2:2", "window=2:0"),
     "always_capped": (always_capped, "softcap=2", ""),
-    "fp8": (fp8, f"dtype=e4m3;dtype=e4m3,descale=head,{GQA};", CAUSAL),
+    "fp8": (fp8, f"dtype=e4m3;dtype=e4m3,descale=head,{GQA};;backward ", f"{CAUSAL};backward dtype=e4m3"),
     "sinks_and_slopes": (sinks_and_slopes, "alibi=head;backward sinks=true", "alibi=head,kv_len=14"),
 }
 
@@ -256,6 +270,7 @@ FAULTY = {
     "inverted_mask": (lambda q, k, v, mask=None: out(q, k, v, visible=None if mask is None else ~mask), "mask=random"),
     "inverted_boolean_path": (functools.partial(either_mask, invert=True), "mask=random"),
     "ignored_mask": (lambda q, k, v, attn_mask=None: out(q, k, v), "mask=random"),
+    "unpadded_off_by_one": (functools.partial(unpadded, extra=1), f"mask=padding,{BOTTOM}"),
     "ignored_bias": (lambda q, k, v, bias=None: out(q, k, v), "bias=bhqk"),
     "ignored_softcap": (lambda q, k, v, softcap=0.0: out(q, k, v), "softcap=2"),
     "ignored_dropout": (lambda q, k, v, dropout_p=0.0: out(q, k, v), "dropout dropout=0.2"),

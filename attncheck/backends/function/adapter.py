@@ -140,6 +140,8 @@ class Function(Backend):
         if not self._assumed.matches(case):
             return f"outside the declared limits: {self._assumed}"
         reason = super().unsupported(case, lse=lse, gradients=gradients)
+        if not reason and gradients and case.fp8 and self._backward is None:
+            return "autograd rounds the gradients of fp8 inputs to fp8"
         return reason or support.misfit(self._binding, self._found, case)
 
     def forward(self, call: Call) -> Outputs:

@@ -63,6 +63,7 @@ class OptionProbe:
                 (f"the {role}", role in binding and self.case.storage == "dense", partial(self._matrix, role))
                 for role in MATRIX_ROLES
             ),
+            ("the padding mask", "padding_mask" in binding and self.can_be_causal, self._padded_end),
             *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
             ("dropout", "dropout" in binding and any(map(_KEEP_MASK.fullmatch, binding.untested)), self._keep_mask),
@@ -214,6 +215,22 @@ class OptionProbe:
             shape = "broadcast"
         self.conventions |= {role: declared or kind, f"{role}_shape": shape}
         return None
+
+    def _padded_end(self) -> None:
+        """Finds whether a padding mask shortens the sequence, and so moves a bottom-right diagonal."""
+        case = self.case.replace(mask="padding", causal="bottom_right")
+        is_carrier = support.carrier(self.binding, self.conventions, "mask") == "padding_mask"
+        if not is_carrier or self.conventions["causal"] != "bottom_right" or case.storage != "dense":
+            return
+        problem, kept = self.prober.problem(case), case.kv_len - case.kv_len // 4
+        mask = torch.arange(case.kv_len, device=problem.q.device) < kept
+        problem = problem.replace(mask=mask.repeat(case.batch, 1, 1, 1))
+        try:
+            got = self.prober.output(self.conventions, case, problem)
+        except Failed:
+            return
+        if distance(got, truth(problem, diagonals=(kept - case.q_len,) * case.batch)) < FITS:
+            self.conventions |= {"padded_end": "mask"}
 
     def _masked(self, case: Case, shape: str) -> Problem:
         """Returns a problem with a random mask that varies along the axes of `shape`."""

@@ -185,6 +185,8 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
         return "takes one sequence"
     if case.page_size != 1 and addressing.takes_slots(binding, conventions, case.storage):
         return "takes token slots, which are pages of one"
+    if conventions["padded_end"] == "mask" and case.mask != "none" and case.has_diagonal:
+        return "its padding mask moves the diagonal"
     if case.empty and "packed_q" in options:
         return "packed tensors are not empty"
     if addressing.only_decodes(binding, conventions, case.storage):
