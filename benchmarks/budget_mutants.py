@@ -40,6 +40,9 @@ EQUIVALENT = {
     "exact.z is None, always false": "without dropout, P ∘ Z is P",
     "problem.rotary is not None, always true": "without RoPE, its variance is 0",
     "problem.rotary is None, always false": "the budget asks for that variance only with RoPE",
+    "self.underflows, always true": "where it is false, the variance of underflow is 0 in float32",
+    "var_pz is var_weights or self.problem.do is None, always false": "it only saves a root that is known or unused",
+    "budgets: truth is None, always true": "it only saves computing the same truth again",
     **dict.fromkeys(("_BLOCK_PAIRS: ", "(batch * heads * sampled), ", "find_near_duplicates: 16, "), _ONLY_SPEED),
     **dict.fromkeys(("find_near_duplicates: start, times 10", "find_near_duplicates: step, times 10"), _ONLY_SPEED),
 }
