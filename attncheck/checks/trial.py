@@ -50,6 +50,7 @@ class Outcome:
     figures: dict[str, float | None] = field(default_factory=dict)
     traceback: str = ""
     code: str = ""  # as `Result.code`
+    context: str = ""  # as `Result.context`
     # For diagnosis: the outputs that were judged, and what they were judged against.
     got: Outputs | None = None
     expected: Expected | None = None
@@ -59,8 +60,10 @@ class Outcome:
         """Returns the outcome of a verdict. `context` says under which conditions a failure came about."""
         if verdict.doubt:
             return cls("skipped", verdict.doubt, code="proves_nothing")
-        reason = "" if verdict.ok else f"{context}, {verdict.reason}" if context else verdict.reason
-        return cls("pass" if verdict.ok else "fail", reason, verdict.measurements, got=got, expected=expected)
+        if verdict.ok:
+            return cls("pass", "", verdict.measurements, got=got, expected=expected)
+        reason = f"{context}, {verdict.reason}" if context else verdict.reason
+        return cls("fail", reason, verdict.measurements, context=context, got=got, expected=expected)
 
 
 class CaseReference:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 FILLER = 3.0  # in memory that nobody should read: finite, yet far enough from the data to show
 _GUARD = 4096  # elements before and after a guarded tensor; a multiple of every alignment
+# Filler follows every float tensor, so that NaN left by an earlier call cannot reach a kernel that reads past its end.
+_TAIL_ROWS, _MAX_TAIL = 128, 2**18  # a tile; elements
 _ALIGNED = 64  # elements
 _INT32_RANGE = 2**31
 # Axes of (batch, sequence, head, dim), outermost first.
@@ -41,12 +43,8 @@ class Allocator:
         room = room or x.shape
         guard = _GUARD if self.guarded else 0
         strides = _strides(room, _ORDERS[order or self.order])
-        if room == x.shape and not (offset or guard) and x.stride() == tuple(strides):  # the usual case, in one step
-            self.buffers.append(x.clone())
-            return self.buffers[-1]
-        buffer = torch.empty(math.prod(room) + offset + 2 * guard, dtype=x.dtype, device=x.device)
-        if buffer.numel() > x.numel():
-            buffer.fill_(self._filler_for(x))
+        tail = max(guard, min(_TAIL_ROWS * strides[1], _MAX_TAIL) if x.is_floating_point() else 0)
+        buffer = x.new_full((guard + offset + math.prod(room) + tail,), self._filler_for(x))
         self.buffers.append(buffer)
         return buffer.as_strided(x.shape, strides, guard + offset).copy_(x)
 

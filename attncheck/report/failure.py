@@ -31,14 +31,16 @@ def result_lines(
 ) -> list[Line]:
     wrong = {name: each for name, each in result.measurements.items() if not each.ok}
     shrunk = result.smallest and result.smallest != result.case
+    # Where every wrong tensor has its figures, the reason only repeats them.
+    has_figures = wrong and all(each.sigmas is not None for each in wrong.values())
     lines = [
         ("cause", result.diagnosis),
+        ("when", result.context if has_figures else ""),
         ("where", result.location),
         ("smallest", result.smallest),
         ("measured" if shrunk else "case", "" if result.smallest == result.case else result.case),
         *((name, measured(each)) for name, each in wrong.items()),
-        # Where every wrong tensor has its figures, the reason only repeats them.
-        ("reason", "" if wrong and all(m.sigmas is not None for m in wrong.values()) else result.reason),
+        ("reason", "" if has_figures else result.reason),
         ("order", "it did not recur alone in a fresh process" if result.order_dependent else ""),
         ("kernel", result.kernel),
         ("known", result.known),

@@ -80,6 +80,7 @@ class Result(Struct, omit_defaults=True):
     # `proves_nothing`, `out_of_memory`, `inside_limit`, or empty.
     code: str = ""
     finding: int = 0  # of a fault: the place of its finding in `Report.findings`, from 1
+    context: str = ""  # how the call that failed differs from an ordinary one; the reason begins with it too
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS, check_order
+from attncheck.cases.features import features_of
 from attncheck.results.findings import without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
@@ -92,6 +93,7 @@ class Triage:
             case.values != "normal",
             check_order(result.check),
             case.empty,
+            len(features_of(case)),  # with several options on, a case may hold several faults
             cost_of(result.case),
         )
 

@@ -279,6 +279,7 @@ class Executor:
             measurements=outcome.measurements,
             figures=outcome.figures,
             code=outcome.code,
+            context=outcome.context,
             traceback=outcome.traceback,
             kernel=trial.backend.dispatched() if outcome.status in ("pass", "fail") else "",
             seconds=round(time.perf_counter() - started, 4),

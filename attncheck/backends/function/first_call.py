@@ -50,6 +50,7 @@ _CLUES = {
     "dtype": r"dtype|float|half|fp\d|bf16",
     "dim": r"dim|head.size|\bL?[dk]\b",
     "form": r"shape|stride|dim|unpack|size|rank|layout",
+    "shape": "group size",
     "causal": "causal",
     "as_cuda": "cuda|gpu",
     "arrays": r"numpy|array|jax",

@@ -4,7 +4,7 @@ import re
 
 from attncheck.attention.option import NEVER_OFF
 from attncheck.backends import interpreted
-from attncheck.backends.function import addressing
+from attncheck.backends.function import addressing, documented
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import WORDS
 from attncheck.backends.function.roles import ONE_TENSOR, ROLES
@@ -14,20 +14,24 @@ Form = tuple[str, str]  # the layouts of q, and of k and v
 
 _FLASH_NAMES = {"softmax_scale", "alibi_slopes", "return_attn_probs", "cu_seqlens_q", "cache_seqlens", "qkv"}
 _UNPACKING = re.compile(r"^\s*\(?\s*\w+, *(\w+), *(\w+), *\w+\s*\)? *= *\w+\.(?:shape|size\(\))\s*$", re.MULTILINE)
-_HEADS = re.compile(r"h|h_?[qk]\w*|[nq]_?h|\w*heads?(_\w+)?", re.IGNORECASE)
 _ARRAY_WORDS = {"jax": r"\b(jax|jnp)\.", "numpy": r"\b(ndarray|numpy\.|np\.)"}
 
 
 def layout_in_source(binding: Binding) -> str:
     """Returns the layout that the names in a line such as `B, H, S, D = q.shape` spell out, or ""."""
     for second, third in _UNPACKING.findall(binding.target.source):
-        if bool(_HEADS.fullmatch(second)) != bool(_HEADS.fullmatch(third)):
-            return "bhsd" if _HEADS.fullmatch(second) else "bshd"
+        if bool(documented.HEADS.fullmatch(second)) != bool(documented.HEADS.fullmatch(third)):
+            return "bhsd" if documented.HEADS.fullmatch(second) else "bshd"
     return ""
 
 
 def likely_layout(binding: Binding) -> str:
-    return layout_in_source(binding) or ("bshd" if any(s.name in _FLASH_NAMES for s in binding.slots) else "bhsd")
+    usual = ["bshd", "bhsd"] if any(slot.name in _FLASH_NAMES for slot in binding.slots) else ["bhsd", "bshd"]
+    return layout_in_source(binding) or _led_by(documented.layout_of(binding, "q"), usual)[0]
+
+
+def _led_by(first: str, values: list[str]) -> list[str]:
+    return sorted(values, key=lambda value: value != first)
 
 
 def _indexed_rank(binding: Binding, role: str) -> int:
@@ -66,7 +70,8 @@ def forms(binding: Binding, storage: str) -> list[list[Form]]:
         decodes = "decod" in getattr(binding.target.function, "__name__", "")
         is_flat = has_rows or decodes or ("q" in binding and 0 < _indexed_rank(binding, "q") < 4)
         queries = [["(bs)hd"], four] if is_flat else [four, ["(bs)hd"]]
-        return [[(q, kv) for kv in _pools(binding) for q in rank] for rank in queries]
+        pools = _led_by(documented.layout_of(binding, binding.first("k", "kv")), _pools(binding))
+        return [[(q, kv) for kv in pools for q in rank] for rank in queries]
     if "packed_k" in options:
         packed = [("(bs)hd", "(bs)hd"), ("h(bs)d", "h(bs)d"), ("(bs)hd", "h(bs)d")]
         return [packed, [(layout, layout) for layout in four]] if storage == "packed" else [packed]
@@ -118,13 +123,15 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
         found["kv_join"] = (
             ["second", "first", "channels", "tokens", "pair", "heads", "shared"] if paged else list(WORDS["kv_join"])
         )
+        found["kv_join"] = _led_by(documented.kv_join(binding), found["kv_join"])
         if binding.first("v_dim", "latent_dim"):
             found["kv_join"].sort(key=lambda word: word != "shared")
     if "index_lists" in binding:
-        is_blocks = "list_block" in binding or "block" in binding["index_lists"].name
+        is_blocks = "list_block" in binding or documented.lists_blocks(binding)
         units = ["keys"] if not paged else ["pages", "keys"] if is_blocks else ["slots", "keys", "pages"]
         found["list_unit"] = units if binding.requires("index_lists") else ["none", *units]
-        found["list_layout"] = sorted(WORDS["list_layout"], key=lambda layout: ("(bs)" in layout) != paged)
+        usual = sorted(WORDS["list_layout"], key=lambda layout: ("(bs)" in layout) != paged)
+        found["list_layout"] = _led_by(documented.layout_of(binding, "index_lists"), usual)
     if paged:
         found["k_words"] = ["yes", "no"]
     text = f"{binding.target.source} {' '.join(str(slot.parameter.annotation) for slot in binding.slots)}"
