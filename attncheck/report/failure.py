@@ -35,7 +35,7 @@ def result_lines(
     has_figures = wrong and all(each.sigmas is not None for each in wrong.values())
     lines = [
         ("cause", result.diagnosis),
-        ("when", result.context if has_figures else ""),
+        ("seen", result.context if has_figures else ""),
         ("where", result.location),
         ("smallest", result.smallest),
         ("measured" if shrunk else "case", "" if result.smallest == result.case else result.case),

@@ -16,6 +16,7 @@ STORAGES = words_of("storage")
 MODES = ("none", "bottom_right", "top_left")
 _DTYPES = ("fp16", "bf16", "fp32")
 _DIMS = (64, 128, 32)
+_SCALE = 0.125  # for a kernel whose default scale is wrong
 _MAX_REFUSALS = 120  # each costs next to nothing
 _MAX_LOSSES = 2
 _OWN_CASES = 12  # of the suite, which are the last resort
@@ -68,6 +69,7 @@ def _alternatives(case: Case) -> Iterator[Changes]:
     """Yields ways round a fault that happens to lie on this case."""
     yield from ({"dtype": dtype} for dtype in _DTYPES)
     yield from ({"causal": mode} for mode in MODES)
+    yield {"scale": _SCALE}
     yield from (_sized(case, length) for length in (64, 16))
     one_head = {"batch": 1, "heads": 1, "kv_heads": 1}
     yield from (one_head, {"q_len": 1}, *({"dim": dim, "v_dim": dim} for dim in _DIMS))

@@ -127,7 +127,7 @@ class Domain:
             if position in self._examined and not fair.in_part:
                 continue
             inside = [case for case in left if fair.selector.matches(case)]
-            if not inside or not self.anchors or self.is_too_costly:
+            if not inside or not (self.anchor if fair.in_part else self.anchors) or self.is_too_costly:
                 continue
             limit = self._in_part(fair, inside) if fair.in_part else self._as_a_whole(fair)
             self._examined.add(position)
@@ -145,8 +145,11 @@ class Domain:
         self.search.avoided = ";".join(limit.selector.text for limit in self.limits)
 
     def is_mended_by_leaving(self, fair: FairClass, case: Case, check: str = "forward") -> bool:
-        outside = case.changed(fair.leave(case))
-        return outside is not None and self.search.result(outside, check).status == "pass"
+        """Returns whether a case passes outside the class, or else gives a result there after crashing or raising."""
+        if (outside := case.changed(fair.leave(case))) is None:
+            return False
+        status = self.search.result(outside, check).status
+        return status == "pass" or (status == "fail" != self.search.result(case, check).status)
 
     def samples(self, fair: FairClass, base: Case) -> list[Case]:
         """Returns the representatives of a class around a case, but for those inside a known limit."""
@@ -155,7 +158,8 @@ class Domain:
 
     def _in_part(self, fair: FairClass, inside: list[Case]) -> Limit | None:
         own = [case for case in self.search.declared(inside) if not case.dropout][:_OWN_SAMPLES]
-        for case in self.search.declared([*self.samples(fair, next(iter(self.anchors.values()))), *own]):
+        base = next(iter(self.anchors.values()), self.anchor)
+        for case in self.search.declared([*(self.samples(fair, base) if base else ()), *own]):
             result = self.search.result(case)
             is_its_fault = result.status in FAULTS and (not fair.cause or self._has_cause(result, fair.cause))
             if is_its_fault and self.is_mended_by_leaving(fair, case):

@@ -43,7 +43,7 @@ def judge(name, backend, arguments, deadline):
     folder.mkdir(parents=True, exist_ok=True)
     contract = folder / "contract.toml"
     run = ["-m", "attncheck", "run", "--backend", backend, "--config", arguments.config, "--workers", arguments.workers]
-    run += ["--diagnosis-seconds", arguments.diagnosis_seconds]
+    run += ["--diagnosis-seconds", arguments.diagnosis_seconds, *TABLES["options"].get(name, ())]
 
     def step(label, *command):
         return execute(command, folder / f"{label}.txt", arguments.site, deadline)

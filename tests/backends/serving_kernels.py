@@ -146,3 +146,41 @@ def head_first_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, h_q, h_kv, dv):
     assert q.shape[1] == h_q and (len(k), v.shape[2]) == (h_kv, dv)
     pairs = zip(spans(cu_seqlens_q), spans(cu_seqlens_k), strict=True)
     return torch.cat([attend(q[rows], *(x[:, keys].transpose(0, 1) for x in (k, v)))[0] for rows, keys in pairs])
+
+
+def _listed(q, k, v, blocks, size, scale):
+    """Takes one sequence's (tokens, heads, dim), and its lists of blocks (tokens, KV heads, entries)."""
+    group = q.shape[1] // k.shape[1]
+    k, v, blocks = (x.repeat_interleave(group, 1) for x in (k.float(), v.float(), blocks))
+    keys = torch.arange(len(k))
+    seen = (blocks[..., None] == keys // size).any(2) & (keys <= torch.arange(len(k) - len(q), len(k))[:, None, None])
+    scores = (torch.einsum("qhd,khd->qhk", q.float(), k) * scale).masked_fill(~seen, -math.inf)
+    return torch.einsum("qhk,khd->qhd", scores.softmax(-1).nan_to_num(0), v).to(q.dtype)
+
+
+def listed_pages(
+    q,  # [total_q, num_heads, head_dim]
+    kv_cache,  # [num_blocks, num_kv_heads, 128, 2*head_dim]
+    topk_idx,  # [num_kv_heads, total_q, topk]
+    block_table,
+    cu_seqlens_q,
+    seq_lens,
+    sm_scale,
+):
+    """Block-sparse attention. It checks no shape, so that only its comments say which they are."""
+    outs = []
+    for rows, pages, length in zip(spans(cu_seqlens_q), block_table, seq_lens, strict=True):
+        k, v = kv_cache[pages[: -(-length // 128)]].transpose(1, 2).flatten(0, 1)[:length].chunk(2, -1)
+        outs.append(_listed(q[rows], k, v, topk_idx[:, rows].transpose(0, 1), 128, sm_scale))
+    return torch.cat(outs)
+
+
+def wide_groups(q, k, v, block_indices=None, block_size=64, cu_seqlens=None):
+    """Args:
+    q (torch.Tensor):
+        queries of shape `[B, T, HQ, K]`.
+    """
+    assert q.shape[2] // k.shape[2] >= 16, "the group size must be 16 or more"
+    parts = [(b, slice(None)) for b in range(len(q))] if cu_seqlens is None else [(0, s) for s in spans(cu_seqlens)]
+    outs = [_listed(q[at], k[at], v[at], block_indices[at], block_size, q.shape[-1] ** -0.5) for at in parts]
+    return torch.cat(outs).view(*q.shape[:3], -1)

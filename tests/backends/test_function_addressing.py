@@ -25,6 +25,7 @@ PAGED = f"storage=packed_paged,batch=3,heads=4,kv_heads=2,q_len=3,kv_len=90,{CAU
 SLOTS = f"{PAGED},page_size=1"
 DECODE = "storage=paged,batch=3,heads=4,kv_heads=2,q_len=1,kv_len=40"
 ONE_MODEL = f"{PACKED},dtype=bf16,heads=10,kv_heads=5,dim=40"
+BLOCKS = f"index_lists=kv_head,topk=2,kv_heads=2,heads=32,{CAUSAL}"
 
 # What each must pass, and what it must decline.
 FORMS = {
@@ -48,6 +49,8 @@ FORMS = {
     "by_strides": (DECODE, f"{DECODE},q_len=2"),
     "rows_of_a_cache": (f"{PAGED},storage=padded;{CAUSAL},kv_len=20", PACKED),
     "head_first_keys": (f"{PACKED},kv_heads=1,v_dim=8", PAGED),
+    "listed_pages": (f"{PAGED},{BLOCKS},kv_len=400,page_size=128,list_block=128,lengths=extend", PAGED),
+    "wide_groups": (f"{BLOCKS},list_block=4;{BLOCKS},list_block=4,storage=packed,lengths=full", CAUSAL),
 }
 
 

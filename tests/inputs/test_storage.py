@@ -195,6 +195,13 @@ def test_guards_surround_and_fill_the_gaps_of_every_tensor(layout):
     assert all(buffer.isnan().all() for buffer in call.buffers)
 
 
+def test_a_tile_that_overhangs_an_input_meets_the_filler():
+    call = stored()
+    for x in (call.q, call.k, call.v):
+        overhang = x.detach().as_strided((64 * x.stride(1),), (1,), x.numel())
+        assert (overhang == FILLER).all()
+
+
 def test_each_call_gets_fresh_copies():
     case = Case("e4m3", q_len=3, kv_len=3, mask="random", bias="bhqk", alibi="head", sinks=True)
     problem = build_problem(case)

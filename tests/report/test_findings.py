@@ -3,6 +3,8 @@
 import shlex
 from collections import Counter
 
+import torch
+from backends.function_support import load, outcome
 from msgspec.structs import replace
 from report.samples import CASES, report, result, results
 
@@ -102,6 +104,16 @@ def test_a_finding_whose_faults_are_all_known_is_dropped(tmp_path):
     listed = finish(apply_known(made, load_known([tmp_path / "known.toml"])))
     assert summary(listed) == [("bug", "", "", 1)] and listed.findings[0].example.status == "fail"
     assert len(summary(finish(apply_known(listed, [])))) == 2
+
+
+def test_a_failure_says_how_its_call_differed():
+    def attention(q, k, v):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        return out + out.detach() * q.requires_grad
+
+    found = outcome(load(attention), "backward ")
+    failure = replace(result(CASES[0], "fail"), context=found.context, measurements=found.measurements)
+    assert "  seen      when gradients are asked for" in describe_failure(failure, None, RunInfo())
 
 
 def test_the_rerun_line_survives_a_shell():

@@ -182,6 +182,16 @@ def test_crashes_are_isolated_with_few_of_them():
     assert backend.calls["crash"] < 30
 
 
+def test_a_wrong_default_scale_hides_no_limit():
+    backend = Planted("dense", {"default": lambda c: c.scale is None, "grouped": LIMITS["groups"]["grouped"]})
+    assert found(run(backend)) == [("bug", "scale==default"), ("limit", "group>1")]
+
+
+def test_a_crash_past_2_to_the_31_is_a_limit_of_a_kernel_that_is_wrong_everywhere():
+    backend = Planted("dense", LIMITS["offsets"] | {"all": lambda c: True}, {"offsets": "crash"})
+    assert found(run(backend)) == [("bug", ""), ("limit", "layout=huge_batch|huge_seq|huge_head")]
+
+
 def test_a_fault_that_follows_no_rule_gets_no_selector():
     report = run(
         Planted("dense", {"chance": lambda c: random.Random(c.logical.id).random() < 0.2 and c.dim != 64}), QUICK

@@ -248,8 +248,9 @@ class CallSearch:
             axes |= {"heads": 2 * axes["heads"] + 4, "kv_heads": axes["heads"] + 2}
         if addressing.needs_prefix(self.binding):
             axes["kv_len"] += 2 * axes["q_len"] if axes["q_len"] > 1 else 0
-        if axes["q_len"] == 1 and addressing.has_one_set_of_offsets(self.binding, self.storage):
-            conventions |= {"offsets_of": "keys"}
+        if addressing.has_one_set_of_offsets(self.binding, self.storage):
+            conventions |= {"offsets_of": "keys"} if axes["q_len"] == 1 else {}
+            axes["kv_len"] = axes["q_len"] if axes["q_len"] > 1 else axes["kv_len"]
         always: dict[str, object] = {name: OPTIONS[name].example for name in PLAIN_OPTIONS}
         if self.storage == "dense":
             always |= {"mask": "padding", "padding_mask": "padding"}
