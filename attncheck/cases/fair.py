@@ -182,6 +182,23 @@ def _page_sizes() -> Iterator[FairClass]:
     yield FairClass("page size", "pages of under 16 keys", "page_size<16", _each("page_size", 1, 8, 4), usual)
 
 
+def _listing(*samples: Changes) -> Callable[[Case], Sequence[Changes]]:
+    """Returns the samples around a case, with index lists switched on if it has none."""
+    return lambda base: [
+        ({"index_lists": "shared", "topk": 32} if base.index_lists == "none" else {}) | s for s in samples
+    ]
+
+
+def _index_lists() -> Iterator[FairClass]:
+    lists = partial(FairClass, "lists", is_option=True)
+    holes = _listing({"list_holes": "anywhere"})
+    yield lists("holes before the end of a list", "list_holes=anywhere|rows", holes, _to(list_holes="end"))
+    short = _listing({"list_invalid": "past", "q_len": 1, "kv_len": 3})  # so that the lists have holes
+    yield lists("holes that are an index past the pool", "list_invalid=past", short, _to(list_invalid="negative"))
+    for order, words in (("repeats", "repeated entries"), ("future", "entries past the causal diagonal")):
+        yield lists(words, f"list_order={order}", _listing({"list_order": order}), _to(list_order="shuffled"))
+
+
 _GROUPS = [{"heads": heads, "kv_heads": kv_heads} for heads, kv_heads in ((4, 2), (4, 1), (6, 2), (2, 1))]
 
 # In the order in which they are examined: within a family from broad to narrow, and lengths before what uses them.
@@ -202,5 +219,6 @@ FAIR_CLASSES: tuple[FairClass, ...] = (
     FairClass("v_dim", "another head size for V", "v_dim!=dim", _other_v_dims, lambda case: {"v_dim": case.dim}),
     *_page_sizes(),
     *_options(),
+    *_index_lists(),
     *_layouts(),
 )

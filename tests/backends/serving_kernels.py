@@ -184,3 +184,48 @@ def wide_groups(q, k, v, block_indices=None, block_size=64, cu_seqlens=None):
     parts = [(b, slice(None)) for b in range(len(q))] if cu_seqlens is None else [(0, s) for s in spans(cu_seqlens)]
     outs = [_listed(q[at], k[at], v[at], block_indices[at], block_size, q.shape[-1] ** -0.5) for at in parts]
     return torch.cat(outs).view(*q.shape[:3], -1)
+
+
+def _latent(q_nope, q_pe, ckv, kpe, scale):
+    """Returns the output and the LSE in base 2 of one query over rows of a latent cache."""
+    out, lse = attend(torch.cat((q_nope, q_pe), -1)[None], torch.cat((ckv, kpe), -1)[:, None], ckv[:, None], scale)
+    return out, lse / math.log(2)
+
+
+def latent_pages(q_nope, q_pe, ckv_cache, kpe_cache, kv_indptr, kv_indices, sm_scale):
+    assert ckv_cache.ndim == 3 and q_nope.ndim == 3
+    page_size = ckv_cache.shape[1]
+    assert page_size == 1
+    slots = [kv_indices[span] for span in spans(kv_indptr)]
+    parts = [_latent(q_nope[b], q_pe[b], ckv_cache[at, 0], kpe_cache[at, 0], sm_scale) for b, at in enumerate(slots)]
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def latent_lists(q_nope, q_pe, ckv_cache, kpe_cache, sparse_indices, sm_scale):
+    assert ckv_cache.ndim == 3 and q_nope.ndim == 3 and sparse_indices.ndim == 2
+    ckv, kpe, slots = ckv_cache.flatten(0, 1), kpe_cache.flatten(0, 1), [row[row >= 0] for row in sparse_indices]
+    parts = [_latent(q_nope[t], q_pe[t], ckv[at], kpe[at], sm_scale) for t, at in enumerate(slots)]
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def two_head_sizes(q, k, v, qo_indptr, kv_indptr, sm_scale):
+    (_, _, qk_dim), vo_dim = q.shape, v.shape[2]
+    assert qk_dim == 48
+    assert vo_dim == 24
+    pairs = zip(spans(qo_indptr), spans(kv_indptr), strict=True)
+    return torch.cat([attend(q[rows], k[keys], v[keys], sm_scale)[0] for rows, keys in pairs])
+
+
+def appending(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, softmax_scale=None, causal=False):
+    outs = []
+    for b, length in enumerate([k_cache.shape[1]] * len(q) if cache_seqlens is None else cache_seqlens.tolist()):
+        end = length + (0 if k is None else k.shape[1])
+        if k is not None:
+            k_cache[b, length:end], v_cache[b, length:end] = k[b], v[b]
+        outs.append(attend(q[b], k_cache[b, :end], v_cache[b, :end], softmax_scale, causal)[0])
+    return torch.stack(outs)
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, Q, K, V):
+        return torch.nn.functional.scaled_dot_product_attention(Q, K, V)

@@ -13,6 +13,7 @@ from kit import cli, results_in, write
 from torch.utils.checkpoint import checkpoint
 
 import attncheck
+from attncheck.backends.function.conventions import WORDS, Conventions
 from attncheck.backends.function.near_names import near_role
 from attncheck.backends.registry import load_backend
 from attncheck.backends.spec import BackendSpec
@@ -26,6 +27,8 @@ SLOTS = f"{PAGED},page_size=1"
 DECODE = "storage=paged,batch=3,heads=4,kv_heads=2,q_len=1,kv_len=40"
 ONE_MODEL = f"{PACKED},dtype=bf16,heads=10,kv_heads=5,dim=40"
 BLOCKS = f"index_lists=kv_head,topk=2,kv_heads=2,heads=32,{CAUSAL}"
+LATENT = f"{DECODE},shared_kv=true,kv_heads=1,dim=576,v_dim=512,page_size=1"
+APPEND = f"storage=padded,q_len=3,kv_len=30,lengths=extend,append=true,{CAUSAL}"
 
 # What each must pass, and what it must decline.
 FORMS = {
@@ -51,6 +54,11 @@ FORMS = {
     "head_first_keys": (f"{PACKED},kv_heads=1,v_dim=8", PAGED),
     "listed_pages": (f"{PAGED},{BLOCKS},kv_len=400,page_size=128,list_block=128,lengths=extend", PAGED),
     "wide_groups": (f"{BLOCKS},list_block=4;{BLOCKS},list_block=4,storage=packed,lengths=full", CAUSAL),
+    "latent_pages": (f"{LATENT};lse {LATENT}", f"{DECODE};{LATENT},page_size=16"),
+    "latent_lists": (f"{LATENT},index_lists=shared,topk=9,list_holes=anywhere,page_size=16", LATENT),
+    "two_head_sizes": (f"{PACKED},dim=48,v_dim=24", PACKED),
+    "appending": (f"{APPEND};append {APPEND}", PAGED),
+    "ModelNew": ("q_len=5;backward q_len=5", CAUSAL),
 }
 
 
@@ -69,6 +77,11 @@ def test_a_script_makes_the_same_call(name):
     names = vars(store(build_problem(case), case)).copy()
     exec(backend.script(case, lse=False, gradients=False), names)
     assert torch.equal(names["out"], backend.forward(store(build_problem(case), case)).out)
+
+
+def test_every_convention_that_probing_can_find_is_read_back():
+    for key, values in WORDS.items():
+        assert [Conventions.read({key: value})[key] for value in values] == list(values)
 
 
 def test_requests_are_not_in_the_order_of_the_batch():

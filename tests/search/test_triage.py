@@ -5,7 +5,7 @@ import random
 import pytest
 from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, some
 
-from attncheck.cases import Case
+from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import FAULTS
@@ -216,3 +216,9 @@ def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
 
 def test_triage_gets_as_long_as_the_run_took_within_bounds():
     assert [triage_seconds(30, run) for run in (5, 200, 4000)] == [90, 200, 300]
+
+
+@pytest.mark.parametrize("text", ["list_invalid=past", "list_order=repeats", "list_holes=anywhere|rows"])
+def test_a_convention_of_index_lists_is_a_limit(text):
+    grid = {Case.parse(f"dtype=fp16,dim=64,index_lists=shared,topk=8,{text.partition('|')[0]}"): Work(("forward",))}
+    assert found(run(Planted("dense", {"lists": Selector(text).matches}), grid, deep=False)) == [("limit", text)]

@@ -148,6 +148,8 @@ class Conventions:
 
 
 def _is_valid(key: str, value: str) -> bool:
+    if key in WORDS:  # reports of format 1 have a wide number for an idle window
+        return value in WORDS[key] or (key.startswith("idle_") and "window" in key and value.isdigit())
     plain = _STORAGE.sub("", key)
     try:
         if plain == "lse_layout":
@@ -166,8 +168,5 @@ def _is_valid(key: str, value: str) -> bool:
             return value == CRASHED or bool(Case.parse(value))
     except ValueError:
         return False
-    if key.endswith("_item"):
-        return bool(_ITEM.fullmatch(value))
-    if key.startswith("idle_") and "window" in key and value.isdigit():  # reports of format 1 have a wide number
-        return True
-    return key not in WORDS or value in WORDS[key]  # one that this version does not know is never read
+    # A key that this version does not know is never read.
+    return not key.endswith("_item") or bool(_ITEM.fullmatch(value))

@@ -91,6 +91,9 @@ def definitions(conventions: Conventions, storage: str) -> dict[str, str]:
             "position": f"{lists}.where(is_key, 0)",
             "lists": f"(page_table[owner, position // kv_len] * kv_len + position % kv_len).where(is_key, {lists})",
         }
+    elif conventions["list_unit"] == "slots" and "packed" not in storage:  # the rows of a dense K are one pool
+        first_slots = "torch.arange(batch, device=q.device).view(-1, 1, 1, 1).int() * kv_len"
+        found = {"lists": f"({lists} + {first_slots}).where({lists} >= 0, {lists})"}
     layout = conventions["list_layout"]
     heads = "lists.expand(-1, -1, kv_heads, -1)" if "h" in layout else "lists[:, :, :1]"
     with_heads = layout if "h" in layout else layout.replace("d", "(hd)")
