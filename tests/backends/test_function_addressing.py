@@ -84,6 +84,15 @@ def test_every_convention_that_probing_can_find_is_read_back():
         assert [Conventions.read({key: value})[key] for value in values] == list(values)
 
 
+def test_a_size_is_known_by_its_value_where_its_name_says_nothing():
+    def decode(q, k_cache, v_cache, page_table, seq_lens):
+        seq_len = k_cache.shape[1]
+        assert seq_len == 48
+        return kernels.drafts(q, k_cache, v_cache, page_table, seq_lens)
+
+    assert_statuses(load(decode), passes=f"{PAGED},storage=paged,page_size=48", unsupported=DECODE)
+
+
 def test_requests_are_not_in_the_order_of_the_batch():
     conventions = load(kernels.request_table).conventions()
     wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)

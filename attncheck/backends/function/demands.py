@@ -5,20 +5,23 @@ import re
 import traceback
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from attncheck.backends.function.near_names import near_role
 from attncheck.cases import Case
 from attncheck.cases.axes import find_axis
 
-_AXES = ("batch", "heads", "kv_heads", "dim", "v_dim", "page_size", "q_len", "kv_len", "topk")
+_OF_A_MODEL = ("heads", "kv_heads", "dim", "v_dim", "page_size", "topk")
+_AXES = (*_OF_A_MODEL, "batch", "q_len", "kv_len")
 _LARGEST = 4096
-_NAME = r"(\w+\.(?:shape\[-1\]|size\(-1\))|\w+(?: size| dim(?:ension)?)?)"
+_NAME = r"(\w+\.(?:shape\[-?\d\]|size\(-?\d\))|\w+(?: size| dim(?:ension)?)?)"
 _DEMAND = re.compile(_NAME + r"\s*(?:[=!]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\d+)\b")
 _ASSERTED = re.compile(r"^    assert (\w+) == (\d+)(?:,.*)?$", re.MULTILINE)  # in no branch of a function
 
 
 def _axis(name: str) -> str | None:
-    if "-1" in name:
-        return "dim"
+    if "." in name:
+        return "dim" if "-1" in name else None
     name = name.replace(" dimension", " dim").replace(" ", "_")
     axis = find_axis(name) or near_role(name)
     return axis if axis in _AXES else None
@@ -30,15 +33,32 @@ def asserted_sizes(source: str, accepted: Case) -> str:
     return ",".join(f"{axis}={size}" for axis, size in sizes.items() if getattr(accepted, axis) == size)
 
 
-def demanded_sizes(error: BaseException) -> Iterator[dict[str, int]]:
-    """Yields sizes to try: first all that the exception names, then each."""
+def _sizes_in_frame(error: BaseException) -> dict[str, int]:
+    """Returns the whole numbers where the exception was raised, and the tensors' sizes, each under its source."""
+    found: dict[str, int] = {}
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        for name, value in frame.f_locals.items():
+            found |= {name: value} if type(value) is int else {}
+            shape = value.shape if isinstance(value, Tensor) else ()
+            for axis in range(-len(shape), len(shape)):
+                found |= dict.fromkeys((f"{name}.shape[{axis}]", f"{name}.size({axis})"), shape[axis])
+    return found
+
+
+def demanded_sizes(error: BaseException, case: Case) -> Iterator[dict[str, int]]:
+    """Yields sizes to try: all that the exception names, then each, then each that had the refused value."""
     frames = traceback.extract_tb(error.__traceback__)
     line = (frames[-1].line or "") if frames else ""
     condition = linecache.getline(frames[-1].filename, (frames[-1].lineno or 1) - 1) if line.startswith("raise") else ""
     demands: dict[str, int] = {}
-    for name, size in _DEMAND.findall(f"{line}\n{condition}\n{error}"):
-        if (axis := _axis(name)) and 0 < int(size) <= _LARGEST:
-            demands.setdefault(axis, int(size))
+    found = _DEMAND.findall(f"{line}\n{condition}\n{error}")
+    asked = [(name, int(size)) for name, size in found if 0 < int(size) <= _LARGEST]
+    for name, size in asked:
+        if axis := _axis(name):
+            demands.setdefault(axis, size)
     if len(demands) > 1:
         yield demands
     yield from ({axis: demand} for axis, demand in demands.items())
+    refused = _sizes_in_frame(error)
+    for name, size in asked:  # a length that has the refused value is more likely the sign of a wrong layout
+        yield from ({axis: size} for axis in _OF_A_MODEL if getattr(case, axis) == refused.get(name))

@@ -185,8 +185,8 @@ class CallSearch:
     ) -> Iterator[tuple[_Choice, bool]]:
         """Yields the calls that differ in one choice, and whether the error points at that choice."""
         text = "" if not isinstance(outcome, BaseException) else f"{describe(outcome)} {_line(outcome)}"
-        if isinstance(outcome, BaseException):
-            for demands in demanded_sizes(outcome):
+        for case, _, error in [each for each in self.errors if each[2] is outcome]:
+            for demands in demanded_sizes(error, case):
                 yield {**origin, "demands": origin["demands"] | demands}, True
         clues = _CLUES | {f"idle_{slot.role}": re.escape(slot.name) for slot in self.binding.slots}
         pointed_at = [name for name in space if name in clues and re.search(clues[name], text, re.IGNORECASE)]
