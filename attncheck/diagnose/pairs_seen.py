@@ -12,7 +12,7 @@ from attncheck.checks.probes import probe_problem
 from attncheck.diagnose.evidence import Evidence
 from attncheck.diagnose.excerpt import Excerpt, Prediction, row_factors
 from attncheck.diagnose.locate import spans
-from attncheck.diagnose.mistakes.softcap import AFTER_MASK, with_capped_keys
+from attncheck.diagnose.mistakes import LEAKS
 from attncheck.inputs import Problem
 
 _MAX_CALLS = 32
@@ -97,7 +97,6 @@ def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
     out, mean = results["out"], x.terms.v.mean(1, keepdim=True)
     is_nearer = (x.got["out"] - mean).norm(dim=-1, keepdim=True) < (x.got["out"] - out).norm(dim=-1, keepdim=True)
     outs = [("wrong_mask", text, torch.where(seen.all(-1, keepdim=True) & is_nearer, mean, out))]
-    if p.softcap:
-        outs.append(("softcap_after_mask", AFTER_MASK, x.terms.replace(scores=with_capped_keys(x, seen)).out))
+    outs += [each for leak in LEAKS for each in leak(x, seen)]
     # The padding of a tile cannot be read back. It adds only to the denominator, so that is left free.
     return [Prediction(cause, words, {"out": out * row_factors(x.got["out"], out)}) for cause, words, out in outs]

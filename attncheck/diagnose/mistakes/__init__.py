@@ -19,6 +19,8 @@ from attncheck.diagnose.mistakes import (
 
 Family = Callable[[Evidence], Iterator[Hypothesis | Prediction]]
 
+# Mistakes that give hidden keys another score. Each is told which keys a probe has shown the queries to see.
+LEAKS = (softcap.leaking,)
 # Mistakes that change which keys a query sees, and nothing else.
 OF_THE_MASK: tuple[Callable[[Evidence], Iterator[Hypothesis]], ...] = (
     masks.causality,

@@ -11,7 +11,7 @@ from attncheck.diagnose.excerpt import Excerpt, Prediction
 from attncheck.diagnose.hypothesis import Hypothesis
 from attncheck.diagnose.mistakes.breakdowns import EXP_OVERFLOWS, destroyed_rows, except_rows, over_rows
 
-AFTER_MASK = "the softcap applied after the mask: tanh turns a hidden key's -inf into the score -cap"
+_AFTER_MASK = "the softcap applied after the mask: tanh turns a hidden key's -inf into the score -cap"
 
 
 def forms(e: Evidence) -> Iterator[Prediction]:
@@ -35,7 +35,7 @@ def forms(e: Evidence) -> Iterator[Prediction]:
         yield x.predict("softcap_order", text, bent=cap * tanh, added=0.0, slope=1 - tanh.square())
 
 
-def with_capped_keys(x: Excerpt, leaking: Tensor) -> Tensor:
+def _with_capped_keys(x: Excerpt, leaking: Tensor) -> Tensor:
     """Returns the scores with -cap at the hidden keys that are `leaking`."""
     return x.terms.scores.masked_fill(leaking & ~x.terms.visible, -x.problem.softcap)
 
@@ -51,12 +51,18 @@ def after_mask(e: Evidence) -> Iterator[Prediction]:
         for tile in TILES[1:]:
             end = (t.block.query[0] // tile + 1) * tile + shift
             visited.append(t.block.key[0] < (end / tile).ceil() * tile)
-    for leaking in visited:
-        scores = with_capped_keys(x, leaking)
+    for met in visited:
+        scores = _with_capped_keys(x, met)
         lse = t.replace(scores=scores).lse
         for padding in {0, *(-keys % tile for tile in TILES[1:])}:
-            extra = (padding * leaking[..., -1:].double()).log() - cap
-            yield x.predict("softcap_after_mask", AFTER_MASK, scores=scores, lse=lse.logaddexp(extra))
+            extra = (padding * met[..., -1:].double()).log() - cap
+            yield x.predict("softcap_after_mask", _AFTER_MASK, scores=scores, lse=lse.logaddexp(extra))
+
+
+def leaking(x: Excerpt, seen: Tensor) -> Iterator[tuple[str, str, Tensor]]:
+    """Yields the cause, its text and the output, if the hidden keys that were `seen` got in through the cap."""
+    if x.problem.softcap:
+        yield "softcap_after_mask", _AFTER_MASK, x.terms.replace(scores=_with_capped_keys(x, seen)).out
 
 
 def overflow(e: Evidence) -> Iterator[Hypothesis]:
