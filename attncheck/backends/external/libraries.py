@@ -26,12 +26,15 @@ _PACKAGES = {
     "onnx_runtime": "onnxruntime",
 }
 
-_NEVER_RUN = ("flash-attn-2-serving", "flash-attn-3-serving", "flashinfer-mla")
-_NEVER_RUN_ON_A_GPU = ("aiter-mla", "aiter-sparse-mla", "aiter-paged", "aiter-extend")
-_ONLY_WHEN_NAMED = (*_NEVER_RUN, *_NEVER_RUN_ON_A_GPU)  # so that a mistake in one cannot fail a default run
+_NEVER_RUN = ("flash-attn-2-serving", "flashinfer-mla")
+_NEVER_RUN_ON_A_GPU = ("aiter-paged", "aiter-extend")
+_RUN_ONLY_ON_SERVING = ("flash-attn-3-serving", "aiter-mla", "aiter-sparse-mla")
+# A mistake in one of these adapters must not fail a default run.
+_ONLY_WHEN_NAMED = (*_NEVER_RUN, *_NEVER_RUN_ON_A_GPU, *_RUN_ONLY_ON_SERVING)
 _UNTESTED = {
     **dict.fromkeys(_NEVER_RUN, "untested: never run"),
     **dict.fromkeys(_NEVER_RUN_ON_A_GPU, "untested on a GPU"),
+    **dict.fromkeys(_RUN_ONLY_ON_SERVING, "untested outside the serving suite"),
     "flash-attn-2": "untested but for bf16 at dims 33 to 64",
     "flash-attn-3": "untested in fp8 and with softcap",
     "flash-attn-4": "untested but for bf16 at dim 64 and fp16 at dim 128",
