@@ -92,7 +92,7 @@ def test_each_fair_class_has_samples_inside_it_a_way_out_and_a_row_in_the_manual
         Case.parse(f"batch=2,heads=2,{more}") for more in ("dim=64", "causal=bottom_right,storage=paged,lengths=full")
     ]
     for fair in FAIR_CLASSES:
-        own = [bases[0].replace(index_lists="shared")] if "list_" in fair.text else bases
+        own = [base.replace(index_lists="shared") for base in bases] if "list_" in fair.text else bases
         samples = filter(None, (base.changed(changes) for base in own for changes in fair.changes(base)))
         inside = list(filter(fair.selector.matches, samples))
         assert inside, fair.text
