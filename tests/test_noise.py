@@ -9,6 +9,8 @@ from kit import Simple, named, outcome, scores_of
 from attncheck import ref
 from attncheck.budget.precision import EAGER, FUSED, Precision
 from attncheck.cases import Case
+from attncheck.checks import Trial, run_check
+from attncheck.diagnose import diagnose
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
 from attncheck.inputs.values import FAMILIES
@@ -62,6 +64,11 @@ def half_lse(q, k, v, call):
     return out, lse.to(q.dtype)
 
 
+def half_dots(q, k, v, call):
+    sums = sum((q[..., None, :] * k[..., None, :, :]).unbind(-1))
+    return fused(q, k, v, call, sums.float() * call.softmax_scale)
+
+
 class RoundEachTile(torch.autograd.Function):
     """dV is accumulated in the input dtype, 32 queries at a time."""
 
@@ -100,6 +107,14 @@ def half_grads(q, k, v, call):
 def test_a_rounding_passes_only_where_it_is_declared(kernel, declared, case, check):
     assert outcome(Simple(kernel, declared), case, check).status == "pass"
     assert outcome(Simple(kernel, "fused"), case, check).status == "fail"
+
+
+def test_dots_in_half_precision_need_more_than_eager_and_are_told_so():
+    case = "dtype=bf16,batch=3,q_len=1,kv_len=70,heads=2,dim=64,scale=0.3,values=outliers,seed={}"
+    trials = [Trial(Simple(half_dots, "eager"), Case.parse(case.format(seed))) for seed in range(20)]
+    failures = [(trial, found) for trial in trials if (found := run_check(trial, "lse")).status == "fail"]
+    assert any('precision="eager+half_dots"' in diagnose(trial, "lse", found).text for trial, found in failures)
+    assert {outcome(Simple(half_dots, "eager+half_dots"), each.case.id, "lse").status for each in trials} == {"pass"}
 
 
 def test_half_precision_gradients_are_rounded_once_for_each_head_of_a_group():

@@ -32,6 +32,7 @@ SPLITS = 4  # parts in which `half_splits` is modelled; more parts are smaller a
 GRADIENT_TILE = 32  # `half_grads`: the running sum is rounded after this many rows
 ACCUMULATOR_TILE = 16  # `half_acc`: a tensor core adds this many keys to the running output at a time
 STALLING_UNITS = 8  # `half_acc`: a step that adds no more than this many units of the total may be lost whole
+CHANNELS_IN_TURN = 8  # `half_dots`: a thread adds this many products one by one, and a tree joins the threads' sums
 ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
 
 
@@ -44,6 +45,9 @@ def units_of(problem: Problem, precision: Precision) -> Units:
         p = operand = TF32
     dot = DOT8 if product.is_fp8 else DOT32
     score = max(dot, out) if precision.eager else dot
+    if precision.half_dots:  # each partial sum that holds a product is rounded too
+        roundings = CHANNELS_IN_TURN + math.log2(max(problem.q.shape[-1] / CHANNELS_IN_TURN, 1))
+        score = max(dot, out * math.sqrt(1 + roundings / ROUNDINGS_PER_BUDGET))
     p_tiny = product.tiny / product.p_gain
     return Units(
         p=p,

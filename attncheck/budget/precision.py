@@ -27,6 +27,7 @@ class Precision:
     half_sum: bool = False  # the denominator sums terms only as precise as P: rounded ones, or from a cheap exp
     half_lse: bool = False  # the LSE is rounded to the output dtype
     half_acc: bool = False  # the output is accumulated in the output dtype, 16 keys at a time
+    half_dots: bool = False  # q · k is summed in the input dtype, as `tl.sum(q * k)` does
 
     @classmethod
     @functools.cache

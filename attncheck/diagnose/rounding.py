@@ -13,12 +13,14 @@ from attncheck import ref
 from attncheck.diagnose.evidence import Evidence, by_row
 from attncheck.diagnose.fitting import Fit
 from attncheck.inputs import Problem
+from attncheck.tolerance import SIGMAS
 
 _FOLLOWS = 0.5  # the least cosine between the errors and simulated ones; the rounding of P is not simulated
 _MIN_ELEMENTS = 128  # in fewer, such a cosine can be chance
 _MIN_SIDE = 8  # rows and channels that it takes to tell noise from a pattern
 _PATTERN = 0.4  # a larger share of the squared error in one direction is a pattern
 _ONE_DIRECTION = 0.8  # and with this share, there is little else
+_FAR_BEYOND_FUSED = 4  # times its limit; then the rounding of the scores is nearly all of the budget that is met
 _TF32_DROPPED_BITS = 13
 _SCALE_AXES = ((0, 1, 2, 3), (1, 3), (3,))  # one scale for the tensor, for each head, or for each row
 _E4M3_MAX, _INT8_MAX = 448, 127
@@ -104,6 +106,17 @@ def undeclared_class(e: Evidence) -> Fit | None:
             text += "" if simulations else f" (it allows {meaning})"
             return Fit("precision", text, 0.0)
     return None
+
+
+def half_precision_dots(e: Evidence) -> Fit | None:
+    """Returns the cause of errors that are within the budget for rounded scores, but over twice PyTorch's."""
+    figures = [e.wrong[name].figures for name in e.targets]
+    is_of_scores = all(f["sigmas"] <= SIGMAS and f["fused_sigmas"] > _FAR_BEYOND_FUSED * SIGMAS for f in figures)
+    precision = e.precision.replace(half_dots=True)
+    if not is_of_scores or not all(e.rule.passes(n, c.got, e.expected, precision) for n, c in e.wrong.items()):
+        return None
+    text = "matches scores that are rounded more than PyTorch's, as when q · k is summed in half precision"
+    return Fit("precision", f'{text}; if that is meant, precision="{precision}" makes it conform', 0.0)
 
 
 def _follows(e: Evidence, name: str, error: Tensor, rounded: Problem) -> bool:

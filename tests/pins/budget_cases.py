@@ -43,6 +43,7 @@ PINS = [
     Pin("dtype=bf16,q_len=70,kv_len=170,heads=4,kv_heads=1,dim=16", "fused+half_grads"),
     Pin(f"dtype=bf16,{SMALL}", "fused+half_sum"),
     Pin(f"dtype=bf16,{SMALL}", "fused+half_lse"),
+    Pin(f"dtype=bf16,{SMALL}", "fused+half_dots"),
     Pin("dtype=bf16,q_len=3,kv_len=300,dim=16", "fused+half_acc"),
     Pin("dtype=bf16,q_len=3,kv_len=600,dim=16,values=uniform", "fused+half_acc", gradients=False),
     # Score modifiers, alone and together.
