@@ -289,6 +289,9 @@ class Mistaken(Backend):
         match bug:
             case "dk_unscaled":
                 got.dk = got.dk / call.softmax_scale
+            case "dq_padding":  # a key of zeros whose weight is not masked
+                weight = torch.stack([(0 - lse).exp().T for _, lse in saved]).to(got.dq.dtype)
+                got.dq = got.dq + weight[..., None] * 0
             case "dq_garbage":
                 got.dq = got.dq + 100 * (torch.arange(got.dq.shape[-3]) % 7 == 3)[:, None, None].to(got.dq.dtype)
         return got
@@ -333,6 +336,7 @@ LISTED = {
     "no_alibi": ("ignored_alibi", "alibi=head"),
     "no_sinks": ("ignored_sinks", "sinks=true"),
     "padding": ("padding_keys", ""),
+    "dq_padding": ("padding_keys", "values=negative"),
     "last_key": ("lost_keys", ""),
     "key_17": ("lost_keys", ""),
     "partial_tile": ("lost_keys", ""),

@@ -58,6 +58,7 @@ EXACT: tuple[Family, ...] = (
     breakdowns.empty_rows,
     breakdowns.hidden_first_block,
     breakdowns.maximum,
+    breakdowns.padding_in_the_backward,
     softcap.overflow,
 )
 # Data from some other place. The exact mistakes of layout are among these, and say more.

@@ -92,6 +92,20 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
             return
 
 
+def padding_in_the_backward(e: Evidence) -> Iterator[Hypothesis]:
+    """Keys past the end are loaded as zeros, so they add nothing to dQ until their weight is infinite."""
+    if e.targets[0] != "dq" or (lse := e.expected.truth.lse) is None:
+        return
+    destroyed, has_padding = destroyed_rows(e), any(keys % TILES[-1] for _, keys in e.problem.lengths)
+    overflows = -lse > math.log(torch.finfo(e.problem.out_dtype).max) - _PRECISION_FADES
+    if has_padding and destroyed.any() and (overflows & e.expected.has_keys)[destroyed].all():
+        text = (
+            "right gradients but for NaN in the rows whose scores are all far below 0: "
+            "the keys that pad the last tile are not masked, and their weight exp(0 - LSE) overflows"
+        )
+        yield except_rows(e, "padding_keys", text, destroyed)
+
+
 def maximum(e: Evidence) -> Iterator[Hypothesis]:
     has_keys, destroyed = e.expected.has_keys, destroyed_rows(e, zeros=True)
     if e.backward or not (destroyed & has_keys).any():
