@@ -137,7 +137,8 @@ def _layouts() -> Iterator[FairClass]:
     plain = _to(layout="contiguous")
     # One of the two orders is the kernel's own, in which a tensor is contiguous.
     for own, others in (("", ("bshd", "bhsd")), ("|bshd", ("bhsd",)), ("|bhsd", ("bshd",))):
-        samples = _each("layout", "sliced", *others, "strided")
+        # With one sequence, a kernel that takes its batch as tokens gets a view of these, and not a copy.
+        samples = [each | {"batch": 1} for each in _each("layout", "sliced", *others, "strided")]
         yield FairClass(
             "strides", "tensors that are not contiguous", f"layout!=contiguous|unaligned{own}", samples, plain
         )
@@ -155,6 +156,7 @@ def _layouts() -> Iterator[FairClass]:
         # From three on, a stride fits in 32 bits and only its product with the index overflows.
         far: Changes = {"layout": layout, "batch": 3}
         samples = [far, far | {"q_len": 20, "kv_len": 20}, far | {"q_len": 1, "kv_len": 40}, {"layout": layout}]
+        samples.append({"layout": layout, "batch": 1, "q_len": 129, "kv_len": 129})
         yield FairClass("offsets", "offsets past 2^31", f"layout={layout}", samples, plain, in_part=True)
 
 

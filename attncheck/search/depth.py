@@ -35,8 +35,10 @@ def pairs_of(case: Case, axes: Iterable[str] = AXES) -> set[tuple[object, ...]]:
 
 
 def _coverage(case: Case) -> set[tuple[object, ...]]:
-    """Returns what a case covers: its lengths, its group, and pairs of its other values."""
+    """Returns what a case covers: its lengths, its group, its strides, and pairs of its other values."""
     others = pairs_of(case, (axis for axis in AXES if axis not in _COUNTS))
+    if case.layout != DEFAULTS["layout"] and case.batch == 1:  # only then do joined axes keep their strides
+        others.add((case.layout, case.kv_len))
     return others | {(case.q_len, case.kv_len, case.causal, case.values != "normal"), (case.group, case.q_len == 1)}
 
 

@@ -40,6 +40,27 @@ CONFIG = {
 HEAD = 'format = 1\n[[backend]]\nname = "sdpa-math"\n'
 
 
+TOKENS = """
+    import torch
+
+    def attention(q, k, v, cu_seqlens_q, cu_seqlens_k):
+        k = k.as_strided(k.shape, {strides})
+        ends = zip(cu_seqlens_q.tolist(), cu_seqlens_q[1:].tolist(), cu_seqlens_k.tolist(), cu_seqlens_k[1:].tolist())
+        parts = [[x.transpose(0, 1)[None].float() for x in (q[a:b], k[c:d], v[c:d])] for a, b, c, d in ends]
+        return torch.cat([textbook(*part)[0].transpose(0, 1) for part in parts]).to(q.dtype)
+"""
+
+
+@pytest.mark.parametrize(
+    ("strides", "kind"),
+    [("torch.empty(k.shape).stride()", "limit"), ("(k.stride(0), min(k.stride(1), q.stride(1)), k.stride(2))", "bug")],
+)
+def test_strides_reach_a_kernel_that_takes_its_batch_as_tokens(tmp_path, strides, kind):
+    kernel = write(tmp_path / "k.py", TEXTBOOK, TOKENS.format(strides=strides))
+    options = {"select": "layout=sliced,batch=1,storage=dense", "workers": 1, "device": "cpu"}
+    assert [each.kind for each in attncheck.check(f"{kernel}:attention", "quick", **options).findings] == [kind]
+
+
 def test_from_four_findings_to_a_contract_and_a_limit_that_has_gone(tmp_path):
     kernel = write(tmp_path / "k.py", TEXTBOOK, KERNEL.format(limit="q.shape[2] > k.shape[2]"))
     contract, options = tmp_path / "k.toml", {"workers": 1, "device": "cpu", "out": tmp_path / "out"}
