@@ -1,6 +1,6 @@
 """Counts the mutants of a Triton kernel that `quick` catches, and those whose cause or line it gives rightly.
 
-    python benchmarks/mutants.py KERNEL [--jobs N] [--seconds S] [--sample N] [--fuzz S] [--out DIR]
+    python benchmarks/mutants.py KERNEL [--jobs N] [--seconds S] [--sample N] [--fuzz S] [--usual] [--out DIR]
 
 KERNEL names a file of `mutation/`, beside which a TOML file holds the right answers. Each mutant gets one
 `attncheck run`, which stops after a few failures. With `--fuzz`, a mutant that passes then gets that many seconds of
@@ -10,13 +10,15 @@ KERNEL names a file of `mutation/`, beside which a TOML file holds the right ans
     wrong    if any finding has another cause or line
     absent   otherwise
 
-A mutant that only raises, as when it does not compile, is left out of the figures.
+A mutant that only raises, as when it does not compile, is left out of the figures. With `--usual`, each mutant is also
+tested by FlashAttention's method on that library's grid, which needs a GPU.
 
 Mutants run in a seeded random order, so a run that is cut short is a sample. The same `--out` continues it.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -29,11 +31,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mutation import usual
 from mutation.operators import Mutant, dependent_lines, mutants_of
 
 KERNELS = Path(__file__).parent / "mutation"
 FAULTS = ("fail", "error", "crash", "timeout")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+FORKS = multiprocessing.get_context("forkserver")  # a mutant that crashes takes only its own process with it
+USUAL_SECONDS = 300  # after which a mutant is taken to hang
 ORIGINAL = "original"  # the id of the kernel itself, which runs first and must pass
 
 
@@ -88,7 +93,13 @@ def run(mutant, folder, options, deadline):
                 return
             if done.returncode:
                 break
-    (folder / "finished").write_text(f"{time.monotonic() - started:.1f}")
+    seconds = time.monotonic() - started
+    if options.usual:
+        arguments = options.kernel, folder / "kernel.py", options.device, folder / "usual.txt"
+        (process := FORKS.Process(target=usual.report, args=arguments)).start()
+        process.join(USUAL_SECONDS)
+        process.kill()
+    (folder / "finished").write_text(f"{seconds:.1f}")
 
 
 def listed(run_folder, key):
@@ -140,6 +151,21 @@ def summarise(mutants, out, answers):
         named = [mutant for mutant, given in right.items() if not given[0].startswith("line")]
         own = sum(f"line {mutant.line}" in given for mutant, given in right.items() if mutant not in named)
         print(f"Right by a cause: {len(named)}. By a line alone: {len(right) - len(named)}, {own} the mutated line.")
+    summarise_usual(outcomes, out)
+
+
+def summarise_usual(outcomes, out):
+    """Prints how many of the mutants that change behaviour FlashAttention's method catches."""
+    tested = {mutant: word for mutant, (word, _) in outcomes.items() if (out / mutant.id / "usual.txt").exists()}
+    failures = {mutant: (out / mutant.id / "usual.txt").read_text() for mutant in tested}
+    if changed := [mutant for mutant, word in tested.items() if word in ("right", "absent", "wrong", "missed")]:
+        missed = sorted((mutant for mutant in changed if not failures[mutant]), key=lambda mutant: mutant.line)
+        caught = len(changed) - len(missed)
+        print(f"FlashAttention's method catches {caught} of {len(changed)} ({caught / len(changed):.1%}).", end=" ")
+        print(f"It misses {', '.join(mutant.id for mutant in missed) or 'none'}.")
+    for mutant, word in tested.items():
+        if word in ("passes", "equivalent") and failures[mutant]:
+            print(f"It also fails {mutant.id}, which is right: {failures[mutant]}")
 
 
 def main():
@@ -153,6 +179,7 @@ def main():
     parser.add_argument("--fuzz", type=float, default=0, metavar="S", help="seconds for each mutant that passes")
     parser.add_argument("--max-failures", type=int, default=12, help="for each mutant")
     parser.add_argument("--no-quick", action="store_true", help="judge with `fuzz` alone")
+    parser.add_argument("--usual", action="store_true", help="test with FlashAttention's method too")
     parser.add_argument("--diagnosis-seconds", type=float, default=30, help="for each mutant; 0 looks for no cause")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, help="keeps each mutant's source and run here")
@@ -161,6 +188,7 @@ def main():
     if options.no_quick and not options.fuzz:
         parser.error("--no-quick needs --fuzz")
 
+    FORKS.set_forkserver_preload(["__main__", "triton"])
     answers = Answers(options.kernel)
     mutants = mutants_of(answers.source)
     if options.list:

@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -22,6 +23,20 @@ def test_every_mutant_changes_one_line_and_has_a_label(benchmark, kernel, count)
         answers.causes(mutant)  # raises without a label
         pairs = zip(answers.source.split("\n"), mutant.source.split("\n"), strict=True)
         assert [number for number, (a, b) in enumerate(pairs, 1) if a != b] == [mutant.line]
+
+
+@pytest.mark.parametrize(("kernel", "wrong"), [("dense", "102.2"), ("packed", "49.3")])
+def test_flash_attentions_method_passes_a_kernel_and_fails_a_mutant(benchmark, kernel, wrong, monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    case = {name: values[-1] for name, values in benchmark.usual.GRIDS[kernel].items()}
+    monkeypatch.setattr(benchmark.usual, "BATCH", 2)
+    monkeypatch.setattr(benchmark.usual, "cases_of", lambda _: [case | {"lengths": (30, 50), "dtype": torch.float16}])
+    source = benchmark.Answers(kernel).source
+    mutant = next(mutant for mutant in benchmark.mutants_of(source) if mutant.id == wrong)
+    for name, text in (("right", source), ("wrong", mutant.source)):
+        (path := tmp_path / f"{name}.py").write_text(text)
+        assert bool(benchmark.usual.first_failure(kernel, path, device)) == (name == "wrong")
 
 
 def test_a_change_at_the_end_of_a_loop_reaches_its_start(benchmark):
