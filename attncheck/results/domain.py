@@ -23,7 +23,7 @@ def domain_words(results: Sequence[Result]) -> str:
         return ""
     paged = [case.page_size for case in cases if case.paged]
     options = [name for name, uses in FEATURES.items() if name not in _SAID_OTHERWISE and any(map(uses, cases))]
-    options = [name for name in options if not _is_ignored(name, results)]
+    options = [name for name in options if not _mostly_fails(name, results)]
     checks = {result.check for result in passes}
     parts = [
         _present("dtype", cases),
@@ -37,9 +37,9 @@ def domain_words(results: Sequence[Result]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _is_ignored(option: str, results: Sequence[Result]) -> bool:
-    """Returns whether an option passes only where it makes no difference, as a window wider than the keys does."""
-    if all(result.cause != f"ignored_{option}" for result in results):
+def _mostly_fails(option: str, results: Sequence[Result]) -> bool:
+    """Returns whether an option passes only where its fault does not show, as a window wider than the keys does."""
+    if not any(each.cause == f"ignored_{option}" or (each.check, each.status) == (option, "fail") for each in results):
         return False
     statuses = [result.status for result in results if (case := case_of(result.case)) and FEATURES[option](case)]
     return statuses.count("fail") > statuses.count("pass")

@@ -10,15 +10,23 @@ from attncheck.cases import Selector
 from attncheck.cases.checks import check_order
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, Finding, Report, Result
+from attncheck.results.symptom import failed_tensors
 from attncheck.text import without_numbers
 
 
 def wrong_part(fault: Result) -> tuple[str, str]:
-    """Returns the status, with the first kind of tensor that is wrong or else the kind of message."""
-    wrong = [name for name, measurement in fault.measurements.items() if not measurement.ok]
-    if wrong:
-        return fault.status, next((name for name in ("out", "lse") if name in wrong), "gradients")
-    return fault.status, without_numbers(fault.reason) if fault.status in ("fail", "error") else ""
+    """Returns the status, with the first kind of tensor that is wrong or else the kind of message.
+
+    A fault of dropout and an overflow on special values each count as another kind, so that neither hides in a finding
+    of ordinary wrong values.
+    """
+    states = failed_tensors(fault)
+    if not states:
+        return fault.status, without_numbers(fault.reason) if fault.status in ("fail", "error") else ""
+    part = next((name for name in ("out", "lse") if name in states), "gradients")
+    if fault.check == "dropout":
+        return fault.status, f"{part} under dropout"
+    return fault.status, f"{part} overflowing" if "not_finite" in states.values() and not _is_ordinary(fault) else part
 
 
 def without_cause(result: Result) -> Result:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_SIGMAS = 6  # what the default rule allows an element
 LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size can fall below it
+_CASES_PER_CLAUSE = 3  # of a warning's selector, which no experiment tests; with fewer it fits by chance
 # Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
@@ -137,7 +138,8 @@ def _beyond_fused(tally: Tally) -> list[str]:
             continue
         found = separator.separate(beyond, separator.set_of(sigmas[check].keys() - beyond.keys()))
         plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
-        if found.text and not plain_eager:
+        is_supported = len(beyond) >= _CASES_PER_CLAUSE * sum(map(len, found.alternatives))
+        if found.text and is_supported and not plain_eager:
             warnings.append(
                 f"{tally.info.name} meets the fused class on {check} except in {count(len(beyond), 'case')} "
                 f"with {found.text}, where it reaches {max(beyond.values()):.0f} sigma "

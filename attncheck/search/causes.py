@@ -1,6 +1,6 @@
 """Confirms the cause of a fault. Special values and tiny cases fit many causes by chance, so one case is not enough."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -44,6 +44,23 @@ def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
     if times < min(_AGREEING, len(results)) or is_contradicted:
         return without_cause(results[0])
     return next(result for result in results if result.cause == cause)
+
+
+def by_cause(search: Search, faults: Sequence[Result]) -> list[tuple[Result, list[Result]]]:
+    """Returns a diagnosis of each cause among the faults, with the faults that have it. It stops when time is up.
+
+    Their cases have run before, so this compiles next to nothing.
+    """
+    named: dict[str, list[tuple[Result, Result]]] = defaultdict(list)
+    with suppress(OutOfTime):
+        for fault in (fault for fault in faults if fault.status == "fail"):
+            for seen in [fault] if fault.location else _diagnoses(search, [Case.parse(fault.case)], fault.check):
+                named[seen.cause].append((seen, fault))
+    return [
+        (own[0][0], [fault for _, fault in own])
+        for cause, own in named.items()
+        if cause and (len(own) >= _AGREEING or Case.parse(own[0][0].case).values == "normal")
+    ]
 
 
 def _diagnoses(search: Search, cases: Sequence[Case], check: str) -> list[Result]:

@@ -16,7 +16,7 @@ from attncheck.results.findings import without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
 from attncheck.search.bug import Bug, term_text
-from attncheck.search.causes import diagnosed, with_bad_access
+from attncheck.search.causes import by_cause, diagnosed, with_bad_access
 from attncheck.search.conditions import Condition
 from attncheck.search.engine import Experiment, OutOfTime
 from attncheck.search.isolation import Isolation, is_alike
@@ -24,7 +24,7 @@ from attncheck.search.limits import Domain, Limit, families, limit_findings
 from attncheck.search.shrinking import descend, shrink
 
 # Shares of the time that is left. What a step does not use stays for the later ones.
-_FOR_LIMITS, _FOR_BUGS, _FOR_SHRINKING, _FOR_ISOLATING = 0.5, 0.85, 0.2, 0.6
+_FOR_LIMITS, _FOR_BUGS, _FOR_SHRINKING, _FOR_ISOLATING, _FOR_NAMING = 0.5, 0.8, 0.2, 0.6, 0.6
 _LIMIT_SECONDS = 10.0  # for shrinking and explaining one limit
 _MAX_ATTEMPTS = 2  # at explaining one result
 _PLAIN_AXES = [axis for axis in AXES if axis not in ("dtype", "dim", "v_dim", "storage", "page_size", "causal")]
@@ -67,6 +67,9 @@ class Triage:
         with self._search.at_most(_FOR_BUGS * self._search.seconds_left):
             while self._set_aside():
                 self._explain(*min(self._left.values(), key=self._priority))
+        self._set_aside()
+        with self._search.at_most(_FOR_NAMING * self._search.seconds_left):
+            self._name_the_rest()
         self._set_aside()
         with suppress(OutOfTime):
             for bug in self._bugs:
@@ -146,11 +149,29 @@ class Triage:
                 run = self._run[smallest.check]
                 inside = [other for other in inside if other in run and run[other].cause == fault.cause] or inside
             bug.example = diagnosed(self._search, smallest, inside)
+        if not (bug.conditions or bug.example.cause or self._search.seconds_left) and fault.status == "fail":
+            raise OutOfTime  # as a bug of its own it might repeat one that is named later
         bug.example = replace(bug.example, smallest=smallest.case)
         with suppress(OutOfTime):
             if self._widens_a_limit(bug, case, fault):
                 return
         self._add(bug, fault)
+
+    def _name_the_rest(self) -> None:
+        """Gives the faults that there was no time to isolate to bugs, as far as their causes tell."""
+        left = [fault for _, fault in sorted(self._left.values(), key=self._priority)]
+        for example, members in by_cause(self._search, left):
+            new = Bug(replace(example, smallest=example.case))
+            bug = self._joined(new, next((old for old in self._bugs if old.example.cause == example.cause), None))
+            bug.members += [self._left.pop(member.key)[1] for member in members]
+
+    def _joined(self, new: Bug, old: Bug | None) -> Bug:
+        """Returns the old bug with the new one in it, or else records the new one."""
+        if old is None:
+            self._bugs.append(new)
+            return new
+        old.absorb(new)
+        return old
 
     def _reached_by(self, case: Case, fault: Result) -> list[Result] | None:
         """Returns the results of the finding that a check runs into with the calls that it derives from the case."""
@@ -224,10 +245,7 @@ class Triage:
             with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left):
                 end = shrink(self._search, without_cause(fault), lambda case: not self._domain.limit_of(case))
                 bug = next((old for old in self._bugs if old.holds(end, fault.check)), None)
-        if bug is None:
-            self._bugs.append(bug := new)
-        else:
-            bug.absorb(new)
+        bug = self._joined(new, bug)
         # Shrinking may have led to another bug than the fault's own. The fault then gets a second turn.
         if not new.conditions or bug is not new or self._attempts[fault.key] >= _MAX_ATTEMPTS:
             self._take(bug.members, lambda _, result: result.case == fault.case and is_alike(fault, result))

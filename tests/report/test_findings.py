@@ -13,7 +13,7 @@ from attncheck.results.findings import with_findings
 from attncheck.results.known import apply_known
 from attncheck.results.known_file import load_known
 from attncheck.results.merge import merge, shard_of
-from attncheck.results.model import FAULTS, BackendInfo, Finding, RunInfo
+from attncheck.results.model import FAULTS, BackendInfo, Finding, Measurement, RunInfo
 from attncheck.results.summary import finish, tallies, verdict
 
 
@@ -52,6 +52,17 @@ def test_causes_part_faults_but_only_ordinary_values_vouch_for_one():
 def test_a_failure_that_no_cause_fits_is_not_put_under_one():
     listed = results(off_tile, cause="padding", diagnosis="padding", cases=CASES[:-1])
     assert summary(report([*listed, result(CASES[-1], "fail", location="all over")]))[1] == ("bug", "", "", 1)
+
+
+def test_an_overflow_and_a_fault_of_dropout_do_not_hide_among_wrong_gradients():
+    overflow = {"measurements": {"dq": Measurement(False)}, "check": "backward"}
+    listed = [
+        result(CASES[0], "fail", check="backward", tensors=("dq",)),
+        result(CASES[1], "fail", **overflow),
+        result(CASES[2].replace(values="negative"), "fail", **overflow),
+        result(CASES[3].replace(dropout=0.1), "fail", check="dropout", tensors=("dq",)),
+    ]
+    assert [finding.results for finding in report(listed).findings] == [2, 1, 1]
 
 
 def test_exceptions_are_grouped_by_message_without_numbers():

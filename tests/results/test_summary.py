@@ -123,6 +123,16 @@ def test_the_short_matrix_counts_a_result_once_in_each_of_its_groups():
     assert (cells["grade"], cells["masks"], cells["fwd"], cells["bwd"]) == ("fused+2", "50%", "50%", "")
 
 
+def test_a_few_cases_beyond_the_fused_class_get_no_selector_that_fits_them_by_chance():
+    assert not report(eager_where(lambda c: (c.dtype, c.q_len, c.kv_len, c.group) == ("bf16", 113, 640, 2))).warnings
+
+
+def test_dropout_that_fails_its_check_is_left_out_of_the_domain():
+    passed = [result("kv_len=40"), result("kv_len=40,dropout=0.1", check="checkpoint")]
+    failed = [result(f"kv_len={n},dropout=0.1", "fail", check="dropout") for n in (40, 50)]
+    assert "dropout" in domain_words(passed) and "dropout" not in domain_words(passed + failed)
+
+
 def test_an_ignored_option_is_left_out_of_the_domain():
     wide, narrow, narrower = (f"kv_len=40,softcap=4,window={left}:0" for left in (64, 3, 0))
     listed = [result(wide), result(narrow, "fail", cause="ignored_window"), result(narrower, "fail")]

@@ -10,7 +10,9 @@ from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import FAULTS
 from attncheck.run.exploration import triage_seconds
+from attncheck.search.causes import diagnosed
 from attncheck.search.conditions import propose
+from attncheck.search.engine import Observation, Search
 
 GRID = {
     Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
@@ -225,6 +227,34 @@ def test_a_fault_that_follows_no_rule_gets_no_selector():
 def test_without_time_the_limits_are_kept_and_the_rest_is_not_isolated():
     report = run(Planted("dense", {"grouped": LIMITS["groups"]["grouped"], "long": BUGS["long"]}), seconds=0)
     assert found(report) == [("bug", ""), ("limit", "group>1")] and not report.findings[0].isolated
+
+
+def test_faults_that_there_is_no_time_to_isolate_still_get_their_causes(monkeypatch):
+    names = ("softcap in fp16", "long", "group of 3", "few keys", "wide window")
+    backend, seen = Planted("dense", {name: BUGS[name] for name in names}), set()
+
+    def observe(experiments, deadline, avoided):
+        found = {}
+        for each in (each for each in experiments if 10.0 * len(seen) < deadline):
+            seen.update({each.case} - QUICK.keys())  # only a new case compiles
+            result = backend.result(each.case, each.check)
+            if result.status == "fail" and each.detail == "diagnosis":
+                result.cause = next(name for name in names if BUGS[name](each.case))
+            found[each] = Observation(result)
+        return found
+
+    monkeypatch.setattr(backend, "observe", observe)
+    monkeypatch.setattr("time.monotonic", lambda: 10.0 * len(seen))
+    findings = run(backend, deep=False, seconds=200).findings
+    assert sorted(finding.cause for finding in findings) == sorted(names)
+    assert not all(finding.isolated for finding in findings)
+
+
+@pytest.mark.parametrize(("named", "cause"), [("aa--", "a"), ("a---", ""), ("aab-", ""), ("baa-", "a")])
+def test_a_cause_needs_two_cases_and_no_other_cause_on_a_roomy_one(named, cause):
+    cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(len(named))]
+    backend = Planted("dense", {"all": lambda c: True}, named=lambda c: named[c.kv_len - 20].strip("-"))
+    assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).cause == cause
 
 
 def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
