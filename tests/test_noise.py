@@ -109,6 +109,39 @@ def test_a_rounding_passes_only_where_it_is_declared(kernel, declared, case, che
     assert outcome(Simple(kernel, "fused"), case, check).status == "fail"
 
 
+class RoundedWeights(torch.autograd.Function):
+    """dV comes from P rounded to the input dtype, and is rescaled for dropout afterwards."""
+
+    @staticmethod
+    def forward(ctx, p, v, rescale):
+        ctx.saved = p, v, rescale
+        return (p @ v.float() * rescale).to(v.dtype)
+
+    @staticmethod
+    def backward(ctx, do):
+        p, v, rescale = ctx.saved
+        return do.float() @ v.float().mT * rescale, (p.to(v.dtype).float().mT @ do.float() * rescale).to(v.dtype), None
+
+
+def rounded_weights(q, k, v, call):
+    p, v = scores_of(q, k, call).softmax(-1), v.expand(-1, q.shape[1], -1, -1)
+    return RoundedWeights.apply(p * (torch.rand(p.shape) >= call.dropout), v, 1 / (1 - call.dropout))
+
+
+@pytest.mark.parametrize(
+    ("axes", "check"),
+    [
+        ("q_len=9,kv_len=17,heads=256,kv_heads=1,do_layout=broadcast,values=rising", "backward"),
+        ("q_len=64,kv_len=64,dropout=0.95,values=rising", "dropout"),
+    ],
+    ids=["in every head of a group", "before the rescaling of dropout"],
+)
+def test_small_weights_may_underflow(axes, check):
+    backend = Simple(rounded_weights, "fused")
+    backend.features += ("gqa",)
+    assert outcome(backend, f"dtype=fp16,dim=48,{axes}", check).status == "pass"
+
+
 def test_dots_in_half_precision_need_more_than_eager_and_are_told_so():
     case = "dtype=bf16,batch=3,q_len=1,kv_len=70,heads=2,dim=64,scale=0.3,values=outliers,seed={}"
     trials = [Trial(Simple(half_dots, "eager"), Case.parse(case.format(seed))) for seed in range(20)]

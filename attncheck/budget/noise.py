@@ -48,7 +48,7 @@ def units_of(problem: Problem, precision: Precision) -> Units:
     if precision.half_dots:  # each partial sum that holds a product is rounded too
         roundings = CHANNELS_IN_TURN + math.log2(max(problem.q.shape[-1] / CHANNELS_IN_TURN, 1))
         score = max(dot, out * math.sqrt(1 + roundings / ROUNDINGS_PER_BUDGET))
-    p_tiny = product.tiny / product.p_gain
+    p_tiny = product.tiny / product.p_gain / (1 - problem.dropout)  # P may be rounded before dropout rescales it
     return Units(
         p=p,
         p_tiny=p_tiny,
@@ -91,10 +91,21 @@ def _underflow(x: Tensor, tiny: Tensor | float) -> Tensor:
     return x.abs().clamp_(max=tiny).square_()
 
 
+def _underflows(units: Units) -> bool:
+    """Returns False if the variance of underflow is itself 0 in float32."""
+    return units.ds_tiny > FLOOR**2
+
+
 def accumulations(precision: Precision, rows: int, heads: int = 1) -> float:
     """Returns the factor by which `half_grads` multiplies a variance. Every head has at least one tile."""
     roundings = heads * math.ceil(rows / GRADIENT_TILE) if precision.half_grads else 1
     return max(1.0, roundings / ROUNDINGS_PER_BUDGET)
+
+
+def heads_underflow_alike(problem: Problem, precision: Precision) -> bool:
+    """Returns whether all the heads of a group may lose the same small weights, so that their errors add up."""
+    has_alike_heads = problem.group > 1 and problem.do is not None and not problem.independent_rows
+    return has_alike_heads and _underflows(units_of(problem, precision))
 
 
 def rotation_variance(problem: Problem, name: str) -> Tensor:
@@ -175,7 +186,7 @@ class _Model:
     def __init__(self, problem: Problem, precision: Precision, operands: ref.Operands) -> None:
         self.problem, self.precision, self.units = problem, precision, units_of(problem, precision)
         self.scale = problem.softmax_scale
-        self.underflows = self.units.ds_tiny > FLOOR**2  # else the variance of underflow is itself 0 in float32
+        self.underflows = _underflows(self.units)
         q, k, v, do = operands
         self.q, self.k, self.v = q.float(), k.float(), v.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
@@ -278,8 +289,7 @@ class _Model:
         if self.underflows:
             var_pz = var_weights = _underflow(pz, units.p_tiny).add_(rounded)
             if not self.precision.eager:  # a fused forward rounds exp(S - max), which underflows later than P
-                tiny = units.p_tiny * p.amax(-1, keepdim=True) / (1 - self.problem.dropout)
-                var_weights = _underflow(pz, tiny).add_(rounded)
+                var_weights = _underflow(pz, units.p_tiny * p.amax(-1, keepdim=True)).add_(rounded)
         sigma_weights = _root(var_weights)
         sigma_pz = sigma_weights if var_pz is var_weights or self.problem.do is None else _root(var_pz)
 
@@ -366,17 +376,23 @@ class _Model:
             return result
         units, (_, _, q_len, kv_len) = self.units, self.problem.shape
 
-        def over_group(var: Tensor, per_head: Tensor) -> Tensor:
+        def summed(x: Tensor) -> Tensor:
+            return x.unflatten(1, (-1, self.problem.group)).sum(2)
+
+        def over_group(var: Tensor, per_head: Tensor, same_signed: Tensor | None) -> Tensor:
             var += units.stored(per_head)
             if self.problem.group > 1:
-                var, total = (x.unflatten(1, (-1, self.problem.group)).sum(2) for x in (var, per_head))
-                var += units.stored(total)
+                var = summed(var) if same_signed is None else _product_variance(summed(var), same_signed)
+                var += units.stored(summed(per_head))
             return var.mul_(accumulations(self.precision, q_len, self.problem.group))
 
+        alike_dk = alike_dv = None
+        if heads_underflow_alike(self.problem, self.precision):
+            alike_dk, alike_dv = self.scale * summed(self.dk.same_signed), summed(self.dv.same_signed)
         var_dk = self.dk.variance().add_(self.dk_from_delta.variance()).mul_(self.scale**2)
         result.dq = self.var_dq.mul_(accumulations(self.precision, kv_len))
-        result.dk = over_group(var_dk, self.head_dk)
-        result.dv = var_dv = over_group(self.dv.variance(), self.head_dv)
+        result.dk = over_group(var_dk, self.head_dk, alike_dk)
+        result.dv = var_dv = over_group(self.dv.variance(), self.head_dv, alike_dv)
         if self.problem.shared_kv:  # both gradients come from one rounded P, so their errors need not be independent
             shared = result.dk[..., : var_dv.shape[-1]]
             shared.copy_((shared.sqrt() + var_dv.sqrt()).square())

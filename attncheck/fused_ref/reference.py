@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import torch
 
-from attncheck.budget.noise import Budget
+from attncheck.budget.noise import Budget, heads_underflow_alike
 from attncheck.budget.precision import FUSED, Precision
 from attncheck.fused_ref import baseline, budget, figures, tiles, truth
 from attncheck.fused_ref.tiles import Operands
@@ -34,6 +34,8 @@ class Reference:
     def budget(self, precision: Precision) -> Budget | None:
         """Returns the error budget, or None for a precision class with terms that only `noise.py` has."""
         if precision.int8_scores or precision.half_splits or precision.half_acc or precision.fp8:
+            return None
+        if heads_underflow_alike(self._operands.problem, precision):
             return None
         return budget.budget(self._operands, precision, self.truth)
 

@@ -80,6 +80,7 @@ PINS = [
     Pin(f"dtype=fp16,{SMALL},{LEARNED},values=normal3"),
     Pin(f"dtype=fp16,{SMALL},{LEARNED}", "eager", {"do": -20}),
     Pin(f"dtype=fp16,{SMALL},values=rising", "fused", {"v": -16}),
+    Pin(f"dtype=fp16,{GROUPED},values=rising,do_layout=broadcast"),
     Pin(f"dtype=fp16,{SMALL},scale=3", "fused", {"do": -16, "q": -2}),
     Pin(f"dtype=e4m3,{SMALL},values=normal3"),
     Pin(f"dtype=e5m2,{SMALL},values=normal3,scale=1"),
