@@ -43,7 +43,8 @@ def dropout(trial: Trial) -> Outcome:
     outcome.figures = figures
     if outcome.status == "fail":
         if "out" not in [n for n, m in outcome.measurements.items() if not m.ok] and _masks_differ(trial, visible):
-            outcome.reason = f"the backward draws another mask than the forward; {outcome.reason}"
+            outcome.context = "the backward draws another mask than the forward"
+            outcome.reason = f"{outcome.context}; {outcome.reason}"
     elif reason:
         outcome.status, outcome.reason = "fail", reason
     else:
@@ -110,17 +111,20 @@ def _single_probe(trial: Trial, gradients: bool) -> tuple[Outputs, Expected]:
 
 
 def _masks_differ(trial: Trial, visible: Tensor) -> bool:
-    """Returns whether one call's output and its dV show different masks, in the corner that both show."""
+    """Returns whether one call's output and its dV show different masks, in their first corner or their last."""
     if trial.case.do_layout == "broadcast":
         return False
-    problem = probe_problem(trial.problem, 0)
-    got = trial.run(problem, gradients=True)
-    assert got.dv is not None
-    side = problem.v.shape[-1]
-    forward = (used_keys(got.out, problem, 0) & visible[..., :side])[:, :, :side]
-    forward = forward.unflatten(1, (-1, problem.group)).any(2)  # a KV head's dV sums over its group
-    backward = (got.dv != 0).permute(0, 2, 3, 1)[:, :, : forward.shape[2], : forward.shape[3]]
-    return not torch.equal(forward, backward)
+    (_, _, q_len, kv_len), side = trial.problem.shape, trial.problem.v.shape[-1]
+    for first_query, first_key in dict.fromkeys([(0, 0), (max(q_len - side, 0), max(kv_len - side, 0))]):
+        problem = probe_problem(trial.problem, first_key, first_query)
+        rows, keys = slice(first_query, first_query + side), slice(first_key, first_key + side)
+        got = trial.run(problem, gradients=True)
+        assert got.dv is not None
+        forward = (used_keys(got.out, problem, first_key) & visible[..., keys])[:, :, rows]
+        forward = forward.unflatten(1, (-1, problem.group)).any(2)  # a KV head's dV sums over its group
+        if not torch.equal(forward, (got.dv != 0).permute(0, 2, 3, 1)[:, :, : forward.shape[2], keys]):
+            return True
+    return False
 
 
 def _statistics(trial: Trial, keep: Tensor, visible: Tensor, gradients: bool) -> tuple[str, dict[str, float | None]]:

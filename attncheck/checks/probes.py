@@ -33,12 +33,12 @@ def _identity_block(like: Tensor, first: int) -> Tensor:
     return (position[:, None, None] == first + channel).to(like.dtype).expand_as(like)
 
 
-def probe_problem(problem: Problem, first_key: int) -> Problem:
+def probe_problem(problem: Problem, first_key: int, first_query: int = 0) -> Problem:
     """Returns the probe of one block of keys. It hides the same keys, and no visible key's weight can underflow."""
     v = _identity_block(problem.v, first_key) * _AMPLITUDE
     return problem.with_values(v if problem.descales is None else v * spread(problem.descales[2], v)).replace(
         q=torch.zeros_like(problem.q),
-        do=None if problem.do is None else _identity_block(problem.do, 0),
+        do=None if problem.do is None else _identity_block(problem.do, first_query),
         independent_rows=False,
         **{option.name: option.neutral() for option in problem.options},
     )

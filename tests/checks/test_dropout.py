@@ -30,20 +30,20 @@ def skewed(shape, p):
 
 class Redrawn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, p, v, rate):
-        ctx.save_for_backward(p, v)
-        ctx.rate = rate
-        return p * fair(p.shape, rate) / (1 - rate) @ v
+    def forward(ctx, p, v, rate, first_row):
+        ctx.save_for_backward(p, v, kept := fair(p.shape, rate))
+        ctx.rate, ctx.first_row = rate, first_row
+        return p * kept / (1 - rate) @ v
 
     @staticmethod
     def backward(ctx, do):
-        p, v = ctx.saved_tensors
-        z = fair(p.shape, ctx.rate) / (1 - ctx.rate)
-        return do @ v.mT * z, (p * z).mT @ do, None
+        p, v, kept = ctx.saved_tensors
+        z = kept.where(torch.arange(p.shape[2])[:, None] < ctx.first_row, fair(p.shape, ctx.rate)) / (1 - ctx.rate)
+        return do @ v.mT * z, (p * z).mT @ do, None, None
 
 
-def redrawn(q, k, v, call):
-    return Redrawn.apply(scores_of(q, k, call).softmax(-1), v.float(), call.dropout).to(q.dtype)
+def redrawn(q, k, v, call, first_row=0):
+    return Redrawn.apply(scores_of(q, k, call).softmax(-1), v.float(), call.dropout, first_row).to(q.dtype)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,12 @@ def test_faults(backend, message):
     result = outcome(backend, CASE, "dropout")
     assert result.status == "fail"
     assert message in result.reason
+
+
+def test_a_mask_that_differs_only_in_later_rows_is_named_in_the_report():
+    backend = Simple(lambda *inputs: redrawn(*inputs, first_row=32))
+    result = outcome(backend, "dtype=bf16,q_len=70,kv_len=70,dim=16,causal=top_left,dropout=0.3", "dropout")
+    assert result.context == "the backward draws another mask than the forward"
 
 
 def test_no_alarm_in_200_seeds():
