@@ -108,9 +108,19 @@ class Bug:
         self.conditions += other.conditions
 
     def finding(self) -> Finding:
-        shown = [str(condition) for condition in self._shown()]
+        shown = [str(condition) for condition in self._holding_its_example(self._shown())]
         selector = "; ".join(shown) if all(shown) else ""
         return Finding(self.example.backend, "bug", selector, self.example.cause, 0, self.example, isolated=bool(shown))
+
+    def _holding_its_example(self, shown: list[Condition]) -> list[Condition]:
+        """Drops the clauses of the first condition that keep an option off, if the smallest case fails with it on."""
+        case = case_of(self.example.smallest)
+        if case is None or not shown or any(condition.matches(case) for condition in shown):
+            return shown
+        broken = [clause for clause in shown[0].clauses if not Condition((clause,)).matches(case)]
+        if any(_marks(clause) or not _COMMON.isdisjoint(clause.fields) for clause in broken):
+            return shown
+        return [Condition(tuple(clause for clause in shown[0].clauses if clause not in broken)), *shown[1:]]
 
     def _shown(self) -> list[Condition]:
         """Returns the conditions that are worth reading. A long one that adds few results is only a keener test."""

@@ -11,6 +11,7 @@ from attncheck.cases.rng import stable_hash
 from attncheck.results.findings import without_cause
 from attncheck.results.model import Result
 from attncheck.search.engine import Experiment, OutOfTime, Search
+from attncheck.text import without_numbers
 
 _WITNESSES = 3  # cases beside the smallest
 _AGREEING = 2  # cases that must name a cause
@@ -43,7 +44,9 @@ def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
     is_contradicted = any(result.cause not in ("", cause) for result in results[1:])
     if times < min(_AGREEING, len(results)) or is_contradicted:
         return without_cause(results[0])
-    return next(result for result in results if result.cause == cause)
+    # One cause has several forms, which can agree on a small case: with one head, 1 / sqrt(heads) is no scale at all.
+    forms = Counter(without_numbers(result.diagnosis) for result in results if result.cause == cause)
+    return max((r for r in results if r.cause == cause), key=lambda result: forms[without_numbers(result.diagnosis)])
 
 
 def by_cause(search: Search, faults: Sequence[Result]) -> list[tuple[Result, list[Result]]]:

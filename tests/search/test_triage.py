@@ -3,15 +3,17 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, some
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.model import FAULTS
+from attncheck.results.model import FAULTS, Result
 from attncheck.run.exploration import triage_seconds
+from attncheck.search.bug import Bug
 from attncheck.search.causes import diagnosed
-from attncheck.search.conditions import propose
+from attncheck.search.conditions import Condition, propose
 from attncheck.search.engine import Observation, Search
 
 GRID = {
@@ -255,6 +257,24 @@ def test_a_cause_needs_two_cases_and_no_other_cause_on_a_roomy_one(named, cause)
     cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(len(named))]
     backend = Planted("dense", {"all": lambda c: True}, named=lambda c: named[c.kv_len - 20].strip("-"))
     assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).cause == cause
+
+
+def test_the_form_of_a_cause_is_the_one_that_most_cases_show():
+    class Scaled(Planted):
+        def result(self, case, check="forward"):
+            return replace(super().result(case), diagnosis="from the heads" if case.heads > 1 else "missing")
+
+    cases = [Case("fp16", heads=heads, dim=64) for heads in (1, 2, 3)]
+    backend = Scaled("dense", {"all": lambda c: True}, named=lambda c: "scale")
+    assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).diagnosis == "from the heads"
+
+
+@pytest.mark.parametrize(("axes", "selector"), [("scale=0.3", "kv_len<60"), ("kv_len=70", "kv_len<60,scale=default")])
+def test_a_selector_keeps_no_option_off_that_the_smallest_case_has_on(axes, selector):
+    clauses = Selector("kv_len<60,scale=default").alternatives[0].clauses
+    case = Case.parse(axes if "kv_len" in axes else f"kv_len=9,{axes}").id
+    bug = Bug(Result("b", case, "forward", "fail", smallest=case), [("forward", Condition(clauses))])
+    assert bug.finding().selector == selector
 
 
 def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
