@@ -38,7 +38,7 @@ KERNELS = Path(__file__).parent / "mutation"
 FAULTS = ("fail", "error", "crash", "timeout")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 FORKS = multiprocessing.get_context("forkserver")  # a mutant that crashes takes only its own process with it
-USUAL_SECONDS = 300  # after which a mutant is taken to hang
+ALONE_CASES, ALONE_SECONDS = 30, 120  # for each mutant under --usual, before it may share a process with others
 ORIGINAL = "original"  # the id of the kernel itself, which runs first and must pass
 
 
@@ -93,13 +93,30 @@ def run(mutant, folder, options, deadline):
                 return
             if done.returncode:
                 break
-    seconds = time.monotonic() - started
-    if options.usual:
-        arguments = options.kernel, folder / "kernel.py", options.device, folder / "usual.txt"
-        (process := FORKS.Process(target=usual.report, args=arguments)).start()
-        process.join(USUAL_SECONDS)
+    (folder / "finished").write_text(f"{time.monotonic() - started:.1f}")
+
+
+def run_usual(mutants, out, options, jobs):
+    """Tests each mutant alone on the start of FlashAttention's grid, and then those that pass on all of it."""
+
+    def passing(folders):
+        return [folder for folder in folders if not (folder / "usual.txt").read_text()]
+
+    def test(folders, cases=None):
+        (process := FORKS.Process(target=usual.test, args=(options.kernel, folders, options.device, cases))).start()
+        process.join(ALONE_SECONDS if cases else None)
         process.kill()
-    (folder / "finished").write_text(f"{seconds:.1f}")
+        if process.exitcode and 0 < len(left := passing(folders)) < len(folders):  # one has crashed
+            test(left, cases)
+
+    folders = [out / "usual" / mutant.id for mutant in mutants]
+    for mutant, folder in zip(mutants, folders, strict=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "kernel.py").write_text(mutant.source)
+        (folder / "usual.txt").write_text("crashed")
+    list(jobs.map(lambda folder: test([folder], ALONE_CASES), folders))
+    left = passing(folders)
+    list(jobs.map(test, (left[start :: options.jobs] for start in range(min(options.jobs, len(left))))))
 
 
 def listed(run_folder, key):
@@ -156,8 +173,9 @@ def summarise(mutants, out, answers):
 
 def summarise_usual(outcomes, out):
     """Prints how many of the mutants that change behaviour FlashAttention's method catches."""
-    tested = {mutant: word for mutant, (word, _) in outcomes.items() if (out / mutant.id / "usual.txt").exists()}
-    failures = {mutant: (out / mutant.id / "usual.txt").read_text() for mutant in tested}
+    files = {mutant: out / "usual" / mutant.id / "usual.txt" for mutant in outcomes}
+    failures = {mutant: file.read_text() for mutant, file in files.items() if file.exists()}
+    tested = {mutant: outcomes[mutant][0] for mutant in failures}
     if changed := [mutant for mutant, word in tested.items() if word in ("right", "absent", "wrong", "missed")]:
         missed = sorted((mutant for mutant in changed if not failures[mutant]), key=lambda mutant: mutant.line)
         caught = len(changed) - len(missed)
@@ -202,6 +220,8 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         out = (options.out or Path(temporary)).resolve()
         with ThreadPoolExecutor(options.jobs) as jobs:
+            if options.usual:
+                run_usual(mutants, out, options, jobs)
             list(jobs.map(lambda mutant: run(mutant, out / mutant.id, options, deadline), mutants))
         summarise(mutants, out, answers)
 

@@ -8,6 +8,7 @@ sizes and options that these kernels lack.
 import itertools
 import random
 import runpy
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -23,6 +24,7 @@ GRIDS = {
 }
 BATCH, MOST_PADDING = 4, 20
 FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3}
+FLOOR = 3e-5  # as in the `flash-attn` rule. Without it a right kernel fails where PyTorch happens to be exact
 
 
 def cases_of(kernel):
@@ -84,22 +86,31 @@ def results(function, x, dtype):
     return out, dq, *dkv.unbind(2)
 
 
-def first_failure(kernel, path, device):
-    """Returns the first case that the kernel in this file fails, in words, or "" if it passes them all."""
-    attention = runpy.run_path(str(path))["attention"]
-    for seed, case in enumerate(cases_of(kernel)):
-        x = drawn(kernel, case, seed, device)
-        got = results(lambda *inputs: called(attention, kernel, *inputs), x, x.dtype)
-        compared = zip(got, results(textbook, x, x.dtype), results(textbook, x, torch.float32), strict=True)
-        errors = torch.stack([(each - truth).abs().max() for *both, truth in compared for each in both]).view(-1, 2)
-        for (name, factor), (error, pytorchs) in zip(FACTORS.items(), errors.tolist(), strict=True):
-            if not error <= factor * pytorchs:
-                return f"case {seed}, {case}: {name} errs by {error:.3g}, and PyTorch by {pytorchs:.3g}"
+def failure(got, baseline, truth):
+    """Returns which result is beyond its limit, in words, or ""."""
+    compared = zip(got, baseline, truth, strict=True)
+    errors = torch.stack([(each - true).abs().max() for *both, true in compared for each in both]).view(-1, 2)
+    for (name, factor), (error, pytorchs) in zip(FACTORS.items(), errors.tolist(), strict=True):
+        if not error <= factor * pytorchs + FLOOR:
+            return f"{name} errs by {error:.3g}, and PyTorch by {pytorchs:.3g}"
     return ""
 
 
-def report(kernel, path, device, file):
-    """Writes the first failure to a file, which says that the kernel crashed until the test has ended."""
-    file.write_text("crashed")
+def test(kernel, folders, device, cases=None):
+    """Tests the kernel.py of each folder on the first `cases` of the grid, and writes its first failure to usual.txt.
+
+    The kernels share each reference. While one runs, its file says that it has crashed.
+    """
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-    file.write_text(first_failure(kernel, path, device))
+    passing = {folder / "usual.txt": runpy.run_path(str(folder / "kernel.py"))["attention"] for folder in folders}
+    for seed, case in enumerate(cases_of(kernel)[:cases]):
+        x = drawn(kernel, case, seed, device)
+        references = results(textbook, x, x.dtype), results(textbook, x, torch.float32)
+        for file, attention in list(passing.items()):
+            file.write_text("crashed")
+            reason = failure(results(partial(called, attention, kernel), x, x.dtype), *references)
+            file.write_text(reason and f"case {seed}, {case}: {reason}")
+            if reason:
+                del passing[file]
+        if not passing:
+            return

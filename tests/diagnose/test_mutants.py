@@ -28,15 +28,17 @@ def test_every_mutant_changes_one_line_and_has_a_label(benchmark, kernel, count)
 @pytest.mark.parametrize(("kernel", "wrong"), [("dense", "102.2"), ("packed", "49.3")])
 def test_flash_attentions_method_passes_a_kernel_and_fails_a_mutant(benchmark, kernel, wrong, monkeypatch, tmp_path):
     pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     case = {name: values[-1] for name, values in benchmark.usual.GRIDS[kernel].items()}
     monkeypatch.setattr(benchmark.usual, "BATCH", 2)
     monkeypatch.setattr(benchmark.usual, "cases_of", lambda _: [case | {"lengths": (30, 50), "dtype": torch.float16}])
     source = benchmark.Answers(kernel).source
     mutant = next(mutant for mutant in benchmark.mutants_of(source) if mutant.id == wrong)
-    for name, text in (("right", source), ("wrong", mutant.source)):
-        (path := tmp_path / f"{name}.py").write_text(text)
-        assert bool(benchmark.usual.first_failure(kernel, path, device)) == (name == "wrong")
+    folders = {tmp_path / "right": source, tmp_path / "wrong": mutant.source}
+    for folder, text in folders.items():
+        folder.mkdir()
+        (folder / "kernel.py").write_text(text)
+    benchmark.usual.test(kernel, folders, "auto")
+    assert ["errs by" in (folder / "usual.txt").read_text() for folder in folders] == [False, True]
 
 
 def test_a_change_at_the_end_of_a_loop_reaches_its_start(benchmark):
