@@ -150,11 +150,21 @@ def efficient_key_overflow():
         print(length, "keys", error(sdpa(EFFICIENT, q, *far), reference(q, k, v)), flush=True)
 
 
+def flash_query_step_overflow():
+    """The backward steps by 128 queries in 32 bits: 2^24 elements between queries are right, and 64 more are not."""
+    memory = torch.zeros(2**32 + 2**31 + 2**15, dtype=torch.float16, device="cuda")  # room for a step that wraps round
+    for stride in (2**24, 2**24 + 64):
+        q, k, v = qkv(1, 129, 129, 1, 64)
+        far = memory.as_strided(q.shape, (64, stride, 64, 1)).copy_(q.detach()).detach()
+        inputs = [x.requires_grad_() for x in (far, k, v)]
+        print(stride, grad_errors(sdpa(FLASH, *inputs), reference(*inputs), inputs), flush=True)
+
+
 if __name__ == "__main__":
     main(
         *(negative_scale, flash_right_window, flash_empty_sequence),
         *(efficient_broadcast, efficient_lower_right, efficient_nested_dropout),
         *(cudnn_dq_nan, cudnn_row_without_keys, cudnn_float32_bias, cudnn_stale_strides, cudnn_dropout_rows),
         cudnn_empty_batch,
-        fatal=(unaligned, efficient_head_overflow, efficient_key_overflow),
+        fatal=(unaligned, efficient_head_overflow, efficient_key_overflow, flash_query_step_overflow),
     )
