@@ -142,6 +142,11 @@ def test_small_weights_may_underflow(axes, check):
     assert outcome(backend, f"dtype=fp16,dim=48,{axes}", check).status == "pass"
 
 
+def test_a_kernel_that_quantises_v_may_lose_its_smallest_elements():
+    case = "dtype=fp16,batch=16,q_len=1,kv_len=1,heads=64,dim=256,scale=0.001,values=outliers"
+    assert outcome(Simple(fp8_inside, "fused+fp8"), case, "forward").status == "pass"
+
+
 def test_dots_in_half_precision_need_more_than_eager_and_are_told_so():
     case = "dtype=bf16,batch=3,q_len=1,kv_len=70,heads=2,dim=64,scale=0.3,values=outliers,seed={}"
     trials = [Trial(Simple(half_dots, "eager"), Case.parse(case.format(seed))) for seed in range(20)]

@@ -36,8 +36,13 @@ CHANNELS_IN_TURN = 8  # `half_dots`: a thread adds this many products one by one
 ROUNDINGS_PER_BUDGET = 4  # σ is the largest error of one rounding, about twice the typical one
 
 
+def _quantised_to(problem: Problem, precision: Precision) -> torch.dtype | None:
+    """Returns the fp8 dtype to which the kernel itself rounds Q, K and V, if it does."""
+    return problem.quantize or (torch.float8_e4m3fn if precision.fp8 and not problem.fp8 else None)
+
+
 def units_of(problem: Problem, precision: Precision) -> Units:
-    inside = problem.quantize or (torch.float8_e4m3fn if precision.fp8 and not problem.fp8 else None)
+    inside = _quantised_to(problem, precision)
     product, result = FloatFormat(inside or problem.dtype), FloatFormat(problem.out_dtype)
     p, out = product.unit, result.unit
     operand = p if inside else 0.0
@@ -191,6 +196,10 @@ class _Model:
         self.q, self.k, self.v = q.float(), k.float(), v.float()
         self.q_squares, self.k_squares = self.q.square(), self.k.square()
         self.keys, self.queries = near_duplicates_of(problem, precision, *operands)
+        self.var_lost_v = None
+        if (inside := _quantised_to(problem, precision)) and v.numel():  # its largest element gets the top code
+            step = self.v.nan_to_num(0, 0, 0).abs().amax() / torch.finfo(inside).max
+            self.var_lost_v = _underflow(self.v, step * FloatFormat(inside).tiny)
         self.var_rotated = None
         if problem.rotary is not None:
             self.var_rotated = [rotation_variance(problem, name).transpose(1, 2) for name in "qk"]
@@ -295,6 +304,8 @@ class _Model:
 
         var_out = _product_variance(per_kv_head(var_weights, self.keys.second[keys]), per_kv_head(sigma_weights, v))
         var_out += units.stored(out)
+        if self.var_lost_v is not None:
+            var_out += per_kv_head(pz.square(), self.var_lost_v[keys])
         if self.precision.half_splits:
             var_out += self._rounded_parts(pz, v)
         if self.precision.half_acc:

@@ -82,6 +82,7 @@ PINS = [
     Pin(f"dtype=fp16,{SMALL},values=rising", "fused", {"v": -16}),
     Pin(f"dtype=fp16,{GROUPED},values=rising,do_layout=broadcast"),
     Pin(f"dtype=fp16,{SMALL},scale=3", "fused", {"do": -16, "q": -2}),
+    Pin("dtype=fp16,batch=8,q_len=1,kv_len=1,heads=8,dim=64,values=outliers", "fused+fp8", gradients=False),
     Pin(f"dtype=e4m3,{SMALL},values=normal3"),
     Pin(f"dtype=e5m2,{SMALL},values=normal3,scale=1"),
     Pin("dtype=fp16,q_len=2,kv_len=20000,dim=16", "eager"),
