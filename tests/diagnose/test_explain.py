@@ -109,6 +109,15 @@ def test_mistakes_that_agree_are_listed_and_not_named_unless_something_parts_the
     assert diagnosed("no_causal", decode).cause == "ignored_causal"
 
 
+@pytest.mark.parametrize("axes", ["batch=2", "q_len=40,kv_len=12,causal=top_left"])
+def test_padding_is_named_in_a_kernel_that_centres_k(axes):
+    problem = problem_of(axes)
+    k, v = problem.k - problem.k.mean(1, keepdim=True), problem.v
+    k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % 64)) for x in (k, v))
+    found = explained(problem, ref.truth(problem.replace(k=k, v=v)).out, precision=FUSED.replace(int8_scores=True))
+    assert found.cause == "padding_keys"
+
+
 def test_a_hint_that_does_not_fit_is_not_believed():
     assert diagnosed("padding", hint="scale").cause == "padding_keys"
     assert diagnosed("noisy_k", hint="v_transposed").cause == ""

@@ -132,6 +132,14 @@ def _to_whole_tiles(
     return with_filled_slots(wide, k_value, v_value).replace(kv_lens=tuple(n + -n % tile for _, n in problem.lengths))
 
 
+def _means_of_k(problem: Problem) -> Iterator[torch.Tensor]:
+    """Yields the mean of each sequence's keys, and that of all the sequences' keys together."""
+    used = problem.used_keys()[..., None, None]
+    for axes in ((1,), (0, 1)):
+        total = problem.k.float().where(used, 0).sum(axes, keepdim=True)
+        yield (total / used.sum(axes, keepdim=True).clamp(min=1)).to(problem.k.dtype)
+
+
 def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if not can_write_out(p):
@@ -141,6 +149,9 @@ def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
         text = f"attention over {extra} of score 0: the last tile's padding is not masked (tiles of {tile})"
         padded = _to_whole_tiles(p, tile, 0.0, 0.0)
         yield Hypothesis("padding_keys", text, padded)
+        for mean in _means_of_k(p) if e.precision.int8_scores else ():  # such kernels centre K before they round it
+            centred = f"attention over {extra} like K's mean: the last tile's padding is not masked (tiles of {tile})"
+            yield Hypothesis("padding_keys", centred, _to_whole_tiles(p, tile, mean, 0.0))
         if p.masks or p.alibi is not None:  # the padding may escape the other masks too
             assert padded.mask is not None
             padding = key_index(padded) >= key_counts(p)
