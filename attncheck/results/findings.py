@@ -29,6 +29,18 @@ def wrong_part(fault: Result) -> tuple[str, str]:
     return fault.status, f"{part} overflowing" if "not_finite" in states.values() and not _is_ordinary(fault) else part
 
 
+def has_odd_strides(fault: Result) -> bool:
+    """Returns whether a fault's smallest case has an input or a dO that is not contiguous."""
+    case = case_of(fault.smallest or fault.case)
+    return case is not None and {case.layout, case.do_layout} != {"contiguous"}
+
+
+def may_repeat(fault: Result, example: Result) -> bool:
+    """Returns whether a fault may be that of a finding without a selector. One that needs odd strides has them."""
+    lacks_strides = bool(example.smallest) and has_odd_strides(example) and not has_odd_strides(fault)
+    return wrong_part(fault) == wrong_part(example) and not lacks_strides
+
+
 def without_cause(result: Result) -> Result:
     return replace(result, cause="", diagnosis="")
 
@@ -89,7 +101,7 @@ def _joined(groups: dict[object, _Group], finding: Finding) -> _Group:
     key = (
         finding.family
         or finding.cause
-        or ((finding.selector, example.check) if finding.isolated else "", wrong_part(example))
+        or ((finding.selector, example.check) if finding.isolated else has_odd_strides(example), wrong_part(example))
     )
     group = groups.setdefault((finding.backend, finding.kind, key), _Group(finding))
     if group.finding is not finding and finding.isolated:
@@ -141,11 +153,7 @@ def _homes(fault: Result, groups: list[_Group]) -> Iterator[_Group]:
     was_examined = bool(fault.location) and _is_ordinary(fault)  # and no cause fits, so it joins none that has one
     for group in bugs:
         finding = group.finding
-        if (
-            not finding.isolated
-            and not (finding.cause and was_examined)
-            and wrong_part(finding.example) == wrong_part(fault)
-        ):
+        if not finding.isolated and not (finding.cause and was_examined) and may_repeat(fault, finding.example):
             yield group
 
 

@@ -8,9 +8,10 @@ from attncheck.cases.axes import AXES, WINDOW_SIDES
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.derived import OF_A_SEQUENCE
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.findings import wrong_part
+from attncheck.results.findings import has_odd_strides, may_repeat
 from attncheck.results.ids import case_of
 from attncheck.results.model import Finding, Result
+from attncheck.results.symptom import failed_tensors
 from attncheck.search.conditions import Condition
 from attncheck.search.isolation import is_alike
 
@@ -74,10 +75,15 @@ class Bug:
             return True
         has_its_cause = bool(example.cause) and fault.cause == example.cause
         if not self.conditions:
-            return has_its_cause or (self.attempts > 1 and not fault.cause and wrong_part(fault) == wrong_part(example))
+            return has_its_cause or (self.attempts > 1 and not fault.cause and self._has_seen_the_like(fault))
         # Another check, or special values, can show a small fault where the bug's own check and values do not.
         is_keener = fault.check != example.check or (case.values != "normal" and "values=" not in example.case)
         return (has_its_cause or self._has_its_marks(case)) and (is_keener or self.attempts >= _SETTLED)
+
+    def _has_seen_the_like(self, fault: Result) -> bool:
+        """Returns whether a fault has this bug's symptom, and no odd strides unless one of its own results has."""
+        is_usual = not has_odd_strides(fault) or any(map(has_odd_strides, self.members))
+        return is_usual and may_repeat(fault, self.example)
 
     def _has_its_marks(self, case: Case) -> bool:
         """Returns whether a case differs from one of the conditions only in sizes, the dtype and the like."""
@@ -94,12 +100,23 @@ class Bug:
         if any(a.cause == "precision" and _is_as_small(b, a) for a, b in ((first, second), (second, first))):
             return True
         if not (self.conditions or other.conditions):
-            return wrong_part(first) == wrong_part(second)
+            return may_repeat(second, first) and may_repeat(first, second)
         for (check, ours), (other_check, theirs) in product(self.conditions, other.conditions):
             terms = [{term_text(clause.term) for clause in each.clauses} for each in (ours, theirs)]
             if _all_marks(ours) & _all_marks(theirs) or (check, terms[0]) == (other_check, terms[1]):
                 return True
         return False
+
+    def takes_in(self, other: "Bug") -> bool:
+        """Returns whether a bug without a condition is this one, as far as their smallest cases and causes tell."""
+        first, second = self.example, other.example
+        if not is_alike(first, second) or len({first.cause, second.cause} - {""}) > 1:
+            return False
+        if self.holds(Case.parse(second.smallest or second.case), second.check):
+            return second.cause in ("", first.cause)
+        # A stride that is taken from the wrong tensor shows under many layouts, and spoils the same results in each.
+        wrong = failed_tensors(first).keys()
+        return bool(wrong) and wrong == failed_tensors(second).keys() and all(map(has_odd_strides, (first, second)))
 
     def absorb(self, other: "Bug") -> None:
         self.attempts += 1

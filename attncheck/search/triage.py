@@ -12,7 +12,7 @@ from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS, check_order
 from attncheck.cases.features import features_of
-from attncheck.results.findings import without_cause
+from attncheck.results.findings import has_odd_strides, without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
 from attncheck.search.bug import Bug, term_text
@@ -39,6 +39,10 @@ def _is_among(keys: Container[tuple[str, str]], case: Case, fault: Result) -> bo
 
 def _is_inside(limit: Limit, case: Case, fault: Result) -> bool:
     return limit.selector.matches(case)
+
+
+def _repeats(bug: Bug, case: Case, fault: Result) -> bool:
+    return bug.takes_in(Bug(fault))
 
 
 class Triage:
@@ -71,6 +75,7 @@ class Triage:
         with self._search.at_most(_FOR_NAMING * self._search.seconds_left):
             self._name_the_rest()
         self._set_aside()
+        self._join_late()
         with suppress(OutOfTime):
             for bug in self._bugs:
                 if bug.members:
@@ -98,6 +103,7 @@ class Triage:
             case.values != "normal",
             check_order(result.check),
             case.empty,
+            has_odd_strides(result),
             len(features_of(case)),  # with several options on, a case may hold several faults
             cost_of(result.case),
         )
@@ -164,6 +170,15 @@ class Triage:
             new = Bug(replace(example, smallest=example.case))
             bug = self._joined(new, next((old for old in self._bugs if old.example.cause == example.cause), None))
             bug.members += [self._left.pop(member.key)[1] for member in members]
+
+    def _join_late(self) -> None:
+        """Joins each bug without a condition to another that it turns out to repeat. One with a cause comes last."""
+        for loose in sorted((bug for bug in self._bugs if not bug.conditions), key=lambda bug: bool(bug.example.cause)):
+            if holder := next((bug for bug in self._bugs if bug is not loose and bug.takes_in(loose)), None):
+                holder.members += loose.members
+                self._bugs.remove(loose)
+        for bug in (bug for bug in self._bugs if has_odd_strides(bug.example)):
+            self._take(bug.members, partial(_repeats, bug))
 
     def _joined(self, new: Bug, old: Bug | None) -> Bug:
         """Returns the old bug with the new one in it, or else records the new one."""

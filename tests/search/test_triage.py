@@ -1,6 +1,7 @@
 """Triage of planted faults. The backend is made up, so that hundreds of experiments cost no time."""
 
 import random
+from itertools import count
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from attncheck.search.bug import Bug
 from attncheck.search.causes import diagnosed
 from attncheck.search.conditions import Condition, propose
 from attncheck.search.engine import Observation, Search
+from attncheck.search.isolation import Isolation
 
 GRID = {
     Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
@@ -275,6 +277,30 @@ def test_a_selector_keeps_no_option_off_that_the_smallest_case_has_on(axes, sele
     case = Case.parse(axes if "kv_len" in axes else f"kv_len=9,{axes}").id
     bug = Bug(Result("b", case, "forward", "fail", smallest=case), [("forward", Condition(clauses))])
     assert bug.finding().selector == selector
+
+
+def test_a_fault_that_is_isolated_only_at_the_second_try_is_one_finding(monkeypatch):
+    condition, tries = Isolation.condition, count()
+    monkeypatch.setattr(Isolation, "condition", lambda self: condition(self) if next(tries) else None)
+    assert found(run(Planted("dense", {"long": BUGS["long"]}))) == [("bug", "kv_len>200")]
+
+
+def test_faults_that_are_not_isolated_are_parted_by_whether_they_need_odd_strides(monkeypatch):
+    class Gradients(Planted):
+        def result(self, case, check="forward"):
+            found = super().result(case, check)
+            name = "dv" if case.kv_len > 200 else "dq"
+            return replace(found, measurements=dict.fromkeys([name], *found.measurements.values()))
+
+    def cause(case):
+        return "delta" if case.layout == "sliced" else ""
+
+    monkeypatch.setattr(Isolation, "condition", lambda self: None)
+    faults = {"strides": lambda c: c.layout in ("sbhd", "sliced") and c.batch > 1, "long": BUGS["long"]}
+    changes = ({}, {"layout": "sbhd"}, {"layout": "sliced"}, {"kv_len": 300})
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    findings = run(Gradients("dense", faults, named=cause), grid, deep=False).findings
+    assert [(finding.cause, finding.results) for finding in findings] == [("delta", 18), ("", 3)]
 
 
 def test_a_long_list_of_words_is_written_as_those_that_it_leaves_out():
