@@ -17,6 +17,7 @@ class Check:
     is_direct: bool = False  # it judges one call made as the case says, and neither moves the inputs nor joins calls
     is_default: bool = False
     is_optional: bool = False  # it asks more than most kernels promise, so it runs only where it is named
+    stalls_the_device: bool = False  # on purpose, so one hang that does not recur need not be the kernel's
 
 
 def has_gradients(case: Case) -> bool:
@@ -77,7 +78,7 @@ CHECKS = {
         needs_lse=True,
         judges_gradients=True,
     ),
-    "stream": Check("runtime:stream", _repeatable),
+    "stream": Check("runtime:stream", _repeatable, stalls_the_device=True),
     "graph": Check("runtime:graph", _repeatable),
     "compile": Check("runtime:compiled", _repeatable, judges_gradients=True),
     "checkpoint": Check(

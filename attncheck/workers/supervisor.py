@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from attncheck.backends.spec import BackendSpec, Fatal
 from attncheck.cases import Case
+from attncheck.cases.checks import CHECKS
 from attncheck.errors import UsageError
 from attncheck.results.model import BackendInfo, Environment, Result
 from attncheck.search.engine import Observation
@@ -245,7 +246,8 @@ class Supervisor:
             self._ask_once(requests.RunJobs(job.backend, [alone]), received, patient=not lost.hung)
         except WorkerDied as repeated:
             lost, again = repeated, []
-        if again and (lost.killed or not (lost.inside or lost.entry)):
+        may_be_our_stall = lost.hung and CHECKS[check].stalls_the_device
+        if again and (lost.killed or may_be_our_stall or not (lost.inside or lost.entry)):
             return again[0]
         if lost.killed and not lost.inside:
             return job.result(check, "skipped", "the system ended the worker: out of memory")

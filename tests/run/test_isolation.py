@@ -1,5 +1,6 @@
 """Whatever a kernel does costs one case, and leaves nothing behind."""
 
+import dataclasses
 import json
 import signal
 import subprocess
@@ -9,6 +10,9 @@ import time
 import psutil
 import pytest
 from kit import TEXTBOOK, cli, results_in, write
+
+import attncheck
+from attncheck.cases.checks import CHECKS
 
 HOSTILE = """
     import ctypes, os, time
@@ -49,6 +53,26 @@ def test_each_kind_of_breakdown_gets_its_status_and_the_run_finishes(tmp_path):
     assert "k.py" in results[2]["traceback"]
     assert [r.get("order_dependent", False) for r in results].index(True) == 4
     assert "a kernel may print" not in run.stdout
+
+
+HANGS_ONCE = """
+    import pathlib, time
+
+    def attention(q, k, v):
+        if k.shape[2] == 11 and not (mark := pathlib.Path(__file__).with_suffix(".hung")).exists():
+            mark.touch()
+            time.sleep(60)
+        return textbook(q, k, v)
+"""
+
+
+@pytest.mark.parametrize(("stalls", "status"), [(False, "timeout"), (True, "pass")])
+def test_one_hang_counts_unless_the_check_itself_stalls_the_device(tmp_path, monkeypatch, stalls, status):
+    assert CHECKS["stream"].stalls_the_device  # which needs a GPU, so `forward` stands in for it
+    monkeypatch.setitem(CHECKS, "forward", dataclasses.replace(CHECKS["forward"], stalls_the_device=stalls))
+    kernel = write(tmp_path / "k.py", TEXTBOOK, HANGS_ONCE)
+    report = attncheck.check(f"{kernel}:attention", config(tmp_path, [10, 11]), workers=1, device="cpu", timeout=1)
+    assert [result.status for result in report.results] == ["pass", status]
 
 
 def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
