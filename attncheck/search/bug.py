@@ -68,7 +68,7 @@ class Bug:
         if not is_alike(example, fault):
             return False
         if self.holds(case, fault.check):
-            return True
+            return case.values != "normal" or not self.is_another_than(fault)
         if example.cause and fault.cause not in ("", example.cause) and case.values == "normal":
             return False
         if example.cause == "precision" and _is_as_small(fault, example):
@@ -79,6 +79,12 @@ class Bug:
         # Another check, or special values, can show a small fault where the bug's own check and values do not.
         is_keener = fault.check != example.check or (case.values != "normal" and "values=" not in example.case)
         return (has_its_cause or self._has_its_marks(case)) and (is_keener or self.attempts >= _SETTLED)
+
+    def is_another_than(self, fault: Result) -> bool:
+        """Returns whether a fault has another cause and spoils another tensor. A selector can hold two such faults."""
+        example = self.example
+        spoils_more = fault.check == example.check and failed_tensors(fault).keys() - failed_tensors(example).keys()
+        return bool(spoils_more and example.cause) and fault.cause not in ("", example.cause)
 
     def _has_seen_the_like(self, fault: Result) -> bool:
         """Returns whether a fault has this bug's symptom, and no odd strides unless one of its own results has."""
@@ -110,7 +116,9 @@ class Bug:
     def takes_in(self, other: "Bug") -> bool:
         """Returns whether a bug without a condition is this one, as far as their smallest cases and causes tell."""
         first, second = self.example, other.example
-        if not is_alike(first, second) or len({first.cause, second.cause} - {""}) > 1:
+        # A read out of bounds gives wrong values in one run, and crashes in another.
+        is_like = is_alike(first, second) or (second.status == "crash" and second.order_dependent)
+        if not is_like or len({first.cause, second.cause} - {""}) > 1:
             return False
         if self.holds(Case.parse(second.smallest or second.case), second.check):
             return second.cause in ("", first.cause)

@@ -12,6 +12,7 @@ from attncheck.cases.checks import CHECKS
 from attncheck.cases.rng import Rng, stable_hash
 from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import FAULTS, LOSSES, PASSED, Result
+from attncheck.results.symptom import failed_tensors
 from attncheck.search.conditions import Condition, propose
 from attncheck.search.engine import Experiment, OutOfTime
 from attncheck.search.fresh import Variety, around, is_count, shifted, value_of
@@ -135,6 +136,13 @@ class Isolation:
         """Returns the cases known to fail in this way, the first one first."""
         failed = (case for case, result in self._results().items() if self._is_the_fault(case, result))
         return list(dict.fromkeys([self._case, *failed]))
+
+    def witnesses(self, condition: Condition | None) -> list[Case]:
+        """Returns the failures that can confirm a cause. Without a condition, they must spoil the same tensors."""
+        if condition is not None:
+            return list(filter(condition.matches, self.failures()))
+        results, wrong = self._results(), failed_tensors(self._failure).keys()
+        return [case for case in self.failures() if case in results and failed_tensors(results[case]).keys() == wrong]
 
     def _results(self) -> dict[Case, Result]:
         return {c: r for c, r in {**self._run, **self._search.observed(self._check)}.items() if self._is_allowed(c)}

@@ -150,7 +150,7 @@ class Triage:
                 smallest = self._shrunk_inside(condition, smallest)
             elif is_frugal and not is_quiet:
                 smallest = self._shrunk(fault)
-            inside = [other for other in isolation.failures() if condition is None or condition.matches(other)]
+            inside = isolation.witnesses(condition)
             if fault.cause == "precision":  # its condition also holds the larger errors of any other fault
                 run = self._run[smallest.check]
                 inside = [other for other in inside if other in run and run[other].cause == fault.cause] or inside
@@ -259,7 +259,8 @@ class Triage:
         if bug is None and not new.conditions and fault.status not in LOSSES and self._has_conditions:
             with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left):
                 end = shrink(self._search, without_cause(fault), lambda case: not self._domain.limit_of(case))
-                bug = next((old for old in self._bugs if old.holds(end, fault.check)), None)
+                others = (old for old in self._bugs if not old.is_another_than(new.example))
+                bug = next((old for old in others if old.holds(end, fault.check)), None)
         bug = self._joined(new, bug)
         # Shrinking may have led to another bug than the fault's own. The fault then gets a second turn.
         if not new.conditions or bug is not new or self._attempts[fault.key] >= _MAX_ATTEMPTS:

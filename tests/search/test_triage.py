@@ -285,20 +285,50 @@ def test_a_fault_that_is_isolated_only_at_the_second_try_is_one_finding(monkeypa
     assert found(run(Planted("dense", {"long": BUGS["long"]}))) == [("bug", "kv_len>200")]
 
 
-def test_faults_that_are_not_isolated_are_parted_by_whether_they_need_odd_strides(monkeypatch):
-    class Gradients(Planted):
-        def result(self, case, check="forward"):
-            found = super().result(case, check)
-            name = "dv" if case.kv_len > 200 else "dq"
-            return replace(found, measurements=dict.fromkeys([name], *found.measurements.values()))
+class Gradients(Planted):
+    """It spoils dV on long keys and on broadcast ones, and else dQ."""
 
+    def result(self, case, check="forward"):
+        found = super().result(case, check)
+        name = "dv" if case.kv_len > 200 or case.layout == "broadcast" else "dq"
+        return replace(found, measurements=dict.fromkeys([name], *found.measurements.values()))
+
+
+def grid_with(*changes):
+    return GRID | {case.replace(**change): work for case, work in GRID.items() for change in changes}
+
+
+def test_a_fault_that_is_not_isolated_borrows_no_cause_from_one_of_other_tensors(monkeypatch):
+    monkeypatch.setattr(Isolation, "condition", lambda self: None)
+    faults = {"strides": lambda c: c.layout == "sliced", "long": BUGS["long"]}
+    backend = Gradients("dense", faults, named=lambda case: "delta" if case.kv_len <= 200 else "")
+    findings = run(backend, grid_with({"layout": "sliced"}, {"kv_len": 300}), deep=False).findings
+    assert [(finding.cause, finding.results) for finding in findings] == [("delta", 9), ("", 3)]
+
+
+def test_a_selector_hides_no_fault_of_another_cause_and_tensor():
+    selector = Condition(Selector("layout=sbhd|broadcast").alternatives[0].clauses)
+    backend = Gradients("dense", {"all": lambda c: True}, named=lambda case: case.layout)
+    own, other = (Case("fp16", 2, heads=2, dim=64, layout=layout) for layout in ("sbhd", "broadcast"))
+    bug, fault = Bug(backend.result(own), [("forward", selector)]), backend.result(other)
+    assert not bug.explains(other, fault) and bug.explains(other, replace(fault, cause=""))
+
+
+@pytest.mark.parametrize("order_dependent", [False, True])
+def test_a_crash_that_does_not_recur_joins_the_bug_whose_selector_holds_it(order_dependent):
+    case = Case("fp16", kv_len=300, dim=64).id
+    condition = Condition(Selector("kv_len>200").alternatives[0].clauses)
+    bug = Bug(Result("b", case, "forward", "fail"), [("forward", condition)])
+    assert bug.takes_in(Bug(Result("b", case, "forward", "crash", order_dependent=order_dependent))) == order_dependent
+
+
+def test_faults_that_are_not_isolated_are_parted_by_whether_they_need_odd_strides(monkeypatch):
     def cause(case):
         return "delta" if case.layout == "sliced" else ""
 
     monkeypatch.setattr(Isolation, "condition", lambda self: None)
     faults = {"strides": lambda c: c.layout in ("sbhd", "sliced") and c.batch > 1, "long": BUGS["long"]}
-    changes = ({}, {"layout": "sbhd"}, {"layout": "sliced"}, {"kv_len": 300})
-    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    grid = grid_with({"layout": "sbhd"}, {"layout": "sliced"}, {"kv_len": 300})
     findings = run(Gradients("dense", faults, named=cause), grid, deep=False).findings
     assert [(finding.cause, finding.results) for finding in findings] == [("delta", 18), ("", 3)]
 
