@@ -94,7 +94,8 @@ class Bug:
     def _has_its_marks(self, case: Case) -> bool:
         """Returns whether a case differs from one of the conditions only in sizes, the dtype and the like."""
         cores = (tuple(clause for clause in condition.clauses if _marks(clause)) for _, condition in self.conditions)
-        return any(core and Condition(core).matches(case) for core in cores)
+        # A core that the plainest case has too, such as `dim%16==0`, marks nothing.
+        return any(Condition(core).matches(case) and not Condition(core).matches(Case()) for core in cores)
 
     def is_one_with(self, other: "Bug") -> bool:
         """Returns whether two bugs are parts of one: they have the same cause, or need the same unusual thing."""

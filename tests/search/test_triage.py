@@ -314,6 +314,14 @@ def test_a_selector_hides_no_fault_of_another_cause_and_tensor():
     assert not bug.explains(other, fault) and bug.explains(other, replace(fault, cause=""))
 
 
+@pytest.mark.parametrize(("remainder", "joins"), [("kv_len%16==0", False), ("kv_len%16==1", True)])
+def test_only_an_unusual_remainder_draws_in_faults_on_special_values(remainder, joins):
+    condition = Condition(Selector(f"dtype=bf16,{remainder}").alternatives[0].clauses)
+    bug = Bug(Result("b", "dtype=bf16", "forward", "fail"), [("forward", condition)])
+    case = Case("fp16", kv_len=32 + joins, values="large")
+    assert bug.explains(case, Result("b", case.id, "forward", "fail")) == joins
+
+
 @pytest.mark.parametrize("order_dependent", [False, True])
 def test_a_crash_that_does_not_recur_joins_the_bug_whose_selector_holds_it(order_dependent):
     case = Case("fp16", kv_len=300, dim=64).id
