@@ -114,18 +114,18 @@ class Bug:
                 return True
         return False
 
-    def takes_in(self, other: "Bug") -> bool:
-        """Returns whether a bug without a condition is this one, as far as their smallest cases and causes tell."""
-        first, second = self.example, other.example
+    def takes_in(self, fault: Result) -> bool:
+        """Returns whether a fault that was not isolated is this bug, as far as its smallest case and cause tell."""
+        example = self.example
         # A read out of bounds gives wrong values in one run, and crashes in another.
-        is_like = is_alike(first, second) or (second.status == "crash" and second.order_dependent)
-        if not is_like or len({first.cause, second.cause} - {""}) > 1:
+        is_like = is_alike(example, fault) or (fault.status == "crash" and fault.order_dependent)
+        if not is_like or len({example.cause, fault.cause} - {""}) > 1:
             return False
-        if self.holds(Case.parse(second.smallest or second.case), second.check):
-            return second.cause in ("", first.cause)
+        if self.holds(Case.parse(fault.smallest or fault.case), fault.check):
+            return fault.cause in ("", example.cause)
         # A stride that is taken from the wrong tensor shows under many layouts, and spoils the same results in each.
-        wrong = failed_tensors(first).keys()
-        return bool(wrong) and wrong == failed_tensors(second).keys() and all(map(has_odd_strides, (first, second)))
+        wrong = failed_tensors(example).keys()
+        return bool(wrong) and wrong == failed_tensors(fault).keys() and all(map(has_odd_strides, (example, fault)))
 
     def absorb(self, other: "Bug") -> None:
         self.attempts += 1

@@ -42,7 +42,7 @@ def _is_inside(limit: Limit, case: Case, fault: Result) -> bool:
 
 
 def _repeats(bug: Bug, case: Case, fault: Result) -> bool:
-    return bug.takes_in(Bug(fault))
+    return bug.takes_in(fault)
 
 
 class Triage:
@@ -174,7 +174,7 @@ class Triage:
     def _join_late(self) -> None:
         """Joins each bug without a condition to another that it turns out to repeat. One with a cause comes last."""
         for loose in sorted((bug for bug in self._bugs if not bug.conditions), key=lambda bug: bool(bug.example.cause)):
-            if holder := next((bug for bug in self._bugs if bug is not loose and bug.takes_in(loose)), None):
+            if holder := next((bug for bug in self._bugs if bug is not loose and bug.takes_in(loose.example)), None):
                 holder.members += loose.members
                 self._bugs.remove(loose)
         for bug in (bug for bug in self._bugs if has_odd_strides(bug.example)):

@@ -327,7 +327,7 @@ def test_a_crash_that_does_not_recur_joins_the_bug_whose_selector_holds_it(order
     case = Case("fp16", kv_len=300, dim=64).id
     condition = Condition(Selector("kv_len>200").alternatives[0].clauses)
     bug = Bug(Result("b", case, "forward", "fail"), [("forward", condition)])
-    assert bug.takes_in(Bug(Result("b", case, "forward", "crash", order_dependent=order_dependent))) == order_dependent
+    assert bug.takes_in(Result("b", case, "forward", "crash", order_dependent=order_dependent)) == order_dependent
 
 
 def test_faults_that_are_not_isolated_are_parted_by_whether_they_need_odd_strides(monkeypatch):
