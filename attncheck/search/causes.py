@@ -72,8 +72,8 @@ def _diagnoses(search: Search, cases: Sequence[Case], check: str) -> list[Result
 
 
 def _awkwardness(case: Case) -> tuple[object, ...]:
-    """Orders cases from those on which a cause shows most clearly."""
-    return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0]
+    """Orders cases from those on which a cause shows most clearly. Different causes agree where a size is 1."""
+    return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0], case.heads == 1
 
 
 def with_bad_access(search: Search, fault: Result) -> Result:

@@ -266,7 +266,8 @@ def test_the_form_of_a_cause_is_the_one_that_most_cases_show():
         def result(self, case, check="forward"):
             return replace(super().result(case), diagnosis="from the heads" if case.heads > 1 else "missing")
 
-    cases = [Case("fp16", heads=heads, dim=64) for heads in (1, 2, 3)]
+    cases = [Case("fp16", dim=64, seed=seed) for seed in range(30)]
+    cases += [Case("fp16", heads=heads, dim=64, seed=100) for heads in (2, 3, 4)]
     backend = Scaled("dense", {"all": lambda c: True}, named=lambda c: "scale")
     assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).diagnosis == "from the heads"
 
