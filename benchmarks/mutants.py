@@ -182,8 +182,12 @@ def summarise_usual(outcomes, out):
         print(f"FlashAttention's method catches {caught} of {len(changed)} ({caught / len(changed):.1%}).", end=" ")
         print(f"It misses {', '.join(mutant.id for mutant in missed) or 'none'}.")
     for mutant, word in tested.items():
-        if word in ("passes", "equivalent") and failures[mutant]:
-            print(f"It also fails {mutant.id}, which is right: {failures[mutant]}")
+        if word == "passes":
+            print(
+                f"It fails the kernel itself: {failures[mutant]}"
+                if failures[mutant]
+                else "It passes the kernel itself."
+            )
 
 
 def main():
@@ -221,7 +225,7 @@ def main():
         out = (options.out or Path(temporary)).resolve()
         with ThreadPoolExecutor(options.jobs) as jobs:
             if options.usual:
-                run_usual(mutants, out, options, jobs)
+                run_usual([mutant for mutant in mutants if mutant.id not in answers.equivalent], out, options, jobs)
             list(jobs.map(lambda mutant: run(mutant, out / mutant.id, options, deadline), mutants))
         summarise(mutants, out, answers)
 

@@ -47,8 +47,11 @@ def drawn(kernel, case, seed, device):
     x.window = left, right if kernel == "dense" else -1
     padding = MOST_PADDING * (kernel == "packed")
     sizes = [[rng.randint(max(most - padding, 1), most) for _ in range(BATCH)] for most in x.lengths]
-    x.sizes = torch.tensor(sizes, device=device)
-    x.used = [torch.arange(most, device=device) < n[:, None] for most, n in zip(x.lengths, x.sizes, strict=True)]
+    sizes = torch.tensor(sizes)
+    used = [torch.arange(most) < n[:, None] for most, n in zip(x.lengths, sizes, strict=True)]
+    x.sizes, x.starts = (each.to(device, non_blocking=True) for each in (sizes, pad(sizes.cumsum(1), (1, 0)).int()))
+    x.used = [each.to(device, non_blocking=True) for each in used]
+    x.rows = [each.flatten().nonzero()[:, 0].to(device, non_blocking=True) for each in used]
     return x
 
 
@@ -69,14 +72,14 @@ def textbook(x, q, kv):
 
 def called(attention, kernel, x, q, kv):
     """Returns the kernel's output. K and V are slices of one tensor if the case says `fused`."""
-    k, v = (kv if kernel == "dense" else kv[x.used[1]]).unbind(-3)
+    k, v = (kv if kernel == "dense" else kv.flatten(0, 1).index_select(0, x.rows[1])).unbind(-3)
     k, v = (k, v) if x.fused else (k.contiguous(), v.contiguous())
     if kernel == "dense":
         inputs = (each.transpose(1, 2) for each in (q, k, v))
         return attention(*inputs, x.causal, x.window, softcap=x.softcap)[0].transpose(1, 2)
-    starts = pad(x.sizes.cumsum(1), (1, 0)).int()
-    out, _ = attention(q[x.used[0]], k, v, *starts, *x.lengths, x.causal, alibi=x.slopes, window_left=x.window[0])
-    return torch.zeros_like(q).index_put((x.used[0],), out)
+    packed = q.flatten(0, 1).index_select(0, x.rows[0])
+    out, _ = attention(packed, k, v, *x.starts, *x.lengths, x.causal, alibi=x.slopes, window_left=x.window[0])
+    return torch.zeros_like(q).flatten(0, 1).index_copy(0, x.rows[0], out).view_as(q)
 
 
 def results(function, x, dtype):
@@ -86,11 +89,13 @@ def results(function, x, dtype):
     return out, dq, *dkv.unbind(2)
 
 
-def failure(got, baseline, truth):
+def largest_errors(got, truth):
+    return torch.stack([(each.detach() - true).abs().max() for each, true in zip(got, truth, strict=True)]).tolist()
+
+
+def failure(errors, baseline):
     """Returns which result is beyond its limit, in words, or ""."""
-    compared = zip(got, baseline, truth, strict=True)
-    errors = torch.stack([(each - true).abs().max() for *both, true in compared for each in both]).view(-1, 2)
-    for (name, factor), (error, pytorchs) in zip(FACTORS.items(), errors.tolist(), strict=True):
+    for (name, factor), error, pytorchs in zip(FACTORS.items(), errors, baseline, strict=True):
         if not error <= factor * pytorchs + FLOOR:
             return f"{name} errs by {error:.3g}, and PyTorch by {pytorchs:.3g}"
     return ""
@@ -105,10 +110,11 @@ def test(kernel, folders, device, cases=None):
     passing = {folder / "usual.txt": runpy.run_path(str(folder / "kernel.py"))["attention"] for folder in folders}
     for seed, case in enumerate(cases_of(kernel)[:cases]):
         x = drawn(kernel, case, seed, device)
-        references = results(textbook, x, x.dtype), results(textbook, x, torch.float32)
+        truth = results(textbook, x, torch.float32)
+        baseline = largest_errors(results(textbook, x, x.dtype), truth)
         for file, attention in list(passing.items()):
             file.write_text("crashed")
-            reason = failure(results(partial(called, attention, kernel), x, x.dtype), *references)
+            reason = failure(largest_errors(results(partial(called, attention, kernel), x, x.dtype), truth), baseline)
             file.write_text(reason and f"case {seed}, {case}: {reason}")
             if reason:
                 del passing[file]
