@@ -74,6 +74,12 @@ def _run_with_keys(problem: Problem, sequence: int) -> slice:
     return slice(max(-highest, 0), max(min(keys - lowest, queries), 0) if keys else 0)
 
 
+def all_see_keys(problem: Problem) -> bool:
+    """Returns whether the lengths and the masks' reach alone show that every query sees a key."""
+    runs = ((_run_with_keys(problem, sequence), queries) for sequence, (queries, _) in enumerate(problem.lengths))
+    return problem.has_only_bands and all(run == slice(0, queries) for run, queries in runs)
+
+
 def _may_have_dead_rows(block: Block) -> bool:
     runs = (_run_with_keys(block.problem, sequence) for sequence in range(block.batch.start, block.batch.stop))
     return not block.problem.has_only_bands or any(r.start > block.rows.start or r.stop < block.rows.stop for r in runs)

@@ -22,6 +22,7 @@ from attncheck.inputs import Outputs
 from attncheck.results.model import Measurement
 
 SIGMAS = 6.0  # the default limit for an element, in units of its σ
+_TOGETHER_ELEMENTS = 2**24
 T = TypeVar("T")
 
 
@@ -79,15 +80,13 @@ class Comparison:
             expected.bound(name, precision.replace(eager=False)) if precision.eager else bound,
         )
 
-    def _plain_figures(self) -> dict[str, float]:
-        """Returns the figures. Masking is slow, so it waits for a figure that is not finite to show the need."""
-        if self.name != "lse" and self.expected.judged_rows(self.name) is None:  # an LSE is often -inf
-            figures = self._reduced(masked=False)
-            if all(map(math.isfinite, figures.values())):
-                return figures
-        return self._reduced(masked=True)
+    @property
+    def _may_skip_masking(self) -> bool:
+        """Masking is slow, so it waits for a figure that is not finite to show the need. An LSE is often -inf."""
+        return self.name != "lse" and self.expected.judged_rows(self.name) is None
 
-    def _reduced(self, *, masked: bool) -> dict[str, float]:
+    def _reduced(self, *, masked: bool) -> dict[str, Tensor]:
+        """Returns the figures on the device, less those that an earlier verdict has."""
         name, expected, precision = self.name, self.expected, self.precision
         bound_of = self._bound if masked else partial(expected.bound, name)
         bound = bound_of(precision).double()  # before the truth, which then comes from the budget's pass
@@ -110,15 +109,13 @@ class Comparison:
         figures["sigmas"] = error.div_(bound).amax()
         figures.setdefault("fused_sigmas", figures["sigmas"])
 
-        earlier = expected.figures.get((name, precision), {})
-        if not earlier:  # these are the same for every answer
+        if (name, precision) not in expected.figures:  # these are the same for every answer
             baseline_error = as_judged(getattr(expected.baseline, name)).sub_(truth).abs_()
             figures |= {"baseline_max": baseline_error.amax(), "baseline_mean": baseline_error.mean()}
             sigma = self.sigma(precision) if masked else getattr(expected.budget(precision).sigma, name)
             figures |= {"largest_sigma": sigma.amax().double(), "truth_norm": truth.norm()}
             figures["truth_sigmas"] = torch.div(truth, bound, out=scratch).abs_().amax()
-        read = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
-        return earlier | {"not_finite": 0.0} | read
+        return figures
 
     def reach_of_any_mean(self) -> Tensor | None:
         """Returns how far from the true output any weighted mean of V can be, in the rows that have no other bound.
@@ -165,12 +162,26 @@ def _figures_of(comparisons: Sequence[Comparison]) -> list[dict[str, float]]:
     """Returns the figures of comparisons that share one `Expected`."""
     fused = comparisons[0].expected.fused
     found = fused.figures([c._fused_operands() for c in comparisons]) if fused else [None] * len(comparisons)
-    return [figures or c._plain_figures() for c, figures in zip(comparisons, found, strict=True)]
+    plain = iter(_plain_figures([c for c, figures in zip(comparisons, found, strict=True) if not figures]))
+    return [figures or next(plain) for figures in found]
+
+
+def _plain_figures(comparisons: Sequence[Comparison], *, masked: bool = False) -> list[dict[str, float]]:
+    reduced = [c._reduced(masked=masked or not c._may_skip_masking) for c in comparisons]
+    numbers = iter(torch.stack([x for each in reduced for x in each.values()]).tolist() if reduced else ())
+    found = []
+    for c, names in zip(comparisons, reduced, strict=True):
+        figures = c.expected.figures.get((c.name, c.precision), {}) | {"not_finite": 0.0}
+        figures |= {name: next(numbers) for name in names}
+        needs_masking = "not_finite" not in names and not all(map(math.isfinite, figures.values()))
+        found += _plain_figures([c], masked=True) if needs_masking else [figures]
+    return found
 
 
 def _read_together(comparisons: Sequence[Comparison]) -> None:
-    """The fused reference reads all their figures at once. The plain one takes them in turn, to save memory."""
-    if comparisons and comparisons[0].expected.fused:
+    """Reads all their figures at once. The plain reference takes large tensors in turn, to save memory."""
+    is_small = sum(c.got.numel() for c in comparisons) <= _TOGETHER_ELEMENTS
+    if comparisons and (is_small or comparisons[0].expected.fused):
         for comparison, figures in zip(comparisons, _figures_of(comparisons), strict=True):
             comparison.figures = figures
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from attncheck.attention.tensors import uploaded
+
 if TYPE_CHECKING:
     from attncheck.attention.problem import Problem
 
@@ -47,7 +49,7 @@ class Block:
     def _by_sequence(self, numbers: list[int]) -> Tensor | int:
         if len(set(numbers)) == 1:
             return numbers[0]
-        return torch.tensor(numbers, dtype=torch.int64, device=self.problem.q.device).view(-1, 1, 1, 1)
+        return uploaded(numbers, self.problem.q.device).view(-1, 1, 1, 1)
 
     @cached_property
     def query(self) -> Tensor:

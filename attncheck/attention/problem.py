@@ -15,6 +15,7 @@ from attncheck.attention.formats.floats import FloatFormat
 from attncheck.attention.option import Mask, Modifier, Option, Sequences
 from attncheck.attention.options import OPTIONS, options_in
 from attncheck.attention.rotary import Rotary
+from attncheck.attention.tensors import uploaded
 
 ALL = slice(None)
 
@@ -177,7 +178,7 @@ def within(lens: tuple[int, ...] | None, x: Tensor) -> Tensor:
     """Returns bool (B, S): the rows of x (B, S, ...) that lie within these lengths."""
     if lens is None:
         return torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
-    return torch.arange(x.shape[1], device=x.device) < torch.tensor(lens, device=x.device)[:, None]
+    return torch.arange(x.shape[1], device=x.device) < uploaded(lens, x.device)[:, None]
 
 
 @dataclass

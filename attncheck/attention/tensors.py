@@ -1,5 +1,8 @@
 """Helpers for tensors of any dtype and class."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,11 @@ _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.i
 def bits(x: Tensor) -> Tensor:
     """Returns the same memory as integers, which compare exactly and, unlike fp8, can be indexed."""
     return x.detach().view(_SAME_SIZE_INTEGER[x.element_size()])
+
+
+def uploaded(numbers: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Returns numbers as a tensor. `torch.tensor` would wait for the GPU, which is slow when workers share one."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def plain_tensor(x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """`forward`, `lse` and `backward`: the results are within the rule."""
 
-import torch
 from torch import Tensor
 
+from attncheck import ref
 from attncheck.attention.problem import GRADIENTS
 from attncheck.checks.trial import Outcome, Trial, differing
 from attncheck.expected import Expected
@@ -52,10 +52,12 @@ def _output_change(trial: Trial, got: Outputs, context: str) -> Outcome | None:
 
 def _wrong_dead_lse(trial: Trial, got: Tensor, expected: Expected) -> str:
     allowed, problem = trial.backend.dead_lse, expected.problem
-    if not allowed or problem.sinks is not None or problem.ignore_rows is not None:
+    if not allowed or problem.sinks is not None or problem.ignore_rows is not None or ref.all_see_keys(problem):
         return ""
-    found = got[~expected.has_keys & problem.used_queries()[:, None]].float()
-    wrong = found[~torch.isin(found, found.new_tensor(allowed))]
+    is_wrong = ~expected.has_keys & problem.used_queries()[:, None]
+    for value in allowed:
+        is_wrong &= got.float() != value
+    wrong = got[is_wrong]
     if not len(wrong):
         return ""
     declared = " or ".join(f"{value:g}" for value in allowed)

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attncheck import ref
+from attncheck.attention.tensors import uploaded
 from attncheck.inputs import Problem
 
 _FIELDS = tl.constexpr(9)  # in a row of the table
@@ -75,7 +76,7 @@ class Operands:
             (heads, problem.group, q_size, kv_size, *lens, *ref.band(problem, sequence), problem.softmax_scale)
             for sequence, lens in enumerate(problem.lengths)
         ]
-        table = torch.tensor(rows, dtype=torch.float64, device=problem.q.device)
+        table = uploaded(rows, problem.q.device, torch.float64)
         q, k, v = map(dense, (problem.q, problem.k, problem.v))
         return cls(problem, table, q, k, v, None if problem.do is None else dense(problem.do), launch)
 

@@ -11,7 +11,7 @@ from attncheck.attention.formats.cache import CacheFormat, Encoded
 from attncheck.attention.formats.floats import FloatFormat
 from attncheck.attention.modifiers.index_lists import HOLE, listed_keys
 from attncheck.attention.problem import Outputs, Problem
-from attncheck.attention.tensors import plain_tensor
+from attncheck.attention.tensors import plain_tensor, uploaded
 from attncheck.cases import Case
 from attncheck.inputs.append import before_rope, new_keys, new_rows
 from attncheck.inputs.call import Call, CallWithLargeMask
@@ -104,7 +104,7 @@ def _place(placement: Placement, problem: Problem, case: Case) -> tuple[RowMap, 
     room, lists = placement.arrange([pair[side] for pair in problem.lengths], problem.shape[2 + side], case)
     if not lists:
         return RowMap(room), {}
-    metadata = {name: torch.tensor(x, dtype=torch.int32, device=problem.q.device) for name, x in lists.items()}
+    metadata = {name: uploaded(x, problem.q.device, torch.int32) for name, x in lists.items()}
     return placement.rows(metadata, room, problem.used_keys() if side else problem.used_queries()), metadata
 
 

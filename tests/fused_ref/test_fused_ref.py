@@ -18,7 +18,7 @@ from attncheck.cases import Case
 from attncheck.expected import Expected
 from attncheck.inputs import build_problem
 from attncheck.kernels import interpreter
-from attncheck.tolerance import Comparison
+from attncheck.tolerance import Comparison, _plain_figures
 
 pytest.importorskip("triton")
 
@@ -112,7 +112,7 @@ def test_figures_are_those_of_torch(case, precision, device):
     expected = Expected(build_problem(Case.parse(case), device).replace(do=None))
     comparisons = [Comparison(name, x * 1.01, expected, precision) for name, x in expected.baseline.tensors().items()]
     together = expected.fused.figures([comparison._fused_operands() for comparison in comparisons])
-    assert together == [pytest.approx(comparison._plain_figures(), rel=1e-9) for comparison in comparisons]
+    assert together == [pytest.approx(figures, rel=1e-9) for figures in _plain_figures(comparisons)]
     broken = Comparison("out", torch.full_like(expected.baseline.out, math.nan), expected, precision)
     assert broken.figures["not_finite"] == expected.judged("out").sum()
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from attncheck.attention.block import Block
 from attncheck.attention.option import NEVER_OFF, Additive, Step
 from attncheck.attention.random import Draw
+from attncheck.attention.tensors import uploaded
 from attncheck.attention.units import U32, Units
 from attncheck.cases import Case
 
@@ -29,7 +30,7 @@ class Alibi(Additive):
         if case.alibi == "none":
             return None
         shape = (case.heads,) if case.alibi == "head" else (case.batch, case.heads)
-        octaves = torch.tensor([2.0**-n for n in range(2, 9)], dtype=torch.float32, device=draw.device)
+        octaves = uploaded([2.0**-n for n in range(2, 9)], draw.device, torch.float32)
         return octaves[draw.integers("alibi_octave", len(octaves), *shape)] * (1 + draw.uniform("alibi", *shape))
 
     def as_axes(self, problem: "Problem") -> dict[str, Any]:
