@@ -36,9 +36,13 @@ def has_odd_strides(fault: Result) -> bool:
 
 
 def may_repeat(fault: Result, example: Result) -> bool:
-    """Returns whether a fault may be that of a finding without a selector. One that needs odd strides has them."""
+    """Returns whether a fault may be that of a finding without a selector.
+
+    It has the same symptom, and what that finding needs: odd strides, or the special values on which its cause showed.
+    """
     lacks_strides = bool(example.smallest) and has_odd_strides(example) and not has_odd_strides(fault)
-    return wrong_part(fault) == wrong_part(example) and not lacks_strides
+    lacks_values = bool(example.cause) and not _is_ordinary(example) and _is_ordinary(fault)
+    return wrong_part(fault) == wrong_part(example) and not (lacks_strides or lacks_values)
 
 
 def without_cause(result: Result) -> Result:

@@ -121,7 +121,8 @@ class Bug:
         is_like = is_alike(example, fault) or (fault.status == "crash" and fault.order_dependent)
         if not is_like or len({example.cause, fault.cause} - {""}) > 1:
             return False
-        if self.holds(Case.parse(fault.smallest or fault.case), fault.check):
+        case = Case.parse(fault.smallest or fault.case)
+        if self.holds(case, fault.check) or (example.check == fault.check and self._has_its_marks(case)):
             return fault.cause in ("", example.cause)
         # A stride that is taken from the wrong tensor shows under many layouts, and spoils the same results in each.
         wrong = failed_tensors(example).keys()

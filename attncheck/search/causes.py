@@ -7,6 +7,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from attncheck.cases import Case
+from attncheck.cases.axes import words_of
+from attncheck.cases.features import features_of
 from attncheck.cases.rng import stable_hash
 from attncheck.results.findings import without_cause
 from attncheck.results.model import Result
@@ -17,6 +19,7 @@ _WITNESSES = 3  # cases beside the smallest
 _AGREEING = 2  # cases that must name a cause
 _ROOMY = (5, 16)  # queries and keys with which few causes agree
 _MAX_SCORES = 2**18
+_USUAL_FEATURES = {"gqa", "causal", "scale", *words_of("storage")}
 
 
 def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
@@ -28,13 +31,14 @@ def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
     if fault.status != "fail":
         return fault
     alike = [other for other in others if other != case and other.values == case.values]
+    rank = {other: _awkwardness(other, case) for other in alike}
     # The plainest shows a cause best. The others are as unlike it as chance makes them, so that no coincidence recurs.
-    plainest = sorted(alike, key=lambda other: (_awkwardness(other), len(other.id), other.scores))[:1]
-    varied = sorted(alike, key=lambda other: (_awkwardness(other), stable_hash(other.id)))
+    plainest = sorted(alike, key=lambda other: (rank[other], len(other.id), other.scores))[:1]
+    varied = sorted(alike, key=lambda other: (rank[other], stable_hash(other.id)))
     witnesses = list(dict.fromkeys(plainest + varied))
     results = _diagnoses(search, [case, *witnesses[:_WITNESSES]], fault.check)
     if sum(bool(result.cause) for result in results) == 1:  # a blank or a long result often names nothing
-        smaller = sorted(witnesses[_WITNESSES:], key=lambda other: (_awkwardness(other), other.scores))
+        smaller = sorted(witnesses[_WITNESSES:], key=lambda other: (rank[other], other.scores))
         with suppress(OutOfTime):
             results += _diagnoses(search, smaller[:_WITNESSES], fault.check)
     if not results:
@@ -71,9 +75,13 @@ def _diagnoses(search: Search, cases: Sequence[Case], check: str) -> list[Result
     return [observation.result for observation in seen if observation.result.status == "fail"]
 
 
-def _awkwardness(case: Case) -> tuple[object, ...]:
-    """Orders cases from those on which a cause shows most clearly. Different causes agree where a size is 1."""
-    return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0], case.heads == 1
+def _awkwardness(case: Case, smallest: Case) -> tuple[object, ...]:
+    """Orders cases from those on which a cause shows most clearly.
+
+    Different causes agree where a size is 1, and an option that the fault does not need may have a fault of its own.
+    """
+    has_more = bool(set(features_of(case)) - set(features_of(smallest)) - _USUAL_FEATURES)
+    return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0], has_more, case.heads == 1
 
 
 def with_bad_access(search: Search, fault: Result) -> Result:

@@ -11,6 +11,7 @@ from attncheck.cases import Case
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.rng import Rng, stable_hash
 from attncheck.cases.selector import Clause, Term
+from attncheck.results.findings import has_odd_strides
 from attncheck.results.model import FAULTS, LOSSES, PASSED, Result
 from attncheck.results.symptom import failed_tensors
 from attncheck.search.conditions import Condition, propose
@@ -43,6 +44,10 @@ _LENGTHS = [Term(field) for field in ("q_len", "kv_len", "queries", "keys")]
 def is_alike(fault: Result, other: Result) -> bool:
     """Returns whether two faults could be the same one, as far as their status tells."""
     return fault.status == other.status and (fault.status != "error" or fault.code == other.code)
+
+
+def _look_of(fault: Result) -> tuple[object, ...]:
+    return set(failed_tensors(fault)), has_odd_strides(fault)
 
 
 def _is_faint(fault: Result) -> bool:
@@ -138,11 +143,11 @@ class Isolation:
         return list(dict.fromkeys([self._case, *failed]))
 
     def witnesses(self, condition: Condition | None) -> list[Case]:
-        """Returns the failures that can confirm a cause. Without a condition, they must spoil the same tensors."""
+        """Returns the failures that can confirm a cause. Without a condition, they must look the same."""
         if condition is not None:
             return list(filter(condition.matches, self.failures()))
-        results, wrong = self._results(), failed_tensors(self._failure).keys()
-        return [case for case in self.failures() if case in results and failed_tensors(results[case]).keys() == wrong]
+        results, look = self._results(), _look_of(self._failure)
+        return [case for case in self.failures() if case in results and _look_of(results[case]) == look]
 
     def _results(self) -> dict[Case, Result]:
         return {c: r for c, r in {**self._run, **self._search.observed(self._check)}.items() if self._is_allowed(c)}

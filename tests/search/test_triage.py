@@ -307,6 +307,36 @@ def test_a_fault_that_is_not_isolated_borrows_no_cause_from_one_of_other_tensors
     assert [(finding.cause, finding.results) for finding in findings] == [("delta", 9), ("", 3)]
 
 
+def test_a_fault_that_is_not_isolated_borrows_no_cause_from_one_with_odd_strides(monkeypatch):
+    monkeypatch.setattr(Isolation, "condition", lambda self: None)
+    faults = {"strides": lambda c: c.layout == "broadcast", "long": BUGS["long"]}
+    backend = Gradients("dense", faults, named=lambda case: "misplaced_result" if case.kv_len <= 200 else "")
+    findings = run(backend, grid_with({"layout": "broadcast"}, {"kv_len": 300}), deep=False).findings
+    assert [(finding.cause, finding.results) for finding in findings] == [("misplaced_result", 9), ("", 3)]
+
+
+def test_a_cause_that_needs_special_values_hides_no_fault_on_ordinary_ones(monkeypatch):
+    monkeypatch.setattr(Isolation, "condition", lambda self: None)
+    faults = {"small": lambda c: c.values == "peaked", "long": BUGS["long"]}
+    backend = Planted("dense", faults, named=lambda case: "fp8_weights" if case.values == "peaked" else "")
+    findings = run(backend, grid_with({"values": "peaked"}, {"kv_len": 300}), deep=False).findings
+    assert [(finding.cause, finding.results) for finding in findings] == [("fp8_weights", 9), ("", 3)]
+
+
+@pytest.mark.parametrize(("options", "joins"), [("alibi=head,sinks=true", True), ("alibi=head", False)])
+def test_a_fault_just_outside_a_selector_joins_the_bug_whose_options_it_has(options, joins):
+    condition = Condition(Selector("q_len>=4,alibi!=none,sinks=true").alternatives[0].clauses)
+    bug = Bug(Result("b", "q_len=9,alibi=head,sinks=true", "forward", "fail"), [("forward", condition)])
+    assert bug.takes_in(Result("b", f"q_len=2,{options}", "forward", "fail")) == joins
+
+
+def test_a_cause_is_confirmed_on_cases_without_further_options():
+    cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(4)]
+    cases += [case.replace(softcap=cap) for case in cases for cap in range(1, 9)]
+    backend = Planted("dense", {"all": lambda c: True}, named=lambda c: "softcap" if c.softcap else "scale")
+    assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).cause == "scale"
+
+
 def test_a_selector_hides_no_fault_of_another_cause_and_tensor():
     selector = Condition(Selector("layout=sbhd|broadcast").alternatives[0].clauses)
     backend = Gradients("dense", {"all": lambda c: True}, named=lambda case: case.layout)
