@@ -92,14 +92,11 @@ def prefill():
         if len(rows) == 1:
             print("bf16, TFLOP/s\n dim causal length" + "".join(f"{name:>11}" for name in rows[0]))
         print(f"{dim:4} {causal!s:>6} {length:6}" + "".join(f"{rate:11.0f}" for rate in rows[-1].values()))
-    for ours, peer, target in (
-        ("ours", "flash", 1.4),
-        ("ours", "cuDNN", 0.8),
-        ("ours+bwd", "flash+bwd", 1.1),
-        ("ours fp8", "ours", 1.0),
-    ):
-        ratio = statistics.geometric_mean(row[ours] / row[peer] for row in rows)
-        print(f"{ours} / {peer}: {ratio:.2f}x (geometric mean; target {target}x)")
+    pairs = [(f"ours{passes}", f"{peer}{passes}") for passes in ("", "+bwd") for peer in ("flash", "cuDNN")]
+    for ours, peer in (*pairs, ("ours fp8", "ours")):
+        ratios = [row[ours] / row[peer] for row in rows]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{ours} / {peer}: {mean:.2f}x (geometric mean; the least is {min(ratios):.2f}x)")
 
 
 def decode_inputs(batch, dim, page):

@@ -59,7 +59,7 @@ def prefill_call(key, inputs, causal):
     """A call that runs the key's kernel and returns what it writes, and its work in forward passes."""
     kernel, path, _ = key
     q, k, v, dout = inputs
-    options = {"causal": "top_left" if causal else None}
+    options = {"causal": "top_left" if causal else None, "window": (2**20, -1)}  # a window keeps it off the hopper path
     if path == "ragged":
         options["kv_lens"] = torch.full(k.shape[:1], k.shape[1], dtype=torch.int32, device=k.device)
     if kernel == "forward_fp8":

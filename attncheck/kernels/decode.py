@@ -25,16 +25,17 @@ from attncheck.kernels.variants import Tiles
 
 TAIL = 64  # channels of K past the main block
 MAIN_BLOCKS = (64, 128, 256, 512)
+FIXED_PAGE_SIZES = (1, 16, 64)  # the usual ones, which get a compile of their own
 FEW_ROWS = 16  # the least that a product of tiles takes
-PROGRAMS_PER_MULTIPROCESSOR = 2  # what automatic splitting aims at: as many MLA programs as fit in shared memory
+PROGRAMS_PER_MULTIPROCESSOR = (3, 1)  # what automatic splitting aims at, for few query rows and for more
+MIN_KEYS_PER_SPLIT = 64  # below this, joining the splits costs more than they gain
 
-# By the main block, for few query rows and for more. `stages` counts the tiles of keys in flight.
-# Chosen from the compiler's counts of registers and shared memory; not timed.
+# By the main block, for few query rows and for more. Only those of 512 channels were timed, on an H200.
 TILES = {
-    64: (Tiles(16, 64, 4, 2), Tiles(64, 32, 4, 2)),
-    128: (Tiles(16, 32, 4, 2), Tiles(64, 32, 4, 2)),
-    256: (Tiles(16, 32, 4, 2), Tiles(64, 32, 8, 2)),
-    512: (Tiles(16, 32, 4, 2), Tiles(64, 32, 8, 2)),
+    64: (Tiles(16, 64, 4, 5), Tiles(64, 32, 4, 5)),
+    128: (Tiles(16, 32, 4, 5), Tiles(64, 32, 4, 5)),
+    256: (Tiles(16, 32, 4, 5), Tiles(64, 32, 8, 5)),
+    512: (Tiles(16, 32, 4, 2, 168), Tiles(64, 64, 8, 2)),
 }
 
 
@@ -55,7 +56,8 @@ class DecodeVariant:
     shared: bool
     lists: str  # "", "tokens" or "blocks"
     tree: bool
-    paged: bool = True
+    paged: bool  # whether it can follow a page table
+    page_size: int  # 0: known only at run time
 
 
 class Lists(NamedTuple):
@@ -86,6 +88,19 @@ def _listed_keys(place: tl.tensor, query: tl.tensor, lists: Lists, seq: Sequence
     entry = tl.load(address, mask=place < lists.keys, other=-1)
     named = (entry >= 0) & (entry < tl.cdiv(seq.kv_len, block))
     return tl.where(named, entry * block + place % block, seq.kv_len)
+
+
+@triton.jit
+def _stored(key: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexpr) -> Tokens:
+    """Returns where these keys are stored. Every thread does this for many keys, so a division would be slow."""
+    if cfg.page_size:
+        valid, key = key < seq.kv_len, key.to(tl.uint32)
+        pages = cell(layout.page_table, seq.batch, 0, 0, 0)
+        page = tl.load(pages + key // cfg.page_size, mask=valid, other=0)
+        keys = Tokens(page.to(tl.uint32), key % cfg.page_size, seq.kv_head, valid)
+    else:
+        keys = stored_keys(key, seq, layout, cfg)
+    return keys
 
 
 @triton.jit
@@ -149,7 +164,7 @@ def decode_kernel(
         key = step * cfg.keys + tl.arange(0, cfg.keys)
         if cfg.lists != "":
             key = _listed_keys(key, query, lists, seq, cfg)
-        keys = stored_keys(key, seq, layout, cfg)
+        keys = _stored(key, seq, layout, cfg)
         k_main = load(k, keys, channels, cfg)
         products = product(q_main, tl.trans(k_main))
         if cfg.tail:
@@ -196,7 +211,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes) -> tuple[T
     cfg = _choose((q, k, v, out), o, sizes, rows, keys)
     tiles = runs * -(-rows // cfg.queries)
     programs = sizes.batch * sizes.kv_heads * tiles
-    splits = o.splits or choose_splits(programs, keys, PROGRAMS_PER_MULTIPROCESSOR, q.device)
+    wanted = PROGRAMS_PER_MULTIPROCESSOR[cfg.queries > FEW_ROWS]
+    splits = o.splits or choose_splits(programs, keys // MIN_KEYS_PER_SPLIT, wanted, q.device)
     parts, part_lses = split_buffers(out, lse, splits)
     tree = table(None if o.tree is None else o.tree.view(torch.uint8)[:, None], torch.uint8)
     args = (
@@ -223,11 +239,12 @@ def _choose(operands: tuple[Tensor, ...], o: Options, sizes: Sizes, rows: int, k
     elif plain:
         has_room = o.shared_kv or channels < MAIN_BLOCKS[-1]  # in shared memory, for the larger tile of queries
         tiles = TILES[channels][rows > FEW_ROWS and has_room]
-        # Triton shares the stages among a chain of dependent loads: the list, the page table, and the cache.
-        tiles = tiles._replace(stages=1 + tiles.stages * (3 if lists else 2))
+        tiles = tiles._replace(stages=tiles.stages + bool(lists))  # the list is one more load in the chain
     else:  # left to itself, ptxas gives the widest float32 variant 32 registers and spills the rest
         tiles = Tiles(FEW_ROWS, 32 if channels <= 128 else 16, 4, 1, registers=255)
+    page_size = operands[1].shape[1] if plain and o.page_table is not None and o.page_table.stride(1) == 1 else 0
     return DecodeVariant(
         str(dtype), channels=channels, tail=tail, aligned=aligned, plain=plain, shared=o.shared_kv, lists=lists,
-        tree=o.tree is not None, **tiles._asdict(),
+        tree=o.tree is not None, paged=o.page_table is not None or not plain,
+        page_size=page_size if page_size in FIXED_PAGE_SIZES else 0, **tiles._asdict(),
     )  # fmt: skip

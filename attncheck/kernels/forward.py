@@ -41,6 +41,7 @@ FP8_GAIN = tl.constexpr(256.0)  # lifts small probabilities over fp8's underflow
 LOG2_FP8_GAIN = tl.constexpr(8.0)
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # what automatic splitting aims at; measured with benchmarks/kernel_tiles.py
+MIN_KEYS_PER_SPLIT = 256  # below this, joining the splits costs more than they gain
 
 
 @triton.jit
@@ -178,7 +179,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes, dtype: to
 
     splits = o.splits or 1
     if not o.splits and rows <= variants.DECODE_ROWS:
-        splits = choose_splits(programs, sizes.kv_len, PROGRAMS_PER_MULTIPROCESSOR, q.device)
+        splits = choose_splits(programs, sizes.kv_len // MIN_KEYS_PER_SPLIT, PROGRAMS_PER_MULTIPROCESSOR, q.device)
     parts, part_lses = split_buffers(out, lse, splits)
 
     k_desc = v_desc = None

@@ -14,8 +14,6 @@ from attncheck.kernels.launch import launch
 from attncheck.kernels.memory import Tokens, load, store
 from attncheck.kernels.scores import INF, finite_or_zero
 
-MIN_KEYS_PER_SPLIT = 256  # below this, joining the splits costs more than they gain
-
 
 @dataclass(frozen=True)
 class HelperConfig:
@@ -76,16 +74,16 @@ def join_kernel(
     tl.store(lse + (batch * heads + head) * tokens + token, peak + tl.log(total), mask=valid & (tl.program_id(1) == 0))
 
 
-def choose_splits(programs: int, keys: int, per_multiprocessor: int, device: torch.device) -> int:
+def choose_splits(programs: int, most: int, per_multiprocessor: int, device: torch.device) -> int:
     """Returns the number of splits that gives each multiprocessor of a GPU about this many programs."""
     if device.type != "cuda" or programs == 0:
         return 1
-    wanted = per_multiprocessor * _multiprocessors(device) // programs
-    return max(1, min(wanted, keys // MIN_KEYS_PER_SPLIT))
+    wanted = per_multiprocessor * multiprocessors(device) // programs
+    return max(1, min(wanted, most))
 
 
 @functools.cache
-def _multiprocessors(device: torch.device) -> int:
+def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -99,4 +100,5 @@ def build(kernel: Any, args: Sequence[Any], cfg: Specialization, target: Any = N
     options = {"num_warps": cfg.warps, "num_stages": cfg.stages, "enable_fp_fusion": True}
     if cfg.registers is not None:
         options["maxnreg"] = cfg.registers
-    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return triton.compile(source(kernel, signature, constants, hints), target=target, options=options)

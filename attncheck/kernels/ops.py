@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from attncheck.kernels import append, options
+from attncheck.kernels import append, hopper, options
 from attncheck.kernels.append import NewRows
 from attncheck.kernels.backward import backward
 from attncheck.kernels.decode import decode
@@ -182,6 +182,10 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tenso
     if o.quantize:
         q, k, v, o = quantize_inputs(q, k, v, o, sizes)
     require_runnable(q, k)
+    if hopper.takes((q, k, v), o, sizes):
+        from attncheck.kernels.hopper import calls
+
+        return calls.forward(q, k, v, o, sizes)
     if options.needs_decode_kernel(o):
         return decode(q, k, v, o, sizes)
     return forward(q, k, v, o, sizes, dtype)
@@ -205,7 +209,13 @@ def _backward(
         q, k, v, o = quantize_inputs(q, k, v, o, sizes)
     q, k, v = (x.to(out.dtype) for x in (q, k, v))  # fp8 codes are exact in half precision
     require_runnable(q)
-    gradients = backward(dout, dlse, q, k, v, out, lse, o, sizes, wants_dbias)
+    gradients: tuple[Tensor | None, ...]
+    if dlse is None and hopper.takes((q, k, v, dout, out), o, sizes):
+        from attncheck.kernels.hopper import calls
+
+        gradients = *calls.backward(dout, q, k, v, out, lse, o, sizes), None, None
+    else:
+        gradients = backward(dout, dlse, q, k, v, out, lse, o, sizes, wants_dbias)
     return tuple(lse.new_empty(0) if x is None else x for x in gradients)  # an op cannot return None
 
 

@@ -129,6 +129,11 @@ def is_aligned(x: Tensor) -> bool:
     return last == 1 and (x.data_ptr() | elements * x.element_size()) % ALIGNMENT == 0
 
 
+def is_dense(x: Tensor) -> bool:
+    """Returns whether TMA can describe the tensor, if it is aligned."""
+    return x.dim() == 4 and x.numel() > 0 and all(x.stride())
+
+
 def changes_scores(o: Options) -> bool:
     return o.mask is not None or o.bias is not None or o.alibi_slopes is not None or bool(o.softcap or o.dropout)
 
@@ -140,7 +145,7 @@ def _plain_path(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Size
         return "decode"
     if o.page_table is not None or not _fits_tuned_tiles(operands[0].device):
         return None
-    dense = o.kv_lens is None and all(x.dim() == 4 and x.numel() and all(x.stride()) for x in operands)
+    dense = o.kv_lens is None and all(map(is_dense, operands))
     return "dense" if dense else "ragged"
 
 

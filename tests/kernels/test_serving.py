@@ -14,6 +14,7 @@ BLOCKS = "index_lists=kv_head,topk=2,list_block=24,list_order=future,causal=bott
 
 CASES = {
     "mla": (f"{MLA},heads=20,q_len=1,kv_len=70,splits=2,sinks=true", "lse"),
+    "pages of a size that is not compiled in": (f"{MLA},batch=2,heads=2,q_len=1,kv_len=70,page_size=24", "forward"),
     "token lists": (f"{MLA},{TOKENS},heads=3,q_len=2,kv_len=50", "bounds"),
     "block lists": (f"{BLOCKS},heads=2,q_len=1,kv_len=100,dim=20,softcap=5,splits=2", "forward"),
     "more heads than a tile": ("index_lists=shared,heads=18,kv_heads=1,q_len=2,kv_len=30,alibi=head", "forward"),
