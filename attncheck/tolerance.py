@@ -37,7 +37,14 @@ class Comparison:
 
     @cached_property
     def _unjudged(self) -> Tensor:
-        return ~self.expected.judged(self.name)
+        unjudged = ~self.expected.judged(self.name)
+        return unjudged | self._rightly_overflows() if self.got.dtype == torch.float16 else unjudged
+
+    def _rightly_overflows(self) -> Tensor:
+        """Returns where the result is infinite and the truth, give or take its limit, is beyond its dtype's range."""
+        bound, truth = self.expected.bound(self.name, self.precision), getattr(self.expected.truth, self.name)
+        reach = truth * self.got.sign() + SIGMAS * bound.nan_to_num(0, posinf=0)
+        return self.got.isinf() & (reach > torch.finfo(self.got.dtype).max)
 
     @cached_property
     def truth(self) -> Tensor:

@@ -34,6 +34,18 @@ def test_each_rule_passes_the_rounded_truth_and_fails_an_error_or_nan(rule):
         assert verdict.measurements["out"].worst == (0, 5, 0, 7)
 
 
+@pytest.mark.parametrize("rule", every_rule(), ids=RULES)
+def test_a_gradient_may_overflow_only_where_the_truth_does(rule):
+    case = Case.parse("dtype=fp16,q_len=62,kv_len=7,heads=16,kv_heads=1,dim=128,do_layout=broadcast,values=sink")
+    expected = Expected(build_problem(case))
+    good = expected.truth.dk.half()
+    assert good[0, 0, 0, 0] == -math.inf and rule.passes("dk", good, expected)
+    for key, wrong in ((0, math.inf), (0, math.nan), (1, -math.inf), (1, math.inf)):
+        bad = good.clone()
+        bad[0, key, 0, 0] = wrong
+        assert not Rule().passes("dk", bad, expected)
+
+
 def test_a_small_error_in_a_long_row_hides_from_the_largest_error_but_not_from_the_budget():
     expected = expected_for("dtype=bf16,q_len=1024,kv_len=1024,dim=64,causal=top_left")
     bad = expected.truth.out.bfloat16()

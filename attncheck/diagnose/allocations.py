@@ -99,4 +99,7 @@ def unwritten_zeros(trial: Trial, e: Evidence) -> Fit | None:
     """Returns a cause if the wrong elements are the zeros with which the kernel's own buffer was made."""
     if any(e.wrong[name].value[e.excess[name] > 1].any() for name in e.targets):
         return None
-    return _unwritten(trial, e, _targets(trial, e, MARKER, zeros=True), zeros=True)
+    # Adding 0 to a marker leaves it as it is, but turns -0 into 0.
+    signed = _targets(trial, e, -0.0, zeros=True)
+    marked = {name: x.where(signed[name].signbit(), 0) for name, x in _targets(trial, e, MARKER, zeros=True).items()}
+    return _unwritten(trial, e, marked, zeros=True)

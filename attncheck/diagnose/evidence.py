@@ -25,7 +25,7 @@ def by_row(name: str, x: Tensor) -> Tensor:
 
 
 def largest_at(x: Tensor) -> list[int]:
-    return [int(i) for i in torch.unravel_index(x.argmax(), x.shape)]
+    return [int(i) for i in torch.unravel_index(x.argmax().cpu(), x.shape)]
 
 
 @dataclass(eq=False)

@@ -98,7 +98,7 @@ def _from_saved(hypothesis: Hypothesis, saved: Outputs) -> Hypothesis:
 
 
 def _is_close(got: Tensor, predicted: Tensor, truth: Tensor, wrong: Tensor) -> bool:
-    remaining, error = (got - predicted)[wrong].norm(), (got - truth)[wrong].nan_to_num(math.inf).norm()
+    remaining, error = (x.where(wrong, 0).norm() for x in (got - predicted, (got - truth).nan_to_num(math.inf)))
     return bool(remaining.isfinite() & (remaining <= _CLOSE * error))
 
 

@@ -66,7 +66,7 @@ def _first_match(rows: Tensor, patterns: Iterator[tuple[str, Tensor]]) -> str:
     matches: list[tuple[int, int, str]] = []
     for words, pattern in patterns:
         inside = pattern & scope
-        if not (rows & ~inside).any() and rows.sum() >= _FILLED * inside.sum() and (scope & ~pattern).any():
+        if ~(rows & ~inside).any() & (rows.sum() >= _FILLED * inside.sum()) & (scope & ~pattern).any():
             matches.append((int(inside.sum()), len(matches), words))
     return min(matches)[2] if matches else ""
 

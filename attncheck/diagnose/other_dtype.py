@@ -34,11 +34,18 @@ def is_noisy(e: Evidence) -> bool:
     return _NOISY < _errors(e, e.targets[0])[0] < math.inf
 
 
+def _keeps_the_answer(e: Evidence) -> bool:
+    """Returns whether the errors are smaller than the truth. Larger ones, as from garbage, have any ratio by chance."""
+    return all(e.wrong[name].error.norm() < e.wrong[name].truth.norm() for name in e.targets)
+
+
 def rounding_in_both(e: Evidence, other: Evidence) -> Fit | None:
     """Returns the cause, if the errors in the other dtype differ from these as the two precisions do."""
     ours, theirs = (_errors(each, e.targets[0]) for each in (e, other))
     expected = (1, torch.finfo(other.problem.dtype).eps / torch.finfo(e.problem.dtype).eps)
     if not all(1 / _ALIKE < b / a / ratio < _ALIKE for a, b, ratio in zip(ours, theirs, expected, strict=True)):
+        return None
+    if not (_keeps_the_answer(e) and _keeps_the_answer(other)):
         return None
     text = "matches rounding beyond the declared class: the errors follow the dtype's precision, as a fault's do not"
     if precision := _wider_class(e):

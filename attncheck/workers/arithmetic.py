@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from attncheck.attention.random import normal_quantiles
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 from attncheck.expected import Expected
@@ -31,15 +32,24 @@ class ArithmeticWatch:
             self._first = self._figures()
 
     def verify(self, backend: str, *, if_due: bool = False) -> None:
-        """Raises `UsageError` if the figures have changed. `if_due` looks only if the last look was a while ago."""
+        """Raises `UsageError` if the figures have changed. `if_due` looks only if the last look was a while ago.
+
+        A kernel's stray write may have hit the table that inputs are drawn from, which is then made again.
+        """
         if not self._first or (if_due and time.monotonic() < self._due):
             return
-        if not all(abs(a - b) <= _SAME * abs(a) for a, b in zip(self._first, self._figures(), strict=True)):
+        self._due = time.monotonic() + _INTERVAL * if_due
+        if self._is_unchanged():
+            return
+        normal_quantiles.cache_clear()
+        if not self._is_unchanged():
             raise UsageError(
                 f"{backend} changes how torch computes for the whole process, the reference included, so it cannot "
                 "be judged; make its override of torch's operators apply only inside its own calls"
             )
-        self._due = time.monotonic() + _INTERVAL * if_due
+
+    def _is_unchanged(self) -> bool:
+        return all(abs(a - b) <= _SAME * abs(a) for a, b in zip(self._first, self._figures(), strict=True))
 
     def _figures(self) -> list[float]:
         expected = Expected(build_problem(_CASE, self._device))

@@ -7,6 +7,7 @@ import torch
 from kit import TEXTBOOK, named, outcome, write
 
 from attncheck import UsageError
+from attncheck.attention.random import normal_quantiles
 from attncheck.loading import prefer_siblings
 from attncheck.workers.arithmetic import ArithmeticWatch
 
@@ -91,3 +92,12 @@ def test_an_operator_that_is_registered_anew_is_noticed():
         library.impl("tanh", lambda x: torch.sigmoid(x), "CPU")
         with pytest.raises(UsageError, match="mine changes how torch computes"):
             watch.verify("mine")
+
+
+def test_a_stray_write_into_the_table_of_draws_is_mended_and_not_taken_for_a_patch():
+    watch, device = ArithmeticWatch(), torch.device("cpu")
+    watch.start(device)
+    table = normal_quantiles(device).clone()
+    normal_quantiles(device)[::2] = torch.nan
+    watch.verify("mine")
+    assert normal_quantiles(device).equal(table)

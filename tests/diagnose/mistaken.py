@@ -213,6 +213,10 @@ def attend(call, b, bug, keep, saved=None):
         case "unwritten" | "unwritten_zeros":
             whole, out = out, (leftovers if bug == "unwritten" else torch.zeros_like)(out)
             out[:, :-1] = whole[:, :-1]
+        case "added_zeros":
+            whole, out = out, torch.zeros_like(out)
+            out[:, :-1] += whole[:, :-1]
+            out[:, -1] += 0
         case "stale_scratch":
             out = out + leftovers(out)
         case "fp8_weights":
@@ -416,6 +420,7 @@ UNLISTED = {
     "key_twice": "",
     "lse_rolled": "",
     "zeros": "",
+    "added_zeros": "",
     "all_nan": "",
     "last_rows": "",
     "second_head": "heads=4,kv_heads=2",

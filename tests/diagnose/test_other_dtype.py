@@ -52,3 +52,11 @@ def test_a_fault_that_a_wider_class_would_accept_is_not_called_rounding(dtype, s
     kernel = with_uneven_weights(size)
     assert diagnosis_of(kernel, dtype, "eager+half_acc+half_splits") == "pass"
     assert diagnosis_of(kernel, dtype).cause == ""
+
+
+def test_garbage_that_happens_to_follow_the_dtype_is_not_called_rounding():
+    def garbage(q, k, v, call):
+        noise = torch.arange(q.numel()).view(q.shape).square().sin()
+        return (scores_of(q, k, call).softmax(-1) @ v.float() + 100 * torch.finfo(q.dtype).eps * noise).to(q.dtype)
+
+    assert diagnosis_of(garbage, "fp16").cause == ""
