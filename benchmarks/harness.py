@@ -39,6 +39,7 @@ MEMORY_CASE = "dtype=bf16,batch=4,heads=6,dim=128,causal=bottom_right,q_len={0},
 MEMORY_LENGTH = 4096
 LONG_CASES = {
     "dtype=bf16,heads=8,dim=128,causal=bottom_right,q_len=131072,kv_len=131072": BOTH,
+    "dtype=bf16,dim=128,causal=bottom_right,q_len=1048576,kv_len=1048576": ("forward",),
     "dtype=bf16,heads=8,kv_heads=1,dim=128,q_len=1,kv_len=1048576": ("forward",),
 }
 

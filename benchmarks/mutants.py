@@ -117,6 +117,7 @@ def run_usual(mutants, out, options, jobs):
     list(jobs.map(lambda folder: test([folder], ALONE_CASES), folders))
     left = passing(folders)
     list(jobs.map(test, (left[start :: options.jobs] for start in range(min(options.jobs, len(left))))))
+    (out / "usual" / "finished").touch()
 
 
 def listed(run_folder, key):
@@ -168,7 +169,8 @@ def summarise(mutants, out, answers):
         named = [mutant for mutant, given in right.items() if not given[0].startswith("line")]
         own = sum(f"line {mutant.line}" in given for mutant, given in right.items() if mutant not in named)
         print(f"Right by a cause: {len(named)}. By a line alone: {len(right) - len(named)}, {own} the mutated line.")
-    summarise_usual(outcomes, out)
+    if (out / "usual" / "finished").exists():  # until then, a mutant that is being tested reads as crashed
+        summarise_usual(outcomes, out)
 
 
 def summarise_usual(outcomes, out):

@@ -7,7 +7,8 @@
     aligned    every option, as run-time flags, on rows that can be read 16 bytes at a time
     strided    everything else
 
-The first three are the plain paths: they skip masking on tiles that are wholly visible.
+The first three are the plain paths: they skip masking on tiles that are wholly visible. Calls that the hopper path
+takes do not come here.
 """
 
 import functools
