@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from attncheck.attention.tensors import bits
 from attncheck.checks.trial import Outcome, Trial, first_failure, same_bits
 from attncheck.inputs import Call, Problem, gather
 from attncheck.inputs.append import new_keys
@@ -15,6 +16,7 @@ from attncheck.inputs.storage import with_batch_axis
 
 _ALL_ONES = 0xFF  # bytes of this read as NaN in every float format
 _BLOCKS_OF_A_SIZE = 6
+_IN_PLACE_SHARE = 0.5  # of an input's elements; a stray store changes fewer
 
 
 def bounds(trial: Trial) -> Outcome:
@@ -44,7 +46,8 @@ def _guarded(trial: Trial, gradients: bool) -> Outcome:
         _undo_append(call, trial.problem, unused)
     for (name, x), original in zip(watched, before, strict=True):
         if not same_bits(x, original):
-            return Outcome("fail", f"the call overwrote {name}")
+            is_in_place = (bits(x) != bits(original)).float().mean() > _IN_PLACE_SHARE
+            return Outcome("fail", f"the call overwrote {name}", code="in_place" if is_in_place else "")
     context = "with NaN around the inputs and in recycled memory"
     return trial.agrees(got, usual, context)
 

@@ -14,6 +14,11 @@ from attncheck.results.symptom import failed_tensors
 from attncheck.text import without_numbers
 
 
+def manner(fault: Result) -> str:
+    """Returns a fault's status. Work in place on an input counts as one of its own, since no wrong value leads to it."""
+    return fault.code if fault.code == "in_place" else fault.status
+
+
 def wrong_part(fault: Result) -> tuple[str, str]:
     """Returns the status, with the first kind of tensor that is wrong or else the kind of message.
 
@@ -131,15 +136,15 @@ def _is_ordinary(fault: Result) -> bool:
 def _placed(faults: list[Result], known: list[_Group]) -> list[_Group]:
     """Adds each of a backend's faults to a group. Returns the groups that had to be made."""
     groups = sorted(known, key=lambda group: group.finding.kind != "limit")
-    by_case = {(member.case, member.status): group for group in groups for member in group.members}
+    by_case = {(member.case, manner(member)): group for group in groups for member in group.members}
     # Only ordinary values can vouch for a cause, so faults that have both come first.
     for fault in sorted(faults, key=lambda r: (check_order(r.check), not (r.cause and _is_ordinary(r)))):
-        group = by_case.get((fault.case, fault.status)) or next(_homes(fault, groups), None)
+        group = by_case.get((fault.case, manner(fault))) or next(_homes(fault, groups), None)
         if group is None:
             example = fault if _is_ordinary(fault) else without_cause(fault)
             groups.append(group := _Group(Finding(fault.backend, "bug", "", example.cause, 0, example), is_new=True))
         group.members.append(fault)
-        by_case[fault.case, fault.status] = group
+        by_case[fault.case, manner(fault)] = group
     return groups[len(known) :]
 
 
@@ -147,7 +152,7 @@ def _homes(fault: Result, groups: list[_Group]) -> Iterator[_Group]:
     """Yields the groups that a fault may belong to, the likeliest first."""
     for group in groups:
         finding, example = group.finding, group.finding.example
-        is_alike = example.status == fault.status and example.check in ("forward", fault.check)
+        is_alike = manner(example) == manner(fault) and example.check in ("forward", fault.check)
         if (finding.kind == "limit" or is_alike) and selects(finding, fault.case):
             yield group
     bugs = [group for group in groups if group.finding.kind == "bug"]

@@ -77,7 +77,7 @@ class Result(Struct, omit_defaults=True):
     differs: str = ""  # how a fault differs from the known one that is listed for its case
     seconds: float = 0.0
     # The reason, for programs. Of an error: the exception's type. Else `malformed` (an output of the wrong form),
-    # `proves_nothing`, `out_of_memory`, `inside_limit`, or empty.
+    # `in_place` (most of an input was overwritten), `proves_nothing`, `out_of_memory`, `inside_limit`, or empty.
     code: str = ""
     finding: int = 0  # of a fault: the place of its finding in `Report.findings`, from 1
     context: str = ""  # how the call that failed differs from an ordinary one; the reason begins with it too

@@ -11,7 +11,7 @@ from attncheck.cases import Case
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.rng import Rng, stable_hash
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.findings import has_odd_strides
+from attncheck.results.findings import has_odd_strides, manner
 from attncheck.results.model import FAULTS, LOSSES, PASSED, Result
 from attncheck.results.symptom import failed_tensors
 from attncheck.search.conditions import Condition, propose
@@ -43,7 +43,7 @@ _LENGTHS = [Term(field) for field in ("q_len", "kv_len", "queries", "keys")]
 
 def is_alike(fault: Result, other: Result) -> bool:
     """Returns whether two faults could be the same one, as far as their status tells."""
-    return fault.status == other.status and (fault.status != "error" or fault.code == other.code)
+    return manner(fault) == manner(other) and (fault.status != "error" or fault.code == other.code)
 
 
 def _look_of(fault: Result) -> tuple[object, ...]:

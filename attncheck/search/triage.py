@@ -12,7 +12,7 @@ from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS, check_order
 from attncheck.cases.features import features_of
-from attncheck.results.findings import has_odd_strides, without_cause
+from attncheck.results.findings import has_odd_strides, manner, without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
 from attncheck.search.bug import Bug, term_text
@@ -34,7 +34,7 @@ Explained = list[tuple[Finding, list[Result]]]
 
 
 def _is_among(keys: Container[tuple[str, str]], case: Case, fault: Result) -> bool:
-    return (fault.case, fault.status) in keys
+    return (fault.case, manner(fault)) in keys
 
 
 def _is_inside(limit: Limit, case: Case, fault: Result) -> bool:
@@ -190,7 +190,7 @@ class Triage:
 
     def _reached_by(self, case: Case, fault: Result) -> list[Result] | None:
         """Returns the results of the finding that a check runs into with the calls that it derives from the case."""
-        if CHECKS[fault.check].is_direct:
+        if CHECKS[fault.check].is_direct or fault.code == "in_place":
             return None
         regions = [(limit.selector.text, self._in_limits[limit.fair.family]) for limit in self._domain.limits]
         regions += [(text, bug.members) for bug in self._bugs for _, each in bug.conditions if (text := str(each))]
@@ -256,7 +256,7 @@ class Triage:
     def _add(self, new: Bug, fault: Result) -> None:
         """Records a bug, or joins it to one that it is another part of."""
         bug = next((old for old in self._bugs if old.is_one_with(new)), None)
-        if bug is None and not new.conditions and fault.status not in LOSSES and self._has_conditions:
+        if bug is None and not new.conditions and manner(fault) in ("fail", "error") and self._has_conditions:
             with self._search.at_most(_FOR_SHRINKING * self._search.seconds_left):
                 end = shrink(self._search, without_cause(fault), lambda case: not self._domain.limit_of(case))
                 others = (old for old in self._bugs if not old.is_another_than(new.example))
