@@ -15,7 +15,7 @@ from attncheck.text import without_numbers
 
 
 def manner(fault: Result) -> str:
-    """Returns a fault's status. Work in place on an input counts as one of its own, since no wrong value leads to it."""
+    """Returns a fault's status. Work in place on an input has one of its own, since no wrong value leads to it."""
     return fault.code if fault.code == "in_place" else fault.status
 
 
