@@ -1,5 +1,9 @@
 """Which calls take the hopper path, and its results, judged by attncheck's own checks."""
 
+import os
+import subprocess
+import sys
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -40,6 +44,32 @@ def test_it_leaves_other_sizes_dtypes_and_strides():
 @pytest.mark.parametrize("name", [*Options._fields[:TENSOR_OPTIONS], *NUMBERS])
 def test_it_leaves_every_other_option(name):
     assert not takes(**{name: NUMBERS.get(name, torch.zeros(1))})
+
+
+COMPILE = """
+import torch
+from triton.backends.compiler import GPUTarget
+from attncheck.kernels import launch, variants
+from attncheck.kernels.hopper import calls
+from attncheck.kernels.options import Options, measure
+
+def build(kernel, grid, device, args, cfg):
+    assert launch.build(kernel, args, cfg, GPUTarget("cuda", 90, 32)).metadata.shared <= variants.HOPPER_SHARED_BYTES
+    print(kernel.__name__)
+
+calls.launch, calls.multiprocessors = build, lambda device: 132
+for dim in (64, 128):
+    q = torch.zeros(1, 128, 1, dim, dtype=torch.bfloat16)
+    call = Options(), measure(q, q, q, Options())
+    calls.backward(q, q, q, q, *calls.forward(q, q, q, *call), *call)
+"""
+
+
+@pytest.mark.skipif(not version("triton").startswith("3.6."), reason="needs Triton 3.6; .ci/optional runs this test")
+def test_its_kernels_compile_and_fit_shared_memory(tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    assert run.stdout.split() == 2 * ["hopper_forward", "hopper_dq", "hopper_dkv"], run.stderr
 
 
 @pytest.mark.gpu
