@@ -43,8 +43,11 @@ def _all_marks(condition: Condition) -> set[object]:
     return set().union(*map(_marks, condition.clauses))
 
 
-def _is_as_small(fault: Result, rounding: Result) -> bool:
-    """Returns whether a fault is of the size of another that is known to be rounding. Few such faults get a cause."""
+def _rounds_alike(fault: Result, rounding: Result) -> bool:
+    """Returns whether `rounding` is known to be rounding, and a fault is of its size. Few such faults get a cause."""
+    is_of_fp8 = rounding.cause == "fp8_weights" and (case := case_of(fault.case)) is not None and case.fp8
+    if rounding.cause != "precision" and not is_of_fp8:
+        return False
     ours, theirs = ([m.max_ratio for m in each.measurements.values() if not m.ok] for each in (fault, rounding))
     most = _ROUNDING_SPREAD * max(filter(None, theirs), default=0)
     return bool(ours) and all(ratio is not None and ratio <= most for ratio in ours)
@@ -71,7 +74,7 @@ class Bug:
             return case.values != "normal" or not self.is_another_than(fault)
         if example.cause and fault.cause not in ("", example.cause) and case.values == "normal":
             return False
-        if example.cause == "precision" and _is_as_small(fault, example):
+        if _rounds_alike(fault, example):
             return True
         has_its_cause = bool(example.cause) and fault.cause == example.cause
         if not self.conditions:
@@ -104,7 +107,7 @@ class Bug:
             return first.cause == second.cause
         if not is_alike(first, second) and "crash" not in (first.status, second.status):
             return False
-        if any(a.cause == "precision" and _is_as_small(b, a) for a, b in ((first, second), (second, first))):
+        if _rounds_alike(first, second) or _rounds_alike(second, first):
             return True
         if not (self.conditions or other.conditions):
             return may_repeat(second, first) and may_repeat(first, second)

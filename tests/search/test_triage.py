@@ -10,7 +10,7 @@ from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, s
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.model import FAULTS, Result
+from attncheck.results.model import FAULTS, Measurement, Result
 from attncheck.run.exploration import triage_seconds
 from attncheck.search.bug import Bug
 from attncheck.search.causes import diagnosed
@@ -328,6 +328,16 @@ def test_a_fault_just_outside_a_selector_joins_the_bug_whose_options_it_has(opti
     condition = Condition(Selector("q_len>=4,alibi!=none,sinks=true").alternatives[0].clauses)
     bug = Bug(Result("b", "q_len=9,alibi=head,sinks=true", "forward", "fail"), [("forward", condition)])
     assert bug.takes_in(Result("b", f"q_len=2,{options}", "forward", "fail")) == joins
+
+
+@pytest.mark.parametrize(("dtype", "ratio", "joins"), [("e4m3", 40, True), ("e4m3", 900, False), ("bf16", 40, False)])
+def test_a_small_fault_in_fp8_joins_the_loss_of_small_weights(dtype, ratio, joins):
+    def bug(case, ratio, cause=""):
+        return Bug(Result("b", case, "forward", "fail", "", {"out": Measurement(False, max_ratio=ratio)}, cause=cause))
+
+    named = bug("dtype=e4m3,values=sink", 30, "fp8_weights")
+    named.conditions.append(("forward", Condition(Selector("values=sink").alternatives[0].clauses)))
+    assert named.is_one_with(bug(f"dtype={dtype},values=peaked", ratio)) == joins
 
 
 def test_a_cause_is_confirmed_on_cases_without_further_options():
