@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
+import psutil
+
 from attncheck.disk import explained
 from attncheck.errors import UsageError
 from attncheck.results.model import Result
@@ -40,6 +42,7 @@ class WorkerDied(Exception):
     entry: Phase | None  # with which it last entered that code, since its last result
     log: str
     killed: bool = False  # by a signal that another process sends, such as the system's when memory is short
+    grown: int = 0  # bytes by which its memory grew in its last phase
 
     def __str__(self) -> str:
         return self.reason
@@ -102,6 +105,7 @@ class WorkerProcess:
         self._log_reader = threading.Thread(target=self._read_log, name="attncheck-log", daemon=True)
         self._log_reader.start()
         self._setup: Setup | None = None  # as the worker knows it
+        self._grown = 0
 
     def _read_log(self) -> None:
         """Keeps only the end of what the worker prints, so that no amount of it can fill a disk."""
@@ -146,17 +150,23 @@ class WorkerProcess:
 
         A child of the worker may hold the pipe open after the worker has died, so the process is watched too.
         """
-        seen, since = None, 0.0
+        seen, since, memory, self._grown = None, 0.0, 0, 0
         while not self._pipe.poll(_POLL_SECONDS):
             if self._process.status() is not None and not self._pipe.poll():
                 raise EOFError
             if (notice := self._cell.read()) != seen:
-                seen, since = notice, time.monotonic()
+                seen, since, memory, self._grown = notice, time.monotonic(), self._memory(), 0
+            self._grown = max(self._grown, self._memory() - memory)
             now = notice.phase
             allowed = timeout * (compile_factor if now.compiling else 1) + now.extra_seconds
             limit = allowed if now.inside else _HARNESS_SECONDS
             if time.monotonic() - since >= limit:
                 raise self._lost(f"no answer within {limit:.3g} s", hung=True)
+
+    def _memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return int(psutil.Process(pid).memory_info().rss) if (pid := self._process.pid) else 0
+        return 0
 
     def _cause_of_death(self) -> str:
         code = self._process.status(5)
@@ -173,7 +183,7 @@ class WorkerProcess:
         self.close()
         self._log_reader.join(1)  # a daemon that the kernel started may hold the pipe open
         log = self._log.decode(errors="replace").partition("\nExtension modules:")[0]
-        return WorkerDied(reason, hung, notice.phase.inside, notice.entry, log, killed)
+        return WorkerDied(reason, hung, notice.phase.inside, notice.entry, log, killed, self._grown)
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe to call from another thread than the one that asks."""

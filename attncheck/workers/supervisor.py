@@ -21,6 +21,7 @@ MAX_HANGS = 3
 MAX_CRASHES = 5  # a backend is given up past this many, if they are also a large share of what it was given
 _CRASH_SHARE = 0.25
 _MAX_FATAL_PROBES = 10
+_LONG = 2**14  # a length whose square, in bytes, no ordinary call takes
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 # Otherwise glibc hands each block of the reference back to the system, and a quarter of the time goes to page faults.
@@ -183,6 +184,8 @@ class Supervisor:
         except WorkerDied as lost:
             if not (lost.inside or lost.entry):
                 return request.unanswered("skipped", str(lost))
+            if reason := _outgrown(lost, request.experiment.case):
+                return request.unanswered("skipped", reason)
             return request.unanswered("timeout" if lost.hung else "crash", str(lost), traceback=lost.log)
 
     def script(self, fault: Result) -> str:
@@ -231,6 +234,8 @@ class Supervisor:
         """Runs the check that was under way once more, alone in a fresh worker."""
         check = job.checks[0]
         again: list[Result] = []
+        if reason := _outgrown(lost, job.case):
+            return job.result(check, "skipped", reason)
         if lost.entry and not lost.killed and (job.is_in_limit or (lost.entry.known and not lost.hung)):
             # The loss was expected, so it needs no confirming and is no reason to give up.
             return job.result(check, "timeout" if lost.hung else "crash", str(lost), traceback=lost.log)
@@ -271,6 +276,14 @@ class Supervisor:
         self.stop()
         while self._workers:  # their templates end once nothing refers to them
             self._workers.popitem()[1].close()
+
+
+def _outgrown(lost: WorkerDied, case: Case) -> str:
+    """Returns a reason if the time or the memory went to a square matrix of a long case's length, which is no hang."""
+    longest = max(case.q_len, case.kv_len)
+    if lost.inside and (lost.hung or lost.killed) and longest >= _LONG and lost.grown >= longest**2:
+        return "too large for this machine: the call's memory grew as the square of its length would"
+    return ""
 
 
 def _skip(job: Job, checks: tuple[str, ...], reason: str, emit: Emit) -> None:

@@ -221,3 +221,23 @@ def test_a_search_survives_a_crash_runs_it_once_and_does_not_hold_it_against_the
         with pytest.raises(OutOfTime):
             Search(driver, seconds=0).observe(experiments)
     assert log.read_text() == "\n" and not pool.health.crashes
+
+
+SQUARE_MASK = """
+    import time
+
+    def attention(q, k, v):
+        if k.shape[2] > 2**14:
+            time.sleep(0.4)
+            square = torch.ones(k.shape[2] + 999, k.shape[2], dtype=torch.bool) if k.shape[2] % 2 else None
+            time.sleep(60)
+        return textbook(q, k, v)
+"""
+
+
+def test_a_long_case_that_outgrows_the_machine_is_no_hang(tmp_path):
+    kernel = write(tmp_path / "k.py", TEXTBOOK, SQUARE_MASK)
+    suite = config(tmp_path, [2**14 + 1, 2**14 + 2])
+    report = attncheck.check(f"{kernel}:attention", suite, workers=1, device="cpu", timeout=1.5)
+    assert [result.status for result in report.results] == ["skipped", "timeout"]
+    assert "too large for this machine" in report.results[0].reason
