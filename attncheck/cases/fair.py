@@ -105,6 +105,20 @@ def _emptiness() -> Iterator[FairClass]:
         yield FairClass("empty", "empty tensors", f"{axis}=0", _each(axis, 0), filled)
 
 
+def _broadcasts() -> Iterator[FairClass]:
+    """Yields the classes in which a mask or a bias has size one along an axis. The first kinds hide no whole row."""
+    lacking = (
+        ("heads", "heads", "scattered|padding|prefix|leading|rows|documents", "b1qk|11qk|b11k"),
+        ("batch", "sequences", "prefix|dilated|leading", "1hqk|11qk|1h1k"),
+        ("q_len", "queries", "padding", "b11k|1h1k"),
+    )
+    for size, axis, *kinds in lacking:
+        for option, full, own in zip(("mask", "bias"), ("random", "bhqk"), kinds, strict=True):
+            samples = [each | {"batch": 2} for each in _each(option, *own.split("|")[:2])]
+            words, text = f"a {option} that is broadcast over {axis}", f"{option}={own},{size}>1"
+            yield FairClass("broadcast", words, text, samples, _to(**{option: full}), is_option=True)
+
+
 def _partial_tiles(field: str, axis: str, tile: int) -> FairClass:
     def whole(case: Case) -> Changes:
         return {name: -(-getattr(case, name) // tile) * tile for name in ("q_len", "kv_len")} | {"lengths": "full"}
@@ -221,6 +235,7 @@ FAIR_CLASSES: tuple[FairClass, ...] = (
         for field, axis in (("keys", "kv_len"), ("queries", "q_len"))
         for tile in _TILES
     ),
+    *_broadcasts(),
     *_emptiness(),
     FairClass("groups", "grouped heads", "group>1", _GROUPS, lambda case: {"kv_heads": case.heads}),
     _latent_heads(),

@@ -197,7 +197,8 @@ class Domain:
         witness = next((result for result in faults if result.status in LOSSES), faults[0])
         # These samples differ from the anchor in more than the class, and may fail for that.
         controls = (self._is_controlled(fair, Case.parse(fault.case)) for fault in faults[:_CONTROLS])
-        if (fair.is_option or fair.family in _CONTROLLED) and not any(controls):
+        is_in_doubt = (fair.is_option or fair.family in _CONTROLLED) and not any(controls)
+        if is_in_doubt and not (fair.family == "empty" and self._has_cause(witness, "empty_rows")):
             return None
         if self._has_cause(witness, "precision"):  # a wider precision class is no reason to leave a class out
             return None

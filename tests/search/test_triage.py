@@ -137,6 +137,31 @@ def test_a_limit_of_some_rows_without_keys_takes_in_others_of_the_same_cause(cau
     assert (findings[-1][1] == "empty_rows=true") == (expected == ["limit"])
 
 
+MASKED = {
+    case.replace(mask=mask): work for case, work in GRID.items() for mask in ("none", "random", "padding", "rows")
+}
+
+
+@pytest.mark.parametrize(
+    ("holds", "expected"),
+    [
+        (lambda c: c.mask == "padding" and c.q_len > 1, [("limit", "mask=padding,q_len>1")]),
+        (lambda c: c.mask == "padding" and c.kv_len > 40, ["bug"]),
+        (lambda c: c.mask != "none", ["bug"]),
+    ],
+)
+def test_a_mask_that_is_never_broadcast_rightly_is_a_limit(holds, expected):
+    findings = found(run(Planted("masked", {"fault": holds}), MASKED, deep=False))
+    assert expected in (findings, [kind for kind, _ in findings])
+
+
+def test_rows_without_keys_are_a_limit_though_another_fault_spoils_the_control():
+    faults = {"empty": lambda c: c.mask == "rows", "padding": lambda c: c.mask == "padding" and c.kv_len > 33}
+    backend = Planted("masked", faults, named=lambda c: "empty_rows" if c.mask == "rows" else "")
+    backend.causes = frozenset(["empty_rows"])
+    assert ("limit", "empty_rows=true,mask!=none") in found(run(backend, MASKED, deep=False))
+
+
 def test_an_ignored_mask_is_one_bug_whatever_its_layout_and_length():
     backend = Planted("masked", {"ignored": lambda c: c.mask != "none" and c.kv_len > 4})
     changes = ({}, {"mask": "random"}, {"mask": "random", "layout": "sliced", "layout_of": "mask"})
