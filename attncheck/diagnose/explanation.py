@@ -14,7 +14,7 @@ from attncheck.diagnose.fitting import Fit, fit, on_excerpt
 from attncheck.diagnose.locate import locate
 from attncheck.diagnose.mistakes.breakdowns import BLANK
 from attncheck.diagnose.pictures import error_pictures
-from attncheck.diagnose.rounding import half_precision_dots, undeclared_class
+from attncheck.diagnose.rounding import half_cast, half_precision_dots, undeclared_class
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs
 from attncheck.results.model import Picture
@@ -54,8 +54,11 @@ def fitting_mistakes(e: Evidence, hint: str = "", among: Collection[str] | None 
             return hinted
         if fits := fits_in(tier, among):
             return fits
-    text = half_accumulator(e)
-    found = on_excerpt("half_accumulator", text, e) if text else half_precision_dots(e) or undeclared_class(e)
+    found: Fit | None
+    if text := half_accumulator(e):
+        found = on_excerpt("half_accumulator", text, e)
+    else:
+        found = half_cast(e) or half_precision_dots(e) or undeclared_class(e)
     return [found] if found and (among is None or found.cause in among) else []
 
 

@@ -5,6 +5,7 @@ the errors must follow those of operands rounded in that way. For the others the
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ _MIN_SIDE = 8  # rows and channels that it takes to tell noise from a pattern
 _PATTERN = 0.4  # a larger share of the squared error in one direction is a pattern
 _ONE_DIRECTION = 0.8  # and with this share, there is little else
 _FAR_BEYOND_FUSED = 4  # times its limit; then the rounding of the scores is nearly all of the budget that is met
+_CAST_BACK = ("out", "dq", "dk", "dv")
+_CAST_STEPS = 2  # of half precision: the relative error that rounding the scores, P and the result leaves
 _TF32_DROPPED_BITS = 13
 _SCALE_AXES = ((0, 1, 2, 3), (1, 3), (3,))  # one scale for the tensor, for each head, or for each row
 _E4M3_MAX, _INT8_MAX = 448, 127
@@ -29,6 +32,10 @@ _INT8_BLOCKS = (128, 64)  # queries and keys that share a scale in SageAttention
 
 def _rounded(problem: Problem, names: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> Problem:
     return problem.replace(**{name: how(x.float()) for name in names if (x := getattr(problem, name)) is not None})
+
+
+def _through(dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.to(dtype).to(x.dtype)
 
 
 def _tf32(problem: Problem) -> Iterator[Problem]:
@@ -105,6 +112,24 @@ def undeclared_class(e: Evidence) -> Fit | None:
             text = f'matches {seen}; if that is meant, precision="{precision}" makes it conform'
             text += "" if simulations else f" (it allows {meaning})"
             return Fit("precision", text, 0.0)
+    return None
+
+
+def half_cast(e: Evidence) -> Fit | None:
+    """Returns the cause of float32 results that hold only half-precision numbers. fp16 has as many digits as TF32."""
+    name = e.targets[0]
+    if e.problem.dtype != torch.float32 or name not in _CAST_BACK:
+        return None
+    judged = e.expected.judged(name)
+    got = torch.where(judged, e.wrong[name].value, 0)
+    for dtype in (torch.bfloat16, torch.float16):
+        if got.count_nonzero() >= _MIN_SIDE and torch.equal(_through(dtype, got), got):
+            problem = e.problem if e.backward else e.problem.replace(do=None)
+            cast = _rounded(problem, ("q", "k", "v", "do"), partial(_through, dtype))
+            truth = torch.where(judged, ref.truth(cast).tensors()[name], 0)
+            if (got - truth).norm() <= _CAST_STEPS * torch.finfo(dtype).eps * truth.norm():
+                text = f"matches attention in {str(dtype).removeprefix('torch.')}: float32 is cast to that, and back"
+                return Fit("half_cast", text, 0.0)
     return None
 
 

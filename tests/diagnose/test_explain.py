@@ -262,3 +262,14 @@ def test_scattered_nan_is_not_taken_for_keys_that_were_seen():
     outcome = run_check(trial, "mask")
     assert (outcome.status, outcome.reason) == ("fail", "gives values that are not finite while its mask is read back")
     assert "saw keys" not in diagnose(trial, "mask", outcome).location
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("factor", "is_cast"), [(1.0, True), (1.05, False)])
+def test_a_cast_to_half_precision_is_not_called_tf32(dtype, factor, is_cast):
+    problem = build_problem(Case.parse("dtype=fp32,q_len=20,kv_len=30,heads=2,dim=32"), torch.device("cpu"))
+    q, k, v = (x.to(dtype).transpose(1, 2) for x in (problem.q, problem.k, problem.v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v * torch.linspace(1 / factor, factor, 32).to(dtype))
+    found = explain(Outputs(out.transpose(1, 2).float()), Expected(problem.replace(do=None)), Rule(), EAGER)
+    assert (found.cause == "half_cast") == is_cast and "TF32" not in found.text
+    assert not is_cast or f"in {str(dtype).removeprefix('torch.')}:" in found.text
