@@ -63,6 +63,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:_MAX_REASON]
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """Returns the innermost of Triton's errors, which wraps one in another for each function of the kernel."""
+    while type(error.__cause__) is type(error) and is_from_triton(error):
+        error = error.__cause__
+    return error
+
+
 def origin_of(error: BaseException) -> Origin:
     """Returns the origin of an exception. One that only wraps another has the origin of that other."""
     chain = _chain(error)

@@ -67,13 +67,14 @@ def _patch_launches(interpreter: Any) -> None:
 
     import numpy as np
 
-    from attncheck.kernels import language_names
+    from attncheck.kernels import aggregates, language_names
 
     launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
     patched_modules: set[int] = set()
 
     def counted_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         _count(1)
+        aggregates.mend()
         try:
             with np.errstate(all="ignore"):
                 return launch(self, *args, **kwargs)

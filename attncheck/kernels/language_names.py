@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _CUDA = "triton.language.extra.cuda"
 _LIBDEVICES = ("triton.language.extra.libdevice", f"{_CUDA}.libdevice")
@@ -28,6 +29,8 @@ _ARITHMETIC = {name: name for name in _AS_IN_TORCH.split()} | {
     "sqrt_rn": "sqrt",
     "rint": "round",
 }
+_INSTRUCTIONS = {"ex2": "exp2", "lg2": "log2", "tanh": "tanh", "rcp": "reciprocal", "rsqrt": "rsqrt", "sqrt": "sqrt"}
+_ONE_INSTRUCTION = re.compile(rf"\s*({'|'.join(_INSTRUCTIONS)})\.approx(\.ftz)?\.f32\s+\$0,\s*\$1;\s*")
 
 
 def patch_extras() -> None:
@@ -39,6 +42,16 @@ def patch_extras() -> None:
     for module in (tl.extra.cuda.libdevice, *map(importlib.import_module, _LIBDEVICES)):
         for name, own in _ARITHMETIC.items():
             setattr(module, name, functools.partial(_elementwise, getattr(torch, own)))
+    InterpreterBuilder.create_inline_asm = functools.partialmethod(_assembly, InterpreterBuilder.create_inline_asm)
+
+
+def _assembly(builder: Any, refuse: Callable[..., Any], text: str, constraints: str, values: Any, *more: Any) -> Any:
+    """Computes assembly that is one approximate instruction, exactly."""
+    found = _ONE_INSTRUCTION.fullmatch(text)
+    if not found or values[0].data.dtype != np.float32:
+        return refuse(builder, text, constraints, values, *more)
+    result = getattr(torch, _INSTRUCTIONS[found[1]])(torch.from_numpy(np.array(values[0].data)))
+    return types.SimpleNamespace(get_result=lambda index: TensorHandle(result.numpy(), tl.float32))
 
 
 def _nothing() -> None:

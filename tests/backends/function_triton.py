@@ -54,4 +54,36 @@ def sequence_first(q, k, v):
 
 @triton.jit
 def assembly(x):
-    tl.store(x, tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))
+    tl.store(x, tl.inline_asm_elementwise("neg.f32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))
+
+
+@triton.jit
+def instructions(x, out):
+    at = tl.arange(0, 4)
+    y = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [tl.load(x + at)], tl.float32, True, 1)
+    tl.store(out + at, tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [y], tl.float32, True, 1))
+
+
+@tl.core._aggregate
+class Span:
+    start: tl.tensor
+    SIZE: tl.constexpr
+
+    @triton.constexpr_function
+    def __init__(self, start, SIZE):
+        self.start, self.SIZE = start, SIZE
+
+    @staticmethod
+    @triton.jit
+    def of_this_program(SIZE: tl.constexpr):
+        return Span(tl.program_id(0) * SIZE, SIZE)
+
+    @triton.jit
+    def offsets(self):
+        return self.start + tl.arange(0, self.SIZE)
+
+
+@triton.jit
+def numbered(out, SIZE: tl.constexpr):
+    at = Span.of_this_program(SIZE).offsets()
+    tl.store(out + at, at)

@@ -44,6 +44,40 @@ def test_function_that_cannot_be_called_shows_its_own_error():
         load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(tuned), args={"tile": 1})
 
 
+def misspelt(q, k, v):
+    return partial(core)(q, k, v)  # noqa: F821
+
+
+def placeholder(q, k, v):
+    raise NotImplementedError
+
+
+def on_the_gpu_only(q, k, v):
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [(misspelt, "not at fault"), (placeholder, "may be a placeholder"), (on_the_gpu_only, "Run it on a GPU")],
+)
+def test_an_error_that_no_call_avoids_is_not_answered_with_declarations(function, words):
+    with pytest.raises(UsageError, match=rf"(?s)test_function_binding.py:\d+.*{words}") as caught:
+        load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(function))
+    assert "Declare" not in str(caught.value)
+
+
+def test_the_wrapper_for_a_class_gives_the_constructor_its_arguments():
+    class Layer(torch.nn.Module):
+        def __init__(self, num_heads, flavour: str):
+            super().__init__()
+
+        def forward(self, q, k, v):
+            return core(q, k, v)[0]
+
+    with pytest.raises(UsageError, match=r"Layer\(num_heads=num_heads, flavour=flavour\)\(q=q, k=k, v=v\)"):
+        load(Layer)
+
+
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [

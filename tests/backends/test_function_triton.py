@@ -2,12 +2,21 @@
 
 import functools
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from backends.function_support import assert_statuses, load, outcome
 
+import attncheck
+from attncheck.backends.function.launching import Launcher
+from attncheck.cases import Case
+from attncheck.checks import Trial, run_check
+from attncheck.diagnose.script import write_script
 from attncheck.errors import UsageError
+from attncheck.loading import load_object
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
@@ -48,6 +57,51 @@ def test_inline_assembly_is_no_fault_under_the_interpreter():
 
     found = outcome(load(attention), "q_len=7")
     assert (found.status, found.reason.partition(":")[0]) == ("unsupported", "Triton's interpreter cannot run it")
+
+
+def interpreted(launch):
+    return Launcher("first").run(launch)
+
+
+def test_one_approximate_instruction_is_computed():
+    x, out = torch.tensor([-3.0, -1.0, 0.0, 1.0]), torch.zeros(4)
+    interpreted(lambda: kernels.instructions[(1,)](x, out))
+    torch.testing.assert_close(out, x.exp2().tanh())
+
+
+def test_the_methods_of_an_aggregate_run():
+    out = torch.zeros(8, dtype=torch.int32)
+    interpreted(lambda: kernels.numbered[(2,)](out, 4))
+    assert out.tolist() == list(range(8))
+
+
+def test_a_warm_up_says_that_the_kernel_fits_and_can_launch_it():
+    out = torch.zeros(8, dtype=torch.int32)
+    compiled = interpreted(lambda: kernels.numbered.warmup(out, 4, grid=(1,)))
+    assert 0 < compiled.metadata.shared < 2**16 and not out.any()
+    interpreted(lambda: compiled[(2,)](out, 4))
+    assert out.tolist() == list(range(8))
+
+
+def test_a_kernel_that_the_interpreter_can_never_run_is_sent_to_a_gpu():
+    def attention(q, k, v):
+        kernels.assembly[(1,)](torch.ones(1))
+
+    with pytest.raises(UsageError, match=r"(?s)inline_asm.*function_triton.py:\d+.*Run it on a GPU"):
+        load(attncheck.backend(layout="bhsd", dtypes="fp32", dims=16)(attention))
+
+
+def test_the_script_of_a_bf16_kernel_passes_once_the_kernel_is_right(tmp_path):
+    source = tmp_path / "mine.py"
+    source.write_text(
+        f"{Path(kernels.__file__).read_text()}\n\ndef mine(q, k, v):\n    return launch(q, k, v, False, 1.0)\n"
+    )
+    case, spec = f"{TILES},dtype=bf16,dim=16", f"{source}:mine"
+    trial = Trial(load(load_object(spec), spec, conventions={"layout": "bhsd", "interpreted": "yes"}), Case.parse(case))
+    (tmp_path / "repro.py").write_text(write_script(trial, "forward", run_check(trial, "forward"), spec=spec))
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 1
+    source.write_text(source.read_text().replace("False, 1.0)", "False, 0.25)"))
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 0
 
 
 def test_whole_tile_kernel_survives_a_wrong_first_guess():

@@ -3,14 +3,15 @@
 import importlib.metadata
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from inspect import Parameter
+from pathlib import Path
 
 from attncheck.backends.function import first_call
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.roles import REPEATABLE_ROLES
-from attncheck.backends.refusal import describe
+from attncheck.backends.refusal import describe, is_beyond_the_interpreter, is_from_triton, unwrapped
 from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
@@ -19,6 +20,8 @@ _OUTDATED = re.compile(
     r"module \\?'(torch|triton)[\w.]*\\?' has no attribute"
     r"|(Interpreter|Compilation)Error.*(got an unexpected keyword argument|is not defined|been removed)"
 )
+_NOT_FOR_THE_CPU = "with arguments from the 'CPU' backend"
+_NOT_ITS_OWN = ("attncheck", "torch", "triton", "einops", "numpy")
 _MODULE_WRAPPER = """It reads module.{lacks}, which its stand-in lacks. Name a wrapper that sets it, as in:
   def with_{lacks}(module, q, k, v, attention_mask, scaling, {lacks}):
       module.{lacks} = {lacks}
@@ -29,9 +32,9 @@ _DECLARE = (
 )
 
 
-def _name(binding: Binding, label: str) -> str:
+def _name(binding: Binding, label: str, constructor: str = "") -> str:
     name = label.rpartition(":")[2] if ":" in label else getattr(binding.target.function, "__name__", "function")
-    return name + binding.target.suffix + ("()" if binding.target.constructor is not None else "")
+    return name + binding.target.suffix + (f"({constructor})" if binding.target.constructor is not None else "")
 
 
 def _depth(error: BaseException) -> int:
@@ -39,23 +42,39 @@ def _depth(error: BaseException) -> int:
     return len(traceback.extract_tb(error.__traceback__))
 
 
+def _place(error: BaseException) -> str:
+    """Returns the last line of the function's own code that the error passed through, as "file:line", or ""."""
+    while error.__cause__ is not None and is_from_triton(error):
+        error = error.__cause__
+    places = [
+        f"{Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "attncheck").partition(".")[0] not in _NOT_ITS_OWN
+    ]
+    return places[-1] if places else ""
+
+
 def needs_values(label: str, binding: Binding) -> str:
     """Returns the message for required parameters without a role, with a wrapper to fill in."""
-    unknown, slots = binding.unknown, [slot for slot in binding.slots if not slot.constructor]
-    passed = [s for s in slots if s.role or s.required or s.parameter.kind == Parameter.POSITIONAL_ONLY]
+    unknown = binding.unknown
+    passed = [s for s in binding.slots if s.role or s.required or s.parameter.kind == Parameter.POSITIONAL_ONLY]
     kept = [s for s in passed if s.role and s.name not in unknown and (s.required or s.role not in REPEATABLE_ROLES)]
     signature = [s.name for s in kept if s.required] + [f"{s.name}={s.default!r}" for s in kept if not s.required]
-    arguments = []
-    for slot in passed:
-        value = slot.name if slot in kept or slot.name in unknown else repr(binding.args.get(slot.name, slot.default))
-        arguments.append(value if slot.parameter.kind == Parameter.POSITIONAL_ONLY else f"{slot.name}={value}")
+
+    def arguments(*, constructor: bool) -> Iterator[str]:
+        for slot in (slot for slot in passed if slot.constructor == constructor):
+            is_named = slot in kept or slot.name in unknown
+            value = slot.name if is_named else repr(binding.args.get(slot.name, slot.default))
+            yield value if slot.parameter.kind == Parameter.POSITIONAL_ONLY else f"{slot.name}={value}"
+
+    function = _name(binding, label, ", ".join(arguments(constructor=True)))
     lines = [
         f"{label} needs {', '.join(unknown)}, which attncheck does not know.",
         f"For constants, add {' '.join(f'--arg {name}=VALUE' for name in unknown)}. "
         "Otherwise fill in this wrapper, and name it instead:",
         f"  def wrapper({', '.join(signature)}):",
         *(f"      {name} = ..." for name in unknown),
-        f"      return {_name(binding, label)}({', '.join(arguments)})",
+        f"      return {function}({', '.join(arguments(constructor=False))})",
     ]
     return "\n".join(lines)
 
@@ -65,8 +84,9 @@ def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
     search = max(searches, key=lambda each: max((_depth(error) for *_, error in each.errors), default=0))
     distinct: dict[str, str] = {}
     for case, layout, error in sorted(search.errors, key=lambda each: -_depth(each[2])):
-        distinct.setdefault(describe(error), f"{layout}, {case}")
-    shown = [f"  {error} (layout {where})" for error, where in list(distinct.items())[:3]]
+        if (text := describe(unwrapped(error))) not in distinct:
+            distinct[text] = ", ".join(filter(None, (_place(error), f"layout {layout}", str(case))))
+    shown = [f"  {error} ({where})" for error, where in list(distinct.items())[:3]]
     time_limit = f" and {first_call.SECONDS:g} s" if search.timed_out else ""
     found = [f"{label} could not be called in {len(search.errors)} tries{time_limit}:", *shown]
     if search.binding.unknown:
@@ -75,12 +95,30 @@ def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
         return "\n".join([*found, "Memory ran out even on the smallest calls. Free some, or run with --workers 1."])
     if outdated := next((text for text in distinct if _OUTDATED.search(text)), None):
         return "\n".join([f"{label} could not be called: {outdated}", _other_release(outdated)])
+    for *_, error in search.errors:
+        if reason := _whatever_the_call(error, is_the_only=len(distinct) == 1):
+            at = f" ({place})" if (place := _place(error)) else ""
+            lines = [f"{label} could not be called: {describe(unwrapped(error))}{at}", reason]
+            return "\n".join([*lines, *_defaults(search.binding)])
     hints = [_DECLARE, *_about_parameters(search.binding)]
     if lacking := next(filter(None, map(_LACKING.search, distinct)), None):
         hints.insert(0, _MODULE_WRAPPER.format(name=_name(search.binding, label), lacks=lacking[1]))
     if search.prober.device.type == "cpu":
         hints.append("It was called with CPU tensors; if it needs a GPU, run with --device cuda.")
     return "\n".join([*found, *hints])
+
+
+def _whatever_the_call(error: BaseException, *, is_the_only: bool) -> str:
+    """Returns why no other layout, dtype or size would avoid the error, or ""."""
+    if type(error) is NameError or isinstance(error, ImportError):
+        return "The call is not at fault: its code uses a name or a module that does not exist here."
+    if _NOT_FOR_THE_CPU in str(error):
+        return "It uses an operator that has no CPU version. Run it on a GPU, with --device cuda."
+    if is_beyond_the_interpreter(error):
+        return "Triton's interpreter cannot run this kernel. Run it on a GPU, with --device cuda."
+    if is_the_only and isinstance(error, NotImplementedError) and not str(error):
+        return "It raised this on every call, so it may be a placeholder."
+    return ""
 
 
 def _other_release(error: str) -> str:
@@ -108,9 +146,11 @@ def not_understood(label: str, search: CallSearch, best: Found, remarks: list[st
 
 
 def _about_parameters(binding: Binding) -> list[str]:
-    hints = []
-    if guessed := [f"{slot.name} as {slot.role}" for slot in binding.slots if slot.guessed]:
-        hints.append(f'It was given {", ".join(guessed)}. @attncheck.backend(names={{"NAME": "ROLE"}}) corrects that.')
-    if names := binding.untested:
-        hints.append(f"These keep their defaults unless given: {' '.join(f'--arg {name}=VALUE' for name in names)}")
-    return hints
+    guessed = ", ".join(f"{s.name} as {s.role}" for s in binding.slots if s.guessed and s.name != s.role)
+    given = f'It was given {guessed}. @attncheck.backend(names={{"NAME": "ROLE"}}) corrects that.'
+    return [given] * bool(guessed) + _defaults(binding)
+
+
+def _defaults(binding: Binding) -> list[str]:
+    options = " ".join(f"--arg {name}=VALUE" for name in dict.fromkeys(binding.untested))
+    return [f"These keep their defaults unless given: {options}"] * bool(options)

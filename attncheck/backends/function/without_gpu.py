@@ -6,6 +6,7 @@ torch.
 
 import contextlib
 import functools
+import importlib
 import re
 import sys
 import types
@@ -96,6 +97,34 @@ class _Driver:
         return 0
 
 
+class _Compiled:
+    """Stands in for what a warm-up returns, from which launchers read whether a kernel fits the device."""
+
+    n_regs, n_spills = 32, 0
+
+    def __init__(self, kernel: Any, num_warps: int) -> None:
+        ASKED.add("warmup")
+        self._kernel, self.metadata = kernel, types.SimpleNamespace(shared=1, num_warps=num_warps)
+
+    def _init_handles(self) -> None:
+        pass
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self._kernel[grid]
+
+
+def _warmups() -> list[tuple[Any, str, Any]]:
+    """Returns the patch for the interpreter's warm-ups, which return None, if Triton has been imported."""
+    if "triton" not in sys.modules:
+        return []
+    kind = importlib.import_module("triton.runtime.interpreter").InterpretedFunction
+
+    def run(kernel: Any, *args: Any, warmup: bool, _run: Any = kind.run, **kwargs: Any) -> Any:
+        return _Compiled(kernel, kwargs.get("num_warps", 4)) if warmup else _run(kernel, *args, warmup=False, **kwargs)
+
+    return [(kind, "run", run)]
+
+
 def stand_in_for_tritons_driver() -> bool:
     """Returns True if Triton has been imported and had no driver."""
     runtime = sys.modules.get("triton.runtime")
@@ -109,7 +138,7 @@ def stand_in_for_tritons_driver() -> bool:
 def answering(*, as_cuda: bool = False) -> Iterator[None]:
     """Answers the questions. With `as_cuda`, tensors also claim to be on a GPU, and "cuda" means the CPU."""
     patches: list[tuple[Any, str, Any]] = [(torch.cuda, n, _answerer(n, getattr(torch.cuda, n))) for n in _ANSWERS]
-    patches += [(torch.cuda, "device", _AnyDevice), (torch.library, "custom_op", _on_any_device)]
+    patches += [(torch.cuda, "device", _AnyDevice), (torch.library, "custom_op", _on_any_device), *_warmups()]
     stand_in_for_tritons_driver()
     with contextlib.ExitStack() as undo:
         for owner, name, value in patches:

@@ -30,7 +30,18 @@ _MAX_CHARACTERS = 2**20  # of embedded inputs
 _MAX_PROBES = 8
 _MARGIN = 1.5  # random inputs differ in their last bits between machines, so the fault must show with room to spare
 
-_INTERPRET = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"  # on the CPU; there Triton 3.6 needs numpy<2.4\n\n'
+_INTERPRET = """\
+import importlib
+import os
+import warnings
+
+os.environ["TRITON_INTERPRET"] = "1"  # on the CPU
+try:  # the corrections under which the fault was found
+    importlib.import_module("attncheck.kernels.interpreter").repair()
+except ImportError:
+    warnings.warn("Without attncheck's corrections, Triton's interpreter is wrong in bfloat16 and fp8, among others.")
+
+"""
 
 
 def write_script(trial: Trial, check: str, outcome: Outcome | None, *, spec: str = "") -> str | None:
