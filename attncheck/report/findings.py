@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from attncheck.report.failure import Line, effect_of, result_lines
+from attncheck.results.departures import departure_of
 from attncheck.results.findings import by_reason
 from attncheck.results.model import Finding, Report, Result
 from attncheck.text import count, one_line
@@ -42,6 +43,9 @@ def finding_lines(finding: Finding, report: Report, folder: Path | None = None) 
     lines = result_lines(finding.example, info, report.run, device=report.environment.device, folder=folder)
     status = finding.example.status
     lines = [(status if label == "reason" and status != "fail" else label, text) for label, text in lines]
+    if meant := departure_of(finding, info):
+        advice = f"If {meant.words}, declare {meant.declaration}, or uncomment that in its contract."
+        lines.insert(1, ("meant?", advice))
     return [("class", one_line(finding.words)), *lines] if finding.words else lines
 
 

@@ -13,6 +13,7 @@ from attncheck.cases.readers import integer_reader
 from attncheck.disk import require_writable, write_atomically
 from attncheck.errors import UsageError, within
 from attncheck.files import as_list, read_table
+from attncheck.results.departures import Departure
 from attncheck.tables import instance_reader, read_fields, read_texts
 from attncheck.text import one_line
 
@@ -35,6 +36,7 @@ class Terms:
     args: Mapping[str, Any] = field(default_factory=dict)
     conventions: Mapping[str, str] = field(default_factory=dict)  # the bindings among them
     offered: Sequence[str] = ()  # extras of precision that would make a failure conform; written as a comment
+    departures: Sequence[Departure] = ()  # conventions that would; written as comments too
 
 
 def _read_table(raw: object) -> dict[str, Any]:
@@ -155,6 +157,8 @@ def _blocks(terms: Terms) -> Iterator[str]:
     for name, comment, table in tables:
         if table:
             yield f"# {comment}\n[backend.{name}]\n{tomli_w.dumps(table)}"
+    for each in terms.departures:  # the conventions are the last table
+        yield f"# A bug matches this convention. If {each.words}, uncomment:\n# {tomli_w.dumps({each.key: each.value})}"
 
 
 def extras_named(diagnosis: str) -> list[str]:

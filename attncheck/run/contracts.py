@@ -9,6 +9,7 @@ from attncheck.budget.precision import Precision
 from attncheck.errors import UsageError, within
 from attncheck.report.failure import effect_of
 from attncheck.results.contract import Terms, extras_named, load_contract
+from attncheck.results.departures import departure_of
 from attncheck.results.model import BackendInfo, Report
 from attncheck.run.settings import read_literal
 
@@ -67,7 +68,8 @@ def _terms(info: BackendInfo, spec: BackendSpec, report: Report) -> Terms:
     conventions = {key: word for key, word in info.conventions.items() if was_probed and key != "precision"}
     args = {name: _written(value) for name, value in spec.args.items()}
     offered = [word for word in dict.fromkeys(named) if word not in allowed]
-    return Terms(info.name, info.precision, {**spec.limits, **limits}, args, conventions, offered)
+    meant = dict.fromkeys(filter(None, (departure_of(each, info) for each in findings if conventions)))
+    return Terms(info.name, info.precision, {**spec.limits, **limits}, args, conventions, offered, list(meant))
 
 
 def _written(value: object) -> object:

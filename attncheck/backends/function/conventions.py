@@ -22,6 +22,8 @@ MATRIX_SHAPES = ("broadcast", "bhqk", "bqk", "qk", "hqk", "bk")
 WORDS: dict[str, tuple[str, ...]] = {
     "causal": ("top_left", "bottom_right", "square"),  # "square": it refuses lengths that differ
     "always_causal": ("no", "yes"),
+    "prescaled_q": ("no", "yes"),  # it applies no scale, since its callers scale q
+    "head_groups": ("consecutive", "round_robin"),  # query head h reads KV head h // group, or h % kv_heads
     # "pair_of_none": an open side is None, not -1. "width": both sides and the diagonal.
     "window": ("pair", "pair_of_none", "left", "keys", "width", "none"),
     "window_zero": ("window", "off"),  # what a side of 0 means
@@ -61,7 +63,7 @@ WORDS: dict[str, tuple[str, ...]] = {
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
 _DETAIL = re.compile(
     r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
-    r"|padded_end|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision"
+    r"|padded_end|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision|prescaled_q|head_groups"
 )
 BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns

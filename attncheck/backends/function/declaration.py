@@ -42,6 +42,8 @@ def backend(function: Any = None, /, **declared: Any) -> Any:
     - `causal`: "top_left" or "bottom_right". A function without a causal parameter is then always causal.
     - `window`: "pair" for (left, right), "left" for the keys before the diagonal, "keys" to count the diagonal too.
     - `mask`: "bool" (True is visible), "hidden" (True is hidden), "ones" (1.0 is visible), "additive" or "both".
+    - `prescaled_q`: True if it leaves the scale to its callers. q is then multiplied by the scale before the call.
+    - `head_groups`: "round_robin" if query head h reads KV head `h % kv_heads`, and not `h // group`.
     - `lse`: its layout, such as "bhs", or False if there is none. `lse_base`: "e" or 2.
     - `sink_in_lse`: whether the LSE counts the sink.
     - `dead_output`: "zero" or "any", in rows without keys. `dead_lse`: a number, several, or "any".
@@ -109,6 +111,10 @@ def _one_of(*words: str) -> Callable[[Any], str]:
     return read
 
 
+def _yes_or_no(value: Any) -> str:
+    return "yes" if read_flag(value) else "no"
+
+
 def _dead_lse(value: Any) -> str:
     if value == "any":
         return "any"
@@ -152,7 +158,9 @@ _CONVENTIONS: dict[str, Callable[[Any], str]] = {
     "mask": _one_of(*(word for word in WORDS["mask"] if word != "none")),
     "lse": lambda value: "none" if value is False else layouts.with_all_axes(value, layouts.LSE_AXES),
     "lse_base": _one_of(*WORDS["lse_base"]),
-    "sink_in_lse": lambda value: "yes" if read_flag(value) else "no",
+    "sink_in_lse": _yes_or_no,
+    "prescaled_q": _yes_or_no,
+    "head_groups": _one_of(*WORDS["head_groups"]),
     "dead_output": _one_of(*WORDS["dead_output"]),
     "dead_lse": _dead_lse,
 }

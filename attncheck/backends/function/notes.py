@@ -27,7 +27,8 @@ def describe(binding: Binding, conventions: Conventions, declared: Conventions) 
     if conventions["window"] == "none":
         idle.append(binding.first(*WINDOW_ROLES))
     idle += conventions["unconfirmed"].split()
-    if untested := binding.unknown + [binding[role].name for role in idle if role] + binding.untested:
+    names = binding.unknown + [binding[role].name for role in idle if role] + binding.untested
+    if untested := list(dict.fromkeys(names)):
         more = f" and {len(untested) - _MAX_LISTED} more" if len(untested) > _MAX_LISTED else ""
         notes.append(f"Untested parameters: {', '.join(untested[:_MAX_LISTED])}{more}. --arg NAME=VALUE sets one.")
     return notes
@@ -83,8 +84,10 @@ def _facts(binding: Binding, conventions: Conventions) -> list[str]:
         alignment = "top_left" if "q_offset" in unconfirmed else alignment
         facts.append(f"{'always ' * (conventions['always_causal'] == 'yes')}causal {alignment}")
     for role in MATRIX_ROLES:
-        if role in binding and conventions[role] != "none":
+        if role in binding and conventions[role] != "none" and role not in unconfirmed:
             facts.append(f"{binding[role].name} {_MATRIX[conventions[role]]}")
+    facts += ["q scaled beforehand"] * (conventions["prescaled_q"] == "yes")
+    facts += ["heads grouped round-robin"] * (conventions["head_groups"] == "round_robin")
     facts.append(_BACKWARD.get(conventions["backward"], "no backward"))
     options = [slot for slot in binding.slots if slot.role and ROLES[slot.role].kind not in ("data", "setting")]
     options = [slot for slot in options if slot.role not in unconfirmed]

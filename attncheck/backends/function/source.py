@@ -9,7 +9,7 @@ from inspect import Parameter
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS
-from attncheck.backends.function import addressing, serving
+from attncheck.backends.function import addressing, departures, serving
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, ROLES
@@ -97,7 +97,8 @@ class Writer:
         self.options = {*options, *addressing.stored_options(binding, storage)}
         self.fp8 = conventions["fp8"] if "fp8" in self.options else "none"
         self.folds_descale = self.fp8 in ("cache", "folded") and "descale" in self.options and "scale" in binding
-        self.options |= {"scale"} if self.folds_descale else set()
+        self.asked = set(self.options)
+        self.options |= {"scale"} if self.folds_descale or departures.prescales(conventions) else set()
         self.buffers = [name for name in ("out", "lse") if self._is_given(name)]
         self.checked = checked
         self.packed_q, self.packed_k = "packed" in storage, storage == "packed"
@@ -129,15 +130,15 @@ class Writer:
         if self.conventions["arrays"] != "torch":  # numpy widens whatever meets a float64 scalar
             lines.append("out = out.to(q.dtype)")
         lines += self._check("out", self.layout["out"], _OUT_SIZES)
-        out = layouts.out_of(self.layout["out"], "out", _OUT_SIZES) + "[0]" * self.packed_q
+        out = departures.result(self.conventions, "out", layouts.out_of(self.layout["out"], "out", _OUT_SIZES))
+        out += "[0]" * self.packed_q
         if not wants_lse:
             return [*lines, f"return {out}, None, (out, None)"]
         padded = self.layout["lse"].endswith("s")  # to a whole number of tiles
         lines += self._check("lse", self.layout["lse"], _Q_SIZES, padded=padded)
         lse = layouts.out_of(self.layout["lse"], "lse" + "[..., :q_len]" * padded, _Q_SIZES, layouts.LSE_AXES)
-        lse += "[0]" * self.packed_q + ".double().mul(math.log(2)).to(lse.dtype)" * (
-            self.conventions["lse_base"] == "2"
-        )
+        lse = departures.result(self.conventions, "lse", lse) + "[0]" * self.packed_q
+        lse += ".double().mul(math.log(2)).to(lse.dtype)" * (self.conventions["lse_base"] == "2")
         return [*lines, f"return {out}, {lse}, (out, lse)"]
 
     def backward(self, binding: Binding) -> list[str]:
@@ -154,11 +155,11 @@ class Writer:
                 lines.append(f"{name} = {self._subscript(name, f'[{index}]')}")
             layout = self.layout[tensor]
             lines += self._check(name, layout, sizes)
-            gradient = layouts.out_of(layout, name, sizes)
+            gradient = departures.result(self.conventions, name, layouts.out_of(layout, name, sizes))
             if "g" in layout and tensor == "kv":
                 gradient += ".unflatten(2, (kv_heads, group)).sum(3)"
             returned.append(gradient + "[0]" * (self.packed_q if tensor == "q" else self.packed_k))
-        return self._with_variables([*lines, f"return {', '.join(returned)}"])
+        return self._with_variables([*lines, f"return {', '.join(returned)}"], backward=True)
 
     @property
     def _lse_buffer_layout(self) -> str:
@@ -167,7 +168,7 @@ class Writer:
             usual = usual.replace("h(bs)", "(bs)h")
         return usual if self.layout["lse"] == "none" else self.layout["lse"]
 
-    def _with_variables(self, body: list[str]) -> list[str]:
+    def _with_variables(self, body: list[str], *, backward: bool = False) -> list[str]:
         """Returns the body, after lines that name the sizes and that define what else it reads."""
         lines = ["q = q[None]"] if self.packed_q else []
         lines += ["k, v = k[None], v[None]"] if self.packed_k else []
@@ -176,6 +177,7 @@ class Writer:
             "kv_batch, kv_len, kv_heads, v_dim = *k.shape[:3], v.shape[3]",
             "group = heads // kv_heads",
             *self._fp8_inputs(),
+            *departures.inputs(self.conventions, self.asked, backward=backward),
         ]
         read, defined = _names_in("\n".join(body)), list[str]()
         for name, value in reversed(self._definitions().items()):

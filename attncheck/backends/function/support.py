@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from attncheck.attention import layouts
 from attncheck.attention.option import NEVER_OFF
 from attncheck.attention.options import OPTIONS, options_in
-from attncheck.backends.function import addressing, serving
+from attncheck.backends.function import addressing, departures, serving
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions, form_of
 from attncheck.backends.function.declaration import Declaration
@@ -86,7 +86,8 @@ def features(binding: Binding, conventions: Conventions) -> list[str]:
         # A hand-written backward owes no gradient to what it calls a mask.
         "bias_grad": conventions["backward"] == "autograd" or (bias, conventions["backward"]) == ("bias", "custom"),
         "descale": has_descales(binding, conventions),
-        **{role: role in binding for role in ("scale", *PLAIN_OPTIONS, "splits")},
+        **{role: role in binding for role in (*PLAIN_OPTIONS, "splits")},
+        "scale": "scale" in binding or departures.prescales(conventions),
         **serving.features(binding, conventions),
     }
     for role in conventions["unconfirmed"].split():
@@ -130,6 +131,7 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
     return (
         found
         | serving.limits(binding, conventions)
+        | departures.limits(conventions)
         | _window_limits(binding, conventions)
         | _matrix_limits(binding, conventions)
     )
