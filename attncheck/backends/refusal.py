@@ -5,6 +5,7 @@ import re
 import traceback
 from enum import Enum, auto
 from types import TracebackType
+from typing import cast
 
 
 class Origin(Enum):
@@ -25,7 +26,7 @@ _DEVICE = re.compile(
     r"|illegal memory access|device-side assert"
 )
 _COMPILERS = ("triton.compiler", "triton.language", "triton.backends", "triton.runtime", "torch._inductor")
-_INTERPRETER = "triton.runtime.interpreter"
+_INTERPRETERS = ("triton.runtime.interpreter", "attncheck.kernels.language_names")
 _COMPILER_FAILURES = {"BackendCompilerFailed", "InternalTorchDynamoError", "TorchRuntimeError"}  # dynamo's wrappers
 _IN_PLACE = re.compile(
     r"modified by an inplace operation|leaf Variable that requires grad|is being modified inplace"
@@ -53,6 +54,8 @@ _DEMANDS = re.compile(r"\b(must|only|requires?|expected|should|needs?|cannot|no 
 
 def describe(error: BaseException) -> str:
     """Returns the exception in one line. A bare assert is described by its source."""
+    while type(error).__name__ == type(error.__cause__).__name__ == "InterpreterError":  # one for each jit function
+        error = cast(BaseException, error.__cause__)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines and error.__traceback__:
         lines = [traceback.extract_tb(error.__traceback__)[-1].line or ""]
@@ -63,9 +66,9 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}".removesuffix(": ")[:_MAX_REASON]
 
 
-def unwrapped(error: BaseException) -> BaseException:
-    """Returns the innermost of Triton's errors, which wraps one in another for each function of the kernel."""
-    while type(error.__cause__) is type(error) and is_from_triton(error):
+def of_the_kernel(error: BaseException) -> BaseException:
+    """Returns what a kernel raised under Triton's interpreter, whose traceback has its line; else the error itself."""
+    while type(error).__name__ == "InterpreterError" and error.__cause__ is not None:
         error = error.__cause__
     return error
 
@@ -115,8 +118,10 @@ def is_from_triton(error: BaseException) -> bool:
 def is_beyond_the_interpreter(error: BaseException) -> bool:
     """Returns whether a kernel uses what only Triton's compiler has, such as inline assembly."""
     cause = _chain(error)[-1]
+    if isinstance(cause, AttributeError):  # an instruction that it lacks
+        return type(cause.obj).__name__ == "InterpreterBuilder"
     last = _innermost(cause)
-    return isinstance(cause, NotImplementedError) and last is not None and _module_of(last) == _INTERPRETER
+    return isinstance(cause, NotImplementedError) and last is not None and _module_of(last) in _INTERPRETERS
 
 
 def asserts_statically(error: BaseException) -> bool:

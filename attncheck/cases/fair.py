@@ -115,7 +115,7 @@ def _broadcasts() -> Iterator[FairClass]:
     for size, axis, *kinds in lacking:
         for option, full, own in zip(("mask", "bias"), ("random", "bhqk"), kinds, strict=True):
             samples = [each | {"batch": 2} for each in _each(option, *own.split("|")[:2])]
-            words, text = f"a {option} that is broadcast over {axis}", f"{option}={own},{size}>1"
+            words, text = f"a mask or bias that is broadcast over {axis}", f"{option}={own},{size}>1"
             yield FairClass("broadcast", words, text, samples, _to(**{option: full}), is_option=True)
 
 

@@ -4,6 +4,7 @@ import importlib
 import traceback
 from collections.abc import Callable
 
+from attncheck.backends.refusal import of_the_kernel
 from attncheck.cases.checks import CHECKS
 from attncheck.checks.trial import BackendError, Outcome, Trial
 from attncheck.errors import CannotJudge, Unsupported, is_out_of_memory
@@ -37,10 +38,10 @@ def outcome_of(check: Callable[[], Outcome]) -> Outcome:
     except Malformed as reason:
         return Outcome("fail", str(reason), code="malformed")
     except BackendError as wrapped:
-        error = wrapped.error
-        # The first frames are the harness's own.
+        error = of_the_kernel(wrapped.error)
+        # The first frames are the harness's own, or the interpreter's.
         frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        return Outcome("error", str(wrapped), traceback="".join(frames)[-4000:], code=type(error).__name__)
+        return Outcome("error", str(wrapped), traceback="".join(frames)[-4000:], code=type(wrapped.error).__name__)
     except (RuntimeError, MemoryError, OSError) as error:
         if not is_out_of_memory(error):
             raise

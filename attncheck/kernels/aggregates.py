@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction
 def mend() -> None:
     """Mends the aggregates that have been defined so far."""
     for kind in tl.core.base_value.__subclasses__():
-        if vars(kind).get("__triton_aggregate__") and kind.__setattr__ is not object.__setattr__:
+        if vars(kind).get("__triton_aggregate__") and kind.__setattr__ is not _set_field:
             _mend(kind)
 
 
@@ -20,5 +20,9 @@ def _mend(kind: type) -> None:
     for name, member in inspect.getmembers(written, lambda member: isinstance(member, InterpretedFunction)):
         is_static = isinstance(inspect.getattr_static(written, name), staticmethod)
         setattr(kind, name, member if is_static else functools.partialmethod(member))
-    # The interpreter passes constants as plain numbers, which the check of each field's type would refuse.
-    kind.__setattr__ = object.__setattr__  # type: ignore[method-assign,assignment]
+    kind.__setattr__ = _set_field  # type: ignore[method-assign,assignment]
+
+
+def _set_field(aggregate: object, name: str, value: object) -> None:
+    """Keeps constants as plain numbers, as the interpreter does elsewhere. Triton's own method would refuse those."""
+    object.__setattr__(aggregate, name, value.value if isinstance(value, tl.constexpr) else value)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _CUDA = "triton.language.extra.cuda"
@@ -43,6 +44,14 @@ def patch_extras() -> None:
         for name, own in _ARITHMETIC.items():
             setattr(module, name, functools.partial(_elementwise, getattr(torch, own)))
     InterpreterBuilder.create_inline_asm = functools.partialmethod(_assembly, InterpreterBuilder.create_inline_asm)
+    InterpreterBuilder.create_descriptor_reduce = _add_through_descriptor
+
+
+def _add_through_descriptor(builder: Any, kind: Any, descriptor: Any, value: TensorHandle, offsets: Any) -> None:
+    if kind != ir.DESCRIPTOR_REDUCE_KIND.ADD or not value.dtype.is_floating():
+        raise NotImplementedError("a descriptor's only reduction here is the sum of floats")
+    pointers, mask = descriptor.materialize_pointers(offsets)
+    builder.create_atomic_rmw(ir.ATOMIC_OP.FADD, pointers, value, mask, ir.MEM_SEMANTIC.RELAXED, ir.MEM_SYNC_SCOPE.GPU)
 
 
 def _assembly(builder: Any, refuse: Callable[..., Any], text: str, constraints: str, values: Any, *more: Any) -> Any:

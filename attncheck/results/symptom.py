@@ -20,6 +20,7 @@ _GARBAGE_ERROR = 1e4  # an unrelated tensor that is this far off holds garbage, 
 _MAX_MESSAGE = 60  # characters
 # A message is cut here, since the rest varies between runs: a path, an example, or which of several repeats met a race.
 _MESSAGE_END = re.compile(r"[/;]|(?<= changed) ")
+_WRAPPED_AGAIN = re.compile(r"(?<=InterpreterError:) InterpreterError\(.*")
 
 
 class Symptom(Struct, frozen=True, omit_defaults=True):
@@ -60,7 +61,8 @@ class Symptom(Struct, frozen=True, omit_defaults=True):
 
 
 def _wording(text: str) -> str:
-    return without_numbers(one_line(text))
+    # A stored message may be the start of an error that Triton's interpreter wrapped several times.
+    return without_numbers(one_line(_WRAPPED_AGAIN.sub("", text)))
 
 
 def failed_tensors(result: Result) -> dict[str, str]:

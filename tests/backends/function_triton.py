@@ -71,7 +71,7 @@ class Span:
 
     @triton.constexpr_function
     def __init__(self, start, SIZE):
-        self.start, self.SIZE = start, SIZE
+        self.start, self.SIZE = start, tl.constexpr(SIZE)
 
     @staticmethod
     @triton.jit
@@ -80,10 +80,26 @@ class Span:
 
     @triton.jit
     def offsets(self):
-        return self.start + tl.arange(0, self.SIZE)
+        return (0 * self.SIZE + tl.arange(0, self.SIZE))[None, :] + self.start
 
 
 @triton.jit
 def numbered(out, SIZE: tl.constexpr):
     at = Span.of_this_program(SIZE).offsets()
     tl.store(out + at, at)
+
+
+@triton.jit
+def summed(out, rows):
+    tile = tl.make_tensor_descriptor(out, [rows, 16], [16, 1], [8, 16])
+    tile.atomic_add([0, 0], tl.full([8, 16], 1.0, tl.float32))
+
+
+@triton.jit
+def misspelt(x):
+    return x + missing  # noqa: F821
+
+
+@triton.jit
+def nested(x):
+    tl.store(x, misspelt(tl.load(x)))

@@ -17,6 +17,8 @@ from attncheck.checks import Trial, run_check
 from attncheck.diagnose.script import write_script
 from attncheck.errors import UsageError
 from attncheck.loading import load_object
+from attncheck.results.model import Result
+from attncheck.results.symptom import Symptom
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
@@ -50,12 +52,7 @@ def test_a_head_size_that_only_the_decode_path_cannot_compile_is_refused():
 
 
 def test_inline_assembly_is_no_fault_under_the_interpreter():
-    def attention(q, k, v):
-        if q.shape[2] == 7:
-            kernels.assembly[(1,)](torch.ones(1))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
-    found = outcome(load(attention), "q_len=7")
+    found = with_seven_queries(lambda: kernels.assembly[(1,)](torch.ones(1)))
     assert (found.status, found.reason.partition(":")[0]) == ("unsupported", "Triton's interpreter cannot run it")
 
 
@@ -73,6 +70,35 @@ def test_the_methods_of_an_aggregate_run():
     out = torch.zeros(8, dtype=torch.int32)
     interpreted(lambda: kernels.numbered[(2,)](out, 4))
     assert out.tolist() == list(range(8))
+
+
+def test_a_sum_through_a_descriptor_stays_inside_its_shape():
+    out = torch.zeros(8, 16)
+    interpreted(lambda: kernels.summed[(3,)](out, 5))
+    assert out.mean(1).tolist() == [3] * 5 + [0] * 3
+
+
+def with_seven_queries(action):
+    def attention(q, k, v):
+        if q.shape[2] == 7:
+            action()
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    return outcome(load(attention), "q_len=7")
+
+
+def test_an_instruction_that_the_interpreter_lacks_is_no_fault(monkeypatch):
+    interpreted(lambda: None)
+    monkeypatch.delattr("triton.runtime.interpreter.InterpreterBuilder.create_descriptor_reduce")
+    assert with_seven_queries(lambda: kernels.summed[(1,)](torch.zeros(8, 16), 8)).status == "unsupported"
+
+
+def test_an_error_deep_in_a_kernel_is_quoted_once_and_with_its_line():
+    found = with_seven_queries(lambda: kernels.nested[(1,)](torch.ones(1)))
+    assert (found.status, found.reason) == ("error", """InterpreterError: NameError("name 'missing' is not defined")""")
+    assert "return x + missing" in found.traceback
+    stored = Symptom(message=("InterpreterError: InterpreterError('NameError(\"name \\'missin",))
+    assert stored._has_message_of(Result("mine", "", "forward", "error", found.reason))
 
 
 def test_a_warm_up_says_that_the_kernel_fits_and_can_launch_it():

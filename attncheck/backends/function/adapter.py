@@ -33,7 +33,6 @@ from attncheck.backends.refusal import (
     is_from_triton,
     origin_of,
     says_unsupported,
-    unwrapped,
 )
 from attncheck.backends.spec import AUTOTUNE_MODES, BackendSpec
 from attncheck.cases import Case, Selector
@@ -219,10 +218,9 @@ class Function(Backend):
             hand_written = self._found["backward"] == "custom" and self._found["probe"] != CRASHED
             return "" if hand_written else "has no backward here: it works in place"
         if is_beyond_the_interpreter(error):
-            return f"Triton's interpreter cannot run it: {describe(unwrapped(error))}"
+            return f"Triton's interpreter cannot run it: {describe(error)}"
         if origin is Origin.COMPILER:
-            is_refused = is_from_triton(error) and self._compiles_none_like(case, error)
-            return describe(unwrapped(error)) if is_refused else ""
+            return describe(error) if is_from_triton(error) and self._compiles_none_like(case, error) else ""
         if origin is Origin.CHECK:
             declared = ["dtype"] * bool(self._declaration.dtypes) + ["dim"] * bool(self._declaration.dims)
             if declared and self._raises_on_probe(case, declared):

@@ -11,7 +11,7 @@ from attncheck.backends.function import first_call
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.roles import REPEATABLE_ROLES
-from attncheck.backends.refusal import describe, is_beyond_the_interpreter, is_from_triton, unwrapped
+from attncheck.backends.refusal import describe, is_beyond_the_interpreter, of_the_kernel
 from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
@@ -44,11 +44,9 @@ def _depth(error: BaseException) -> int:
 
 def _place(error: BaseException) -> str:
     """Returns the last line of the function's own code that the error passed through, as "file:line", or ""."""
-    while error.__cause__ is not None and is_from_triton(error):
-        error = error.__cause__
     places = [
         f"{Path(frame.f_code.co_filename).name}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
+        for frame, line in traceback.walk_tb(of_the_kernel(error).__traceback__)
         if frame.f_globals.get("__name__", "attncheck").partition(".")[0] not in _NOT_ITS_OWN
     ]
     return places[-1] if places else ""
@@ -84,7 +82,7 @@ def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
     search = max(searches, key=lambda each: max((_depth(error) for *_, error in each.errors), default=0))
     distinct: dict[str, str] = {}
     for case, layout, error in sorted(search.errors, key=lambda each: -_depth(each[2])):
-        if (text := describe(unwrapped(error))) not in distinct:
+        if (text := describe(error)) not in distinct:
             distinct[text] = ", ".join(filter(None, (_place(error), f"layout {layout}", str(case))))
     shown = [f"  {error} ({where})" for error, where in list(distinct.items())[:3]]
     time_limit = f" and {first_call.SECONDS:g} s" if search.timed_out else ""
@@ -98,7 +96,7 @@ def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
     for *_, error in search.errors:
         if reason := _whatever_the_call(error, is_the_only=len(distinct) == 1):
             at = f" ({place})" if (place := _place(error)) else ""
-            lines = [f"{label} could not be called: {describe(unwrapped(error))}{at}", reason]
+            lines = [f"{label} could not be called: {describe(error)}{at}", reason]
             return "\n".join([*lines, *_defaults(search.binding)])
     hints = [_DECLARE, *_about_parameters(search.binding)]
     if lacking := next(filter(None, map(_LACKING.search, distinct)), None):
