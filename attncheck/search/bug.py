@@ -8,6 +8,7 @@ from attncheck.cases.axes import AXES, WINDOW_SIDES
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.derived import OF_A_SEQUENCE
 from attncheck.cases.selector import Clause, Term
+from attncheck.results.contract import extras_named
 from attncheck.results.findings import has_odd_strides, may_repeat
 from attncheck.results.ids import case_of
 from attncheck.results.model import Finding, Result
@@ -53,6 +54,13 @@ def _rounds_alike(fault: Result, rounding: Result) -> bool:
     return bool(ours) and all(ratio is not None and ratio <= most for ratio in ours)
 
 
+def have_one_cause(first: Result, second: Result) -> bool:
+    """Returns whether two faults have the same cause. Only a long sum shows which step a wider precision rounds."""
+    if {first.cause, second.cause} == {"precision", "half_accumulator"}:
+        return any("half_acc" in extras_named(each.diagnosis) for each in (first, second))
+    return bool(first.cause) and first.cause == second.cause
+
+
 @dataclass(eq=False)
 class Bug:
     example: Result  # with its smallest case, and its cause if that was confirmed
@@ -72,11 +80,11 @@ class Bug:
             return False
         if self.holds(case, fault.check):
             return case.values != "normal" or not self.is_another_than(fault)
-        if example.cause and fault.cause not in ("", example.cause) and case.values == "normal":
+        has_its_cause = have_one_cause(example, fault)
+        if example.cause and fault.cause and not has_its_cause and case.values == "normal":
             return False
         if _rounds_alike(fault, example):
             return True
-        has_its_cause = bool(example.cause) and fault.cause == example.cause
         if not self.conditions:
             return has_its_cause or (self.attempts > 1 and not fault.cause and self._has_seen_the_like(fault))
         # Another check, or special values, can show a small fault where the bug's own check and values do not.
@@ -104,7 +112,7 @@ class Bug:
         """Returns whether two bugs are parts of one: they have the same cause, or need the same unusual thing."""
         first, second = self.example, other.example
         if first.cause and second.cause:
-            return first.cause == second.cause
+            return have_one_cause(first, second)
         if not is_alike(first, second) and "crash" not in (first.status, second.status):
             return False
         if _rounds_alike(first, second) or _rounds_alike(second, first):

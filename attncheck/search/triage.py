@@ -15,7 +15,7 @@ from attncheck.cases.features import features_of
 from attncheck.results.findings import has_odd_strides, manner, without_cause
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
-from attncheck.search.bug import Bug, term_text
+from attncheck.search.bug import Bug, have_one_cause, term_text
 from attncheck.search.causes import by_cause, diagnosed, with_bad_access
 from attncheck.search.conditions import Condition
 from attncheck.search.engine import Experiment, OutOfTime
@@ -168,7 +168,7 @@ class Triage:
         left = [fault for _, fault in sorted(self._left.values(), key=self._priority)]
         for example, members in by_cause(self._search, left):
             new = Bug(replace(example, smallest=example.case))
-            bug = self._joined(new, next((old for old in self._bugs if old.example.cause == example.cause), None))
+            bug = self._joined(new, next((old for old in self._bugs if have_one_cause(old.example, example)), None))
             bug.members += [self._left.pop(member.key)[1] for member in members]
 
     def _join_late(self) -> None:

@@ -331,3 +331,17 @@ def test_ambiguous_window_count_is_announced_with_the_declaration_that_fails_it(
 def test_nonzero_dead_rows_pass_once_declared_as_the_note_says():
     assert any('dead_output="any"' in note for note in load(textbook).notes())
     assert_statuses(load(attncheck.backend(dead_output="any")(textbook)), passes="mask=rows")
+
+
+@pytest.mark.parametrize("decodes", [True, False])
+def test_a_cache_whose_one_query_sees_every_key_is_aligned_bottom_right(decodes):
+    @attncheck.backend(layout="bhsd")
+    def attention(q, k, v, kv_lens=None, causal=False):
+        seen = torch.arange(k.shape[2]) < (k.shape[2] if kv_lens is None else kv_lens.view(-1, 1, 1, 1))
+        if causal and not (decodes and q.shape[2] == 1):
+            seen = seen & torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+        return F.scaled_dot_product_attention(q, k, v, seen.expand(*q.shape[:3], -1))
+
+    backend = load(attention)
+    assert backend.conventions()["causal"] == ("bottom_right" if decodes else "top_left")
+    assert_statuses(backend, **{"passes": f"q_len=1,{BOTTOM}", "fails": BOTTOM} if decodes else {"passes": TOP})

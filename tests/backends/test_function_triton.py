@@ -17,7 +17,8 @@ from attncheck.checks import Trial, run_check
 from attncheck.diagnose.script import write_script
 from attncheck.errors import UsageError
 from attncheck.loading import load_object
-from attncheck.results.model import Result
+from attncheck.report.failure import result_lines
+from attncheck.results.model import Result, RunInfo
 from attncheck.results.symptom import Symptom
 
 pytest.importorskip("triton")
@@ -96,9 +97,11 @@ def test_an_instruction_that_the_interpreter_lacks_is_no_fault(monkeypatch):
 def test_an_error_deep_in_a_kernel_is_quoted_once_and_with_its_line():
     found = with_seven_queries(lambda: kernels.nested[(1,)](torch.ones(1)))
     assert (found.status, found.reason) == ("error", """InterpreterError: NameError("name 'missing' is not defined")""")
-    assert "return x + missing" in found.traceback
+    result = Result("mine", "", "forward", "error", found.reason, traceback=found.traceback)
+    file, _, line = dict(result_lines(result, None, RunInfo()))["raised"].removeprefix("at ").rpartition(":")
+    assert "return x + missing" in Path(file).read_text().splitlines()[int(line) - 1]
     stored = Symptom(message=("InterpreterError: InterpreterError('NameError(\"name \\'missin",))
-    assert stored._has_message_of(Result("mine", "", "forward", "error", found.reason))
+    assert stored._has_message_of(result)
 
 
 def test_a_warm_up_says_that_the_kernel_fits_and_can_launch_it():

@@ -365,6 +365,14 @@ def test_a_small_fault_in_fp8_joins_the_loss_of_small_weights(dtype, ratio, join
     assert named.is_one_with(bug(f"dtype={dtype},values=peaked", ratio)) == joins
 
 
+@pytest.mark.parametrize(("extra", "joins"), [("half_acc", True), ("half_lse", False)])
+def test_a_half_accumulator_is_one_with_the_precision_that_allows_it(extra, joins):
+    text = f'if that is meant, precision="eager+{extra}" makes it conform'
+    wider = Result("b", "kv_len=96", "forward", "fail", cause="precision", diagnosis=text)
+    long = Result("b", "kv_len=4096", "forward", "fail", cause="half_accumulator")
+    assert Bug(wider).is_one_with(Bug(long)) == Bug(wider).explains(Case(kv_len=4096), long) == joins
+
+
 def test_a_cause_is_confirmed_on_cases_without_further_options():
     cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(4)]
     cases += [case.replace(softcap=cap) for case in cases for cap in range(1, 9)]

@@ -101,9 +101,16 @@ class OptionProbe:
             if distances[side] > FITS > distance(got, truth(problem, causal="none")) and "causal" in self.binding:
                 # The flag is ignored, so only its name tells. `is_causal` is PyTorch's, whose diagonal is top-left.
                 side = "top_left" if self.binding["causal"].name == "is_causal" else "bottom_right"
-            self.conventions |= {"causal": side}
+            self.conventions |= {"causal": "bottom_right" if side == "top_left" and self._decodes() else side}
             return
         self.conventions |= {"causal": "square" if refused else "top_left"}
+
+    def _decodes(self) -> bool:
+        """Returns whether one causal query sees all of a cache. A top-left mask for more is then only for prefill."""
+        case = self.case.replace(causal="bottom_right", q_len=1)
+        has_cache = self.case.paged or "kv_lens" in self.binding
+        fits = has_cache and not support.misfit(self.binding, self.conventions, case)
+        return fits and self.prober.distance(self.conventions, case) < FITS
 
     def _alignment_without_causal(self) -> None:
         """Finds the alignment from another option that has a diagonal, such as a window or ALiBi."""
