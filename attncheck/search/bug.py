@@ -55,9 +55,12 @@ def _rounds_alike(fault: Result, rounding: Result) -> bool:
 
 
 def have_one_cause(first: Result, second: Result) -> bool:
-    """Returns whether two faults have the same cause. Only a long sum shows which step a wider precision rounds."""
-    if {first.cause, second.cause} == {"precision", "half_accumulator"}:
+    """Returns whether two faults have the same cause, though it may have another name on other cases."""
+    causes = {first.cause, second.cause}
+    if causes == {"precision", "half_accumulator"}:  # only a long sum shows which step is rounded
         return any("half_acc" in extras_named(each.diagnosis) for each in (first, second))
+    if causes == {"softcap_order", "softcap_after_mask"}:  # a mask is added where a bias is
+        return any("after the bias" in each.diagnosis for each in (first, second))
     return bool(first.cause) and first.cause == second.cause
 
 

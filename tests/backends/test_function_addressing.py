@@ -109,6 +109,7 @@ def test_requests_are_not_in_the_order_of_the_batch():
         *(("local_window_size", "window"), ("maxSeqLenQ", "max_q_len"), ("kv_page_indices", "kv_indices")),
         *(("b_ctx_len", "prefix_lens"), ("KeyCache", "k"), ("attn_logits_soft_cap", "softcap"), ("BLOCK_M", "tile")),
         *(("BLOCK_N", "tile"), ("kv_n_heads", "kv_heads"), ("topk_idxs", "index_lists"), ("blocked_k", "k")),
+        *(("cu_q", "cu_seqlens_q"), ("cu_k", "cu_seqlens_k"), ("embed_dim", "width"), ("att_mask", "mask")),
         *(("window_start_pos", None), ("output_scale", None), ("rope_theta", None), ("skip_decode", None)),
     ],
 )
@@ -285,3 +286,14 @@ def test_probing_survives_a_crash_in_a_wrong_layout(tmp_path):
     run = cli("run", "-b", "k.py:attention", "-c", "c.toml", "--out", "out", "--workers", 1, cwd=tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
     assert {result["status"] for result in results_in(tmp_path / "out")} == {"pass"}
+
+
+def test_lengths_alone_may_split_packed_inputs():
+    def attention(q, k, v, seq_lens, causal=False, *, order=1):
+        parts = (x.split(seq_lens.tolist()[::order]) for x in (q, k, v))
+        each = (core(*(x.transpose(0, 1)[None] for x in inputs), causal)[0] for inputs in zip(*parts, strict=True))
+        return torch.cat([out[0].transpose(0, 1) for out in each])
+
+    backend = load(attention)
+    assert_statuses(backend, passes=f"{PACKED};backward {PACKED};", unsupported=f"{PACKED},kv_len=12")
+    assert_statuses(load(attention, args={"order": -1}, conventions=backend.conventions()), passes="", fails=PACKED)

@@ -345,3 +345,43 @@ def test_a_cache_whose_one_query_sees_every_key_is_aligned_bottom_right(decodes)
     backend = load(attention)
     assert backend.conventions()["causal"] == ("bottom_right" if decodes else "top_left")
     assert_statuses(backend, **{"passes": f"q_len=1,{BOTTOM}", "fails": BOTTOM} if decodes else {"passes": TOP})
+
+
+def test_a_required_mask_with_fewer_axes_is_found():
+    def of_keys(q, k, v, attention_mask):
+        return F.scaled_dot_product_attention(q, k, v, attention_mask[:, None, None, :])
+
+    def of_pairs(q, k, v, allowed):
+        _, _ = allowed.shape
+        return F.scaled_dot_product_attention(q, k, v, allowed)
+
+    assert_statuses(load(of_keys), passes="kv_len=14; mask=padding", unsupported="mask=leading")
+    assert_statuses(load(of_pairs), passes="kv_len=14; mask=leading", unsupported="mask=padding")
+
+
+@pytest.mark.parametrize(("hides_keys", "status"), [(True, "unsupported"), (False, "fails")])
+def test_a_padding_mask_may_hide_queries_beside_the_keys_but_not_in_their_place(hides_keys, status):
+    def attention(q, k, v, key_padding_mask=None):
+        if key_padding_mask is None:
+            return F.scaled_dot_product_attention(q, k, v)
+        mask = key_padding_mask[:, None, None, :] if hides_keys else None
+        return F.scaled_dot_product_attention(q, k, v, mask) * key_padding_mask[:, None, :, None]
+
+    assert_statuses(load(attention), passes="", **{status: "mask=padding"})
+
+
+@pytest.mark.parametrize(("left", "status"), [(None, "unsupported"), (0, "fails"), (1, "passes")])
+def test_a_transformers_window_is_left_out_only_if_it_has_no_effect(left, status):
+    def attention(module, query, key, value, attention_mask, sliding_window=None):
+        window = (-1, -1) if left is None or sliding_window is None else (sliding_window - left, 0)
+        return out(query, key, value, window=window).transpose(1, 2), None
+
+    assert_statuses(load(attention), **{status: "window=3:0"})
+
+
+def test_sinks_with_more_axes_are_left_untested():
+    def attention(q, k, v, sink=None):
+        return out(q, k, v) + (0 if sink is None else sink.size(1))
+
+    assert_statuses(backend := load(attention), passes="", unsupported="sinks=true")
+    assert any("sink is not one logit for each head" in note for note in backend.notes())

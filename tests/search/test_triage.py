@@ -373,6 +373,12 @@ def test_a_half_accumulator_is_one_with_the_precision_that_allows_it(extra, join
     assert Bug(wider).is_one_with(Bug(long)) == Bug(wider).explains(Case(kv_len=4096), long) == joins
 
 
+@pytest.mark.parametrize(("order", "joins"), [("after the bias is added", True), ("before the scale", False)])
+def test_a_softcap_after_the_mask_is_one_with_a_softcap_after_the_bias(order, joins):
+    bias = Result("b", "softcap=2", "forward", "fail", cause="softcap_order", diagnosis=f"the softcap applied {order}")
+    assert Bug(bias).is_one_with(Bug(replace(bias, cause="softcap_after_mask", diagnosis=""))) == joins
+
+
 def test_a_cause_is_confirmed_on_cases_without_further_options():
     cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(4)]
     cases += [case.replace(softcap=cap) for case in cases for cap in range(1, 9)]

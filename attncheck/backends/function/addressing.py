@@ -5,7 +5,8 @@ from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.documented import has_headless_kv
 
-_Q_OFFSETS = ("cu_seqlens_q", "cu_seqlens", "starts")
+_SHARED_OFFSETS = ("cu_seqlens", "starts", "packed_lens")  # of queries and keys alike
+_Q_OFFSETS = ("cu_seqlens_q", *_SHARED_OFFSETS)
 _TABLES = ("page_table", "kv_indices")
 ROLES = (*_Q_OFFSETS, *_TABLES, "cu_seqlens_k", "q_lens", "kv_lens", "prefix_lens")
 _INT32 = "dtype=torch.int32, device=q.device"
@@ -18,7 +19,7 @@ def _has_key_lengths(binding: Binding) -> bool:
 def _key_offsets(binding: Binding) -> tuple[str, ...]:
     """Returns the roles that can say where packed keys start. Beside a cache, one set of offsets is the queries'."""
     has_cache = binding.requires(*_TABLES) or (binding.requires("prefix_lens") and not binding.requires("k_new"))
-    return ("cu_seqlens_k",) if has_cache else ("cu_seqlens_k", "cu_seqlens", "starts")
+    return ("cu_seqlens_k",) if has_cache else ("cu_seqlens_k", *_SHARED_OFFSETS)
 
 
 def storages(binding: Binding) -> list[str]:

@@ -32,6 +32,7 @@ WORDS: dict[str, tuple[str, ...]] = {
     **{f"{role}_shape": MATRIX_SHAPES for role in MATRIX_ROLES},
     **{f"idle_{name}": role.idle for name, role in ROLES.items() if role.idle},
     "padded_end": ("tensor", "mask"),  # where a bottom-right diagonal ends, if a padding mask hides the last keys
+    "padded_queries": ("kept", "hidden"),  # whether a mask of the keys also hides the queries at their positions
     "dropout": ("rate", "none"),
     "alibi_shape": ("any", "head", "batch"),
     # Which inputs it takes in fp8: all with their descales; only the cache; or all, with q's descale in the scale.
@@ -63,7 +64,7 @@ WORDS: dict[str, tuple[str, ...]] = {
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
 _DETAIL = re.compile(
     r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
-    r"|padded_end|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision|prescaled_q|head_groups"
+    r"|padded_(end|queries)|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision|prescaled_q|head_groups"
 )
 BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns

@@ -94,6 +94,8 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
     found = {f"idle_{s.role}": _idle_values(s) for s in binding.slots if needs_idle_value(s)}
     if "idle_k_descale" in found:  # V's goes with K's
         found.pop("idle_v_descale", None)
+    if binding.requires("mask"):
+        found["mask_shape"] = ["broadcast", "bk", "qk", "bqk", "hqk"]
     indices = [slot for slot in binding.slots if slot.role in addressing.ROLES]
     paged = "paged" in storage
     if binding.requires("k_new") and binding.first("kv_lens", "kv_indices"):

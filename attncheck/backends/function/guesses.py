@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from attncheck.attention.options import CAPS, OPTIONS
-from attncheck.backends.function import support
+from attncheck.backends.function import addressing, support
 from attncheck.backends.function.binding import Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
+from attncheck.backends.function.first_call import CallSearch
 from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
 from attncheck.backends.function.roles import PLAIN_OPTIONS, ROLES
 from attncheck.cases import Case
@@ -32,6 +33,7 @@ _LOUD: dict[str, list[dict[str, Any]]] = {
     "scale": [{"scale": 0.02}],
     **{name: [{name: tight / 2}] for name, tight in CAPS.items()},
     "alibi": [{"alibi": "head", "causal": side} for side in ("bottom_right", "top_left", "none")],
+    "mask": [{"mask": kind} for kind in ("leading", "padding")],
     "bias": [{"bias": shape} for shape in ("bhqk", "11qk", "b11k")],
     "q_offset": [{"causal": "bottom_right", "q_len": 64, "kv_len": 192}],
 }
@@ -48,11 +50,29 @@ def always_has_a_sink(prober: Prober, conventions: Conventions, case: Case) -> b
     return prober.distance(conventions, case, low) > FITS
 
 
+def take_lengths_as_packed(prober: Prober, declaration: Declaration) -> bool:
+    """Rebinds a function's only tensor of lengths, if it turns out to split packed inputs. Returns whether it does."""
+    binding = prober.binding
+    own = [slot for slot in binding.slots if slot.role in addressing.ROLES]
+    if len(own) != 1 or own[0].role not in ("q_lens", "kv_lens") or not own[0].required:
+        return False
+    if own[0].name in declaration.names or declaration.conventions.get("layout", "(bs)hd") != "(bs)hd":
+        return False
+    slots = [dataclasses.replace(s, role="packed_lens", guessed=True) if s is own[0] else s for s in binding.slots]
+    other = dataclasses.replace(prober, binding=dataclasses.replace(binding, slots=slots))
+    found = CallSearch(other, Conventions({"packed_layout": "(bs)hd"}), "packed", declaration).run()
+    if found is None or found.case.batch == 1:
+        return False
+    prober.binding = other.binding
+    return True
+
+
 def confirm(prober: Prober, conventions: Conventions, case: Case, remarks: list[str]) -> Conventions:
     """Returns the conventions, with the roles from near names that their effect does not bear out set aside."""
     for slot in prober.binding.slots:
         prober.topic = f"what {slot.name} means"
-        if slot.guessed and slot.role and not _has_its_effect(prober, conventions, case, slot):
+        is_open = slot.guessed and slot.role not in conventions["unconfirmed"].split()
+        if is_open and slot.role and not _has_its_effect(prober, conventions, case, slot):
             conventions = conventions.without_role(slot.role)
             remarks.append(
                 f"{slot.name} is named like {slot.role}, but does not act like it. If it should, declare "

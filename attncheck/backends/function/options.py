@@ -57,13 +57,16 @@ class OptionProbe:
             ("the causal mask", self.can_be_causal, self._alignment),
             ("the window", has_window, self._window),
             ("the window", has_window, self._window_of_zero),
+            ("the window", has_window and "module" in binding, self._window_in_the_mask),
             ("the diagonal", not self.can_be_causal, self._alignment_without_causal),
             ("ALiBi", "alibi" in binding, self._alibi),
+            ("sinks", "sinks" in binding and not self.case.sinks, self._sinks),
             *(
                 (f"the {role}", role in binding and self.case.storage == "dense", partial(self._matrix, role))
                 for role in MATRIX_ROLES
             ),
             ("the padding mask", "padding_mask" in binding and self.can_be_causal, self._padded_end),
+            ("the padding mask", self.case.storage == "dense" and self.case.square, self._padded_queries),
             *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
             ("dropout", "dropout" in binding and any(map(_KEEP_MASK.fullmatch, binding.untested)), self._keep_mask),
@@ -183,6 +186,28 @@ class OptionProbe:
             if self._distance_from(truth(self.prober.problem(case), window=(-1, -1)), case) < FITS:
                 self.conventions |= {"window_zero": "off"}
 
+    def _window_in_the_mask(self) -> None:
+        """Leaves out a window that has no effect. transformers passes it to every function, and masks it besides."""
+        case = self.case.replace(window=(_WINDOW, 0), causal=self._side)
+        if self._distance_from(truth(self.prober.problem(case), window=(-1, -1)), case) < FITS:
+            self.conventions |= {"window": "none"}
+            name = self.binding[self.binding.first(*WINDOW_ROLES)].name
+            self.remarks.append(
+                f"{name} has no effect. That is right only if its caller puts the window into the mask."
+            )
+
+    def _sinks(self) -> None:
+        """Gives up on a parameter that wants a tensor with more axes, such as sink tokens."""
+        case = self.case.replace(sinks=True)
+        try:
+            self.prober.output(self.conventions, case, self.prober.problem(case))
+        except Failed as failure:
+            if isinstance(failure.error, IndexError) and "Dimension out of range" in str(failure.error):
+                self.conventions = self.conventions.without_role("sinks")
+                self.remarks.append(
+                    f"{self.binding['sinks'].name} is not one logit for each head: {describe(failure.error)}"
+                )
+
     def _alibi(self) -> None:
         cases = {shape: self.case.replace(alibi=shape, causal=self._side) for shape in ("head", "batch")}
         taken = [shape for shape, case in cases.items() if self.prober.distance(self.conventions, case) < math.inf]
@@ -233,15 +258,37 @@ class OptionProbe:
         is_carrier = support.carrier(self.binding, self.conventions, "mask") == "padding_mask"
         if not is_carrier or self.conventions["causal"] != "bottom_right" or case.storage != "dense":
             return
-        problem, kept = self.prober.problem(case), case.kv_len - case.kv_len // 4
-        mask = torch.arange(case.kv_len, device=problem.q.device) < kept
-        problem = problem.replace(mask=mask.repeat(case.batch, 1, 1, 1))
+        problem, kept = self._padded(case)
         try:
             got = self.prober.output(self.conventions, case, problem)
         except Failed:
             return
         if distance(got, truth(problem, diagonals=(kept - case.q_len,) * case.batch)) < FITS:
             self.conventions |= {"padded_end": "mask"}
+
+    def _padded_queries(self) -> None:
+        """Finds whether a mask with only the keys' axis also marks the queries, as it does in self-attention."""
+        role = support.carrier(self.binding, self.conventions, "mask")
+        if not role or self.conventions[f"{role}_shape"] != "bk":
+            return
+        case = self.case.replace(mask="padding")
+        problem, kept = self._padded(case)
+        try:
+            got = self.prober.output(self.conventions, case, problem)
+        except Failed:
+            return
+        true = truth(problem)
+        if distance(got[:, :kept], true[:, :kept]) < FITS < distance(got[:, kept:], true[:, kept:]):
+            self.conventions |= {"padded_queries": "hidden"}
+            self.remarks.append(
+                f"{self.binding[role].name} also hides the queries at the padded positions, so masks are not tested."
+            )
+
+    def _padded(self, case: Case) -> tuple[Problem, int]:
+        """Returns a problem whose mask hides the last quarter of the keys, and the number that it keeps."""
+        problem, kept = self.prober.problem(case), case.kv_len - case.kv_len // 4
+        mask = torch.arange(case.kv_len, device=problem.q.device) < kept
+        return problem.replace(mask=mask.repeat(case.batch, 1, 1, 1)), kept
 
     def _masked(self, case: Case, shape: str) -> Problem:
         """Returns a problem with a random mask that varies along the axes of `shape`."""

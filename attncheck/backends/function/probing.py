@@ -74,10 +74,14 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     try:
         conventions, cases, remarks = _first_calls(prober, declaration, label)
         rejected = []
+        # With one sequence, or one query for each, packed inputs can pass for dense ones.
+        is_narrow = bool(cases) and 1 in (cases[0].batch, cases[0].q_len)
+        is_rebound = is_narrow and guesses.take_lengths_as_packed(prober, declaration)
     except UsageError:
-        if not rejected:
-            raise
         prober.binding = prober.binding.without(rejected)  # their defaults may be what it needs
+        if not (is_rebound := guesses.take_lengths_as_packed(prober, declaration) or bool(rejected)):
+            raise
+    if is_rebound:
         conventions, cases, remarks = _first_calls(prober, declaration, label)
     conventions |= {BIND + slot.name: slot.role or "" for slot in prober.binding.slots if slot.guessed}
     conventions |= dict.fromkeys((BIND + name for name in rejected), "none")

@@ -71,6 +71,7 @@ ROLES = {
     "cu_seqlens_q": Role("tensor", "cu_seqlens_q", "packed_q"),
     "cu_seqlens_k": Role("tensor", "key_offsets", "packed_k"),
     "starts": Role("tensor", "cu_seqlens_q", "packed_q"),
+    "packed_lens": Role("tensor", "cu_seqlens.diff()", "packed_q"),
     "q_lens": Role("tensor", "q_lens", if_required=True),
     "kv_lens": Role("tensor", "listed_keys", "kv_lens"),
     "prefix_lens": Role("tensor", "kv_lens - q_lens", if_required=True),
@@ -92,6 +93,7 @@ ROLES = {
     "group": Role("size", "heads // kv_heads"),
     "dim": Role("size", "dim"),
     "v_dim": Role("size", "v_dim"),
+    "width": Role("size", "heads * dim", if_required=True),
     "latent_dim": Role("size", "v_dim"),
     # Modes
     "enable_gqa": Role("flag", "True", "gqa", ("False",)),
@@ -118,7 +120,19 @@ ROLES = {
 # Roles that the table of names knows under another name.
 _RENAMED = {"seq_len": "q_len", "max_seqlen_q": "max_q_len", "max_seqlen_k": "max_kv_len", "max_seqlen": "max_len"}
 # These words alone do not give the role: "b", for one, is more often a bias.
-_AMBIGUOUS = {"b", "leftpad", "list_count", "block_size", "chunk", "tile", "warps", "stages", "unknown", "unknown_flag"}
+_AMBIGUOUS = {
+    "b",
+    "width",
+    "leftpad",
+    "list_count",
+    "block_size",
+    "chunk",
+    "tile",
+    "warps",
+    "stages",
+    "unknown",
+    "unknown_flag",
+}
 ROLE_OF_NAME = {
     spelling: _RENAMED.get(name, name)
     for spelling, name in spellings_of([*ROLES, *_RENAMED]).items()

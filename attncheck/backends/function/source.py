@@ -259,6 +259,8 @@ class Writer:
         if value is not None or not (slot.required or needs_idle_value(slot)):
             return value
         idle = self.conventions[f"idle_{name}"] if role.idle else "None"
+        if name == "mask" and idle.startswith("q.") and (index := _MATRIX_INDEX.get(self.conventions["mask_shape"])):
+            return f"{idle}{index}.contiguous()"
         return "None" if idle == NEVER_OFF else idle
 
     def _data(self, name: str) -> str:

@@ -189,6 +189,9 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
         return "takes token slots, which are pages of one"
     if conventions["padded_end"] == "mask" and case.mask != "none" and case.has_diagonal:
         return "its padding mask moves the diagonal"
+    has_mask = case.mask != "none" or (binding.requires("mask") and case.q_len != case.kv_len)
+    if conventions["padded_queries"] == "hidden" and has_mask:
+        return "its padding mask hides queries too"
     if case.empty and "packed_q" in options:
         return "packed tensors are not empty"
     if addressing.only_decodes(binding, conventions, case.storage):
