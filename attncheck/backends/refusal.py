@@ -73,6 +73,11 @@ def of_the_kernel(error: BaseException) -> BaseException:
     return error
 
 
+def depth_of(error: BaseException) -> int:
+    """Returns how deep in the function's code the error arose. The deepest comes from the best understood call."""
+    return len(traceback.extract_tb(error.__traceback__))
+
+
 def origin_of(error: BaseException) -> Origin:
     """Returns the origin of an exception. One that only wraps another has the origin of that other."""
     chain = _chain(error)

@@ -11,7 +11,7 @@ from attncheck.backends.function import first_call
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.roles import REPEATABLE_ROLES
-from attncheck.backends.refusal import describe, is_beyond_the_interpreter, of_the_kernel
+from attncheck.backends.refusal import depth_of, describe, is_beyond_the_interpreter, of_the_kernel
 from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
@@ -35,11 +35,6 @@ _DECLARE = (
 def _name(binding: Binding, label: str, constructor: str = "") -> str:
     name = label.rpartition(":")[2] if ":" in label else getattr(binding.target.function, "__name__", "function")
     return name + binding.target.suffix + (f"({constructor})" if binding.target.constructor is not None else "")
-
-
-def _depth(error: BaseException) -> int:
-    """Returns how deep in the function's code the error arose. The deepest comes from the best understood call."""
-    return len(traceback.extract_tb(error.__traceback__))
 
 
 def _place(error: BaseException) -> str:
@@ -79,9 +74,9 @@ def needs_values(label: str, binding: Binding) -> str:
 
 def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
     """Describes the search that came furthest into the function, whichever storage it tried."""
-    search = max(searches, key=lambda each: max((_depth(error) for *_, error in each.errors), default=0))
+    search = max(searches, key=lambda each: max((depth_of(error) for *_, error in each.errors), default=0))
     distinct: dict[str, str] = {}
-    for case, layout, error in sorted(search.errors, key=lambda each: -_depth(each[2])):
+    for case, layout, error in sorted(search.errors, key=lambda each: -depth_of(each[2])):
         if (text := describe(error)) not in distinct:
             distinct[text] = ", ".join(filter(None, (_place(error), f"layout {layout}", str(case))))
     shown = [f"  {error} ({where})" for error, where in list(distinct.items())[:3]]

@@ -13,7 +13,7 @@ from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
 from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, truth
 from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS, WINDOW_ROLES
-from attncheck.backends.refusal import Origin, describe, origin_of
+from attncheck.backends.refusal import Origin, depth_of, describe, origin_of
 from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.inputs import Problem
@@ -245,7 +245,7 @@ class OptionProbe:
                 if fits or shape == "bhqk":  # a function that answers to the full mask gets no smaller one
                     break
         if not accepted:
-            return self._give_up(role, role, errors[0])
+            return self._give_up(role, role, max(errors, key=depth_of))
         shape, kind = accepted[0]
         if shape == "bhqk" and all(answers("broadcast", self._masked(case, s), [kind]) for s in ("bk", "qk")):
             shape = "broadcast"
