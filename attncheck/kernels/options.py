@@ -12,6 +12,9 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_DIM, MAX_V_DIM = 576, 512  # multi-head latent attention
 MAX_LENGTH = 2**29  # so that a position plus a window fits in 32 bits
 CODES_PER_WORD = 8  # int4 codes in an int32
+_PLAIN_KINDS = frozenset((type(None), bool, int, float, str))
+_MAX_REMEMBERED = 1024
+_valid: set[object] = set()  # what `check` has read of calls without tensor options
 
 
 class Options(NamedTuple):
@@ -95,6 +98,20 @@ def lse_shape(q: Tensor) -> tuple[int, ...]:
 
 def check(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
     """Raise unless the call is valid. Reads no tensor's values, so it neither synchronises nor breaks a trace."""
+    kinds = () if torch.compiler.is_compiling() else (type(q), type(k), type(v), *map(type, o))
+    if kinds[:3] != (Tensor, Tensor, Tensor) or not _PLAIN_KINDS.issuperset(kinds[3:]):
+        return _check(q, k, v, o)
+    # Checking takes a fifth of a small call's time. The kinds are in the key because 1 == 1.0.
+    key = (kinds, o, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
+    if key not in _valid:
+        _check(q, k, v, o)
+        if len(_valid) >= _MAX_REMEMBERED:
+            _valid.clear()
+        _valid.add(key)
+    return None
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x is None:
             raise TypeError(f"{name} must be a tensor, not NoneType")

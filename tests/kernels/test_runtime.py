@@ -221,3 +221,14 @@ def test_kernels_compile_for_hopper_and_need_the_interpreter_on_a_cpu(tmp_path):
     run = subprocess.run([sys.executable, "-c", COMPILE_FOR_HOPPER], env=environment, capture_output=True, text=True)
     kernels = ["forward", "dq", "dkv", "forward", "append", "decode"]
     assert run.stdout.split() == [f"{name}_kernel" for name in kernels], run.stderr
+
+
+def test_a_valid_call_vouches_for_no_other(device):
+    q = torch.randn(1, 4, 2, 16, device=device)
+    attention(q, q, q, chunk=2)
+    with pytest.raises(TypeError, match="chunk must be an int"):
+        attention(q, q, q, chunk=2.0)
+    with pytest.raises(TypeError, match="share a dtype"):
+        attention(q, q, q.half(), chunk=2)
+    with pytest.raises(ValueError, match="must agree"):
+        attention(q, q, q[:, :3], chunk=2)
