@@ -62,13 +62,15 @@ def _unwritten(trial: Trial, e: Evidence, marked: dict[str, Tensor], *, zeros: b
     suspects = {name: (x == MARKER) & (e.excess[name] > 1) for name, x in marked.items()}
     if not any(suspect.any() for suspect in suspects.values()):
         return None
-    again, texts = _targets(trial, e, _SECOND_MARKER, zeros=zeros), []
+    again, wholly, partly = _targets(trial, e, _SECOND_MARKER, zeros=zeros), [], []
     for name, suspect in suspects.items():
         wrong, unwritten = int((e.excess[name] > 1).sum()), int((suspect & (again[name] == _SECOND_MARKER)).sum())
-        if unwritten:
-            texts.append(
-                f"the wrong elements of {name}" if unwritten == wrong else f"some elements of {name} ({unwritten:,})"
-            )
+        if unwritten and unwritten == wrong:
+            wholly.append(name)
+        elif unwritten:
+            partly.append(f"{name} ({unwritten:,})")
+    shares = (("the wrong", wholly), ("some", partly))
+    texts = [f"{share} elements of {', '.join(names)}" for share, names in shares if names]
     text = f"{' and '.join(texts)} are never written: they keep what the buffer held"
     return Fit("never_written", text, 0.0) if texts else None
 

@@ -47,6 +47,8 @@ def operands(call, b, bug):
     for name in "qkv":
         x = getattr(call, name)
         x = contiguous_read(x) if bug == "no_strides" else x
+        if bug.startswith("v_with_k_strides") and name == "v":
+            x = x.as_strided(x.shape, (call.k.stride(0), x.stride(1), call.k.stride(2), 1))
         x = rows(x.float(), call, b, name != "q", bug).transpose(0, 1)
         descale = getattr(call, f"{name}_descale")
         if descale is not None and bug != f"no_{name}_descale":
@@ -207,6 +209,8 @@ def attend(call, b, bug, keep, saved=None):
     out, lse = p @ v, (top + total.log())[..., 0].detach()
     if bug == "nan_first_block":
         out = out.masked_fill(s[..., :16].isneginf().all(-1, keepdim=True) & ~dead, math.nan)
+    if bug == "nan_last_split":
+        out = out.masked_fill(s[..., 32:].isneginf().all(-1, keepdim=True), math.nan)
     match bug:
         case "stale_acc" | "stale_sum" | "last_tile" | "undivided" | "half_acc":
             out = tiled(s, v, bug, 1 if bug == "half_acc" else 16)
@@ -317,6 +321,8 @@ LISTED = {
     "axes": ("axes_swapped", "heads=4"),
     "round_robin": ("round_robin_heads", "heads=6,kv_heads=2"),
     "no_strides": ("ignored_strides", "layout=sliced"),
+    "v_with_k_strides": ("ignored_strides", "layout=sliced,layout_of=v,batch=2"),
+    "v_with_k_strides_in_pages": ("ignored_strides", "layout=sliced,layout_of=v,storage=paged"),
     "other_corner": ("causal_alignment", "causal=bottom_right"),
     "no_causal": ("ignored_causal", "causal=top_left"),
     "always_causal": ("causal_added", "causal=none"),
@@ -354,6 +360,7 @@ LISTED = {
     "nan_rows": ("empty_rows", "mask=rows"),
     "finite_mask": ("empty_rows", "mask=rows"),
     "nan_first_block": ("hidden_first_block", "window=9:4,causal=top_left"),
+    "nan_last_split": ("hidden_split", "causal=bottom_right"),
     "no_max": ("maximum", "values=large,dtype=fp32"),
     "max_from_0": ("maximum", "values=negative,dtype=fp32"),
     "lse_sink_overflow": ("maximum", "values=negative,dtype=fp32,sinks=true"),

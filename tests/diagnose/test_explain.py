@@ -13,10 +13,13 @@ from attncheck.cases import Case
 from attncheck.cases.axes import AXES
 from attncheck.checks import Outcome, Trial, run_check
 from attncheck.diagnose import diagnose, explain
+from attncheck.diagnose.evidence import Evidence
 from attncheck.diagnose.excerpt import Excerpt
+from attncheck.diagnose.explanation import fitting_mistakes
 from attncheck.diagnose.follow_up import causes
 from attncheck.expected import Expected
 from attncheck.inputs import Outputs, build_problem
+from attncheck.inputs.layouts import FILLER
 from attncheck.tolerance import Comparison, Rule
 
 BASE = "dtype=fp16,q_len=40,kv_len=53,heads=2,dim=16"
@@ -46,6 +49,13 @@ def test_each_listed_mistake_is_named(bug):
     found = diagnosed(bug, axes)
     assert found.cause == cause, found
     assert found.text and found.location
+
+
+def test_values_from_between_the_pages_are_not_blamed_on_the_page_table():
+    case = Case.parse("dtype=fp32,q_len=1,kv_len=1,dim=32,storage=paged,layout=sliced")
+    problem = build_problem(case).replace(do=None)
+    evidence = Evidence(Outputs(torch.full_like(problem.q, FILLER)), Expected(problem), Rule(), EAGER, case)
+    assert not fitting_mistakes(evidence, among=["ignored_page_table", "ignored_strides"])
 
 
 def test_a_sink_that_overflows_the_lse_is_not_taken_for_a_maximum_that_starts_at_0():

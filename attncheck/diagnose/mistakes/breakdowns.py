@@ -92,6 +92,23 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
             return
 
 
+def hidden_last_split(e: Evidence) -> Iterator[Hypothesis]:
+    """A running maximum is finite after its first key, so only a part that starts afresh makes NaN of later keys."""
+    has_keys, destroyed = e.expected.has_keys, destroyed_rows(e)
+    if e.backward or not (destroyed & has_keys).any():
+        return
+    last_key = over_rows(e.problem, lambda block, exact: torch.arange(block.keys.start, block.keys.stop).to(exact.raw))
+    for (_, keys), last, lost, live in zip(e.problem.lengths, last_key, destroyed, has_keys, strict=True):
+        if not (lost & live).any():
+            continue
+        start = int(last[lost & live].max()) + 1
+        is_last_part = start % TILES[1] == 0 and keys / 2 <= start < keys
+        if not is_last_part or not torch.equal(last[live] < start, lost[live]) or lost[live].all():
+            return
+    text = "right attention but for NaN in the rows that see no key of the last split: its part is 0 / 0, and is merged"
+    yield except_rows(e, "hidden_split", text, destroyed)
+
+
 def padding_in_the_backward(e: Evidence) -> Iterator[Hypothesis]:
     """Keys past the end are loaded as zeros, so they add nothing to dQ until their weight is infinite."""
     if e.targets[0] != "dq" or (lse := e.expected.truth.lse) is None:

@@ -1,6 +1,6 @@
 """Mistakes in the address of an element: axes, strides, head groups and pages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from attncheck.diagnose.evidence import Evidence
 from attncheck.diagnose.hypothesis import Change, Hypothesis, hiding, input_name, key_index
-from attncheck.inputs import store
+from attncheck.inputs import Problem, store
 from attncheck.inputs.layouts import FILLER
+from attncheck.inputs.storage import logical_rows
 
 _AXES = "bshd"
+_BORROWERS = {"v": "V read with K's", "k": "K read with V's", "kv": "K and V read with each other's"}
 
 
 def reread(x: Tensor, stored: str, read: str) -> Tensor:
@@ -102,21 +104,46 @@ def ignored_strides(e: Evidence) -> Iterator[Hypothesis]:
     # A transposed V that is read as if it were not has a cause of its own.
     inputs = () if case.layout == "v_transposed" else (("q", "k", "v"), ("k", "v"), ("q",), ("k",), ("v",))
     for names in (*inputs, ("do",)) if e.backward else inputs:
-        misread = {name: _with_strides(stored[name], usual[name]) for name in names}
+        misread = {name: _with_strides(stored[name], usual[name].stride()) for name in names}
         words = ", ".join(map(input_name, names))
         if all(x is not None for x in misread.values()):
             yield Hypothesis(
                 "ignored_strides", f"{words} read as if contiguous: strides are ignored", p.replace(**misread)
             )
-    if inputs and (v := _with_strides(stored["v"], stored["k"])) is not None:
-        yield Hypothesis("ignored_strides", "V read with K's strides", p.replace(v=v))
 
 
-def _with_strides(x: Tensor, model: Tensor) -> Tensor | None:
-    """Returns x's memory under the model's strides, or None if that would read past its end."""
-    last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, model.stride(), strict=True))
+def borrowed_strides(e: Evidence) -> Iterator[Hypothesis]:
+    """Yields K and V read with each other's strides: all of them, those that find a head, or those inside it."""
+    p, case = e.problem, e.case
+    if case is None or case.layout == "contiguous" or not e.is_stored_plainly or p.shared_kv:
+        return
+    call = store(p, case, e.order)
+    stored = {"k": call.k, "v": call.v}
+    if call.k.stride() == call.v.stride():
+        return
+    outer = "pages" if case.paged else "sequences"
+    parts = {"": "bshd", f" between {outer} and heads": "bh", " inside a head": "sd"}
+    for (names, whose), (where, axes) in product(_BORROWERS.items(), parts.items()):
+        misread = {}
+        for name in names:
+            own, other = stored[name].stride(), stored["v" if name == "k" else "k"].stride()
+            mixed = [b if axis in axes else a for axis, a, b in zip(_AXES[-len(own) :], own, other, strict=True)]
+            if (x := _with_strides(stored[name], mixed)) is not None:
+                misread[name] = logical_rows(name, x, call)
+        if len(misread) == len(names) and not any(_is_filler(x, p) for x in misread.values()):
+            yield Hypothesis("ignored_strides", f"{whose} strides{where}", p.replace(**misread))
+
+
+def _is_filler(keys: Tensor, p: Problem) -> bool:
+    """Returns whether keys or values hold only what lies between tensors. Any wrong address may read that."""
+    return bool((keys[p.used_keys()] == FILLER).all())
+
+
+def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor | None:
+    """Returns x's memory under other strides, or None if that would read past its end."""
+    last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True))
     inside = last * x.element_size() < x.untyped_storage().nbytes()
-    return x.detach().as_strided(x.shape, model.stride()) if inside else None
+    return x.detach().as_strided(x.shape, strides) if inside else None
 
 
 def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
@@ -138,9 +165,10 @@ def ignored_page_table(e: Evidence) -> Iterator[Hypothesis]:
     for how, first in first_pages:
         rows = (first[:, None] * case.page_size + torch.arange(p.shape[3], device=table.device)) % len(pools["k"])
         text = f"pages read in order, {how}: the page table is ignored"
-        yield Hypothesis("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))
+        if case.layout == "contiguous" or not _is_filler(pools["v"][rows], p):
+            yield Hypothesis("ignored_page_table", text, p.replace(k=pools["k"][rows], v=pools["v"][rows]))
     rows = (sequence[:, None] * case.page_size + key_index(p)[0, 0]) % len(pools["k"])
     one_page = hiding(p.replace(k=pools["k"][rows], v=pools["v"][rows]), key_index(p) >= case.page_size)
-    yield Hypothesis(
-        "ignored_page_table", "page b as the whole cache of sequence b: the page table is ignored", one_page
-    )
+    if case.layout == "contiguous" or not _is_filler(one_page.v, p):
+        text = "page b as the whole cache of sequence b: the page table is ignored"
+        yield Hypothesis("ignored_page_table", text, one_page)
