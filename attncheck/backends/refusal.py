@@ -129,6 +129,12 @@ def is_beyond_the_interpreter(error: BaseException) -> bool:
     return isinstance(cause, NotImplementedError) and last is not None and _module_of(last) in _INTERPRETERS
 
 
+def comes_from_torch_cuda(error: BaseException) -> bool:
+    """Returns whether the line that raised uses `torch.cuda`, as one does that reads the GPU's random generator."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and "torch.cuda." in (frames[-1].line or "")
+
+
 def asserts_statically(error: BaseException) -> bool:
     """Returns whether a `tl.static_assert` failed."""
     return any(map(_is_static_assert, _chain(error)))

@@ -89,6 +89,11 @@ class Clause:
             return left is not None and rights[0] is not None and _ORDERINGS[self.op](left, rights[0])
         return (left in rights) != (self.op == "!=")
 
+    def implies(self, other: Clause) -> bool:
+        """Returns whether the other clause holds wherever this one does, as far as lists of values show."""
+        is_listed = self.term == other.term and self.op in ("=", "==") and not (self.other_field or other.other_field)
+        return self == other or (is_listed and all(other.accepts(value, other.values) for value in self.values))
+
     def holds(self, case: Case, lengths: Lengths) -> bool:
         rights = (field_value(case, self.other_field, lengths),) if self.other_field else self.values
         return self.accepts(self.term.value(case, lengths), rights)

@@ -8,17 +8,13 @@ from pathlib import Path
 from attncheck.cases.checks import DEFAULT_CHECKS
 from attncheck.results.ids import case_of
 from attncheck.results.model import BackendInfo, Measurement, Result, RunInfo
-from attncheck.results.symptom import failed_tensors
+from attncheck.results.symptom import failed_tensors, place_of
 from attncheck.text import figure, one_line, visible
 
 Line = tuple[str, str]  # a label and its text
 COMMANDS = ("rerun",)  # labels of the lines that are meant to be pasted
 _MAX_TEXT = 1500  # characters of a reason or diagnosis; report.json has all of it
 _MAX_EFFECT = 120
-_FRAME = re.compile(r'^  File "([^"<][^"]*)", line (\d+), in ', re.MULTILINE)
-_LIBRARY = re.compile(
-    r"-packages/(torch|triton|einops|numpy)/|/attncheck/(backends|checks|kernels)/|/python[\d.]+/\w+\.py"
-)
 
 
 def effect_of(fault: Result) -> str:
@@ -45,7 +41,7 @@ def result_lines(
         ("measured" if shrunk else "case", "" if result.smallest == result.case else result.case),
         *((name, measured(each)) for name, each in wrong.items()),
         ("reason", "" if has_figures else result.reason),
-        ("raised", _raised_at(result)),
+        ("raised", place_of(result)),
         ("order", "it did not recur alone in a fresh process" if result.order_dependent else ""),
         ("kernel", result.kernel),
         ("known", result.known),
@@ -55,12 +51,6 @@ def result_lines(
     shown = [(one_line(label), one_line(text, _MAX_TEXT)) for label, text in lines if text]
     command = rerun_line(result, info, run, device)
     return [*shown, ("rerun", command)] if command else shown
-
-
-def _raised_at(result: Result) -> str:
-    """Returns the last line of the backend's own code in the traceback of an exception."""
-    frames = _FRAME.findall(result.traceback) if result.status == "error" else []
-    return next((f"at {file}:{line}" for file, line in reversed(frames) if not _LIBRARY.search(file)), "")
 
 
 def measured(measurement: Measurement) -> str:

@@ -117,15 +117,24 @@ def _joined(groups: dict[object, _Group], finding: Finding) -> _Group:
         first = group.finding if group.finding.isolated else finding
         better = max(first, finding, key=lambda each: bool(each.example.script))
         words = ", ".join(dict.fromkeys(filter(None, [*first.words.split(", "), *finding.words.split(", ")])))
-        group.finding = replace(better, selector=_either(first.selector, finding.selector), words=words)
+        group.finding = replace(better, selector=either(first.selector, finding.selector), words=words)
     return group
 
 
-def _either(first: str, second: str) -> str:
+def either(first: str, second: str) -> str:
     """Returns the selector of the cases in either, without alternatives that only narrow another."""
     texts = dict.fromkeys(text.strip() for text in f"{first};{second}".split(";"))
-    clauses = {text: set(filter(None, text.split(","))) for text in texts}
-    return "; ".join(text for text in texts if not any(other < clauses[text] for other in clauses.values()))
+    kept: list[str] = []
+    for text in texts:
+        if not any(_narrows(text, other) for other in kept):
+            kept = [*(other for other in kept if not _narrows(other, text)), text]
+    return "; ".join(kept)
+
+
+def _narrows(text: str, wider: str) -> bool:
+    """Returns whether one alternative's cases all lie in another, as far as their clauses show it one by one."""
+    ours, theirs = ([c for each in Selector(t).alternatives for c in each.clauses] for t in (text, wider))
+    return all(any(clause.implies(other) for clause in ours) for other in theirs)
 
 
 def _is_ordinary(fault: Result) -> bool:

@@ -20,6 +20,11 @@ _GARBAGE_ERROR = 1e4  # an unrelated tensor that is this far off holds garbage, 
 _MAX_MESSAGE = 60  # characters
 # A message is cut here, since the rest varies between runs: a path, an example, or which of several repeats met a race.
 _MESSAGE_END = re.compile(r"[/;]|(?<= changed) ")
+_FRAME = re.compile(r'^  File "([^"<][^"]*)", line (\d+), in ', re.MULTILINE)
+_LIBRARY = re.compile(
+    r"-packages/(torch|triton|einops|numpy)/|/triton/(language|runtime|compiler)/"
+    r"|/attncheck/(backends|checks|kernels)/|/python[\d.]+/\w+\.py"
+)
 _WRAPPED_AGAIN = re.compile(r"(?<=InterpreterError:) InterpreterError\(.*")
 
 
@@ -63,6 +68,12 @@ class Symptom(Struct, frozen=True, omit_defaults=True):
 def _wording(text: str) -> str:
     # A stored message may be the start of an error that Triton's interpreter wrapped several times.
     return without_numbers(one_line(_WRAPPED_AGAIN.sub("", text)))
+
+
+def place_of(result: Result) -> str:
+    """Returns the last line of the backend's own code that an exception passed through, as "file:line", or ""."""
+    frames = _FRAME.findall(result.traceback) if result.status == "error" else []
+    return next((f"{file}:{line}" for file, line in reversed(frames) if not _LIBRARY.search(file)), "")
 
 
 def failed_tensors(result: Result) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A bug while triage works on it: the conditions that held, and the rules for which faults are the same one."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -12,15 +13,17 @@ from attncheck.results.contract import extras_named
 from attncheck.results.findings import has_odd_strides, may_repeat
 from attncheck.results.ids import case_of
 from attncheck.results.model import Finding, Result
-from attncheck.results.symptom import failed_tensors
+from attncheck.results.symptom import failed_tensors, place_of
 from attncheck.search.conditions import Condition
 from attncheck.search.isolation import is_alike
+from attncheck.text import without_numbers
 
 _MAX_ALTERNATIVES = 3  # in a selector
 _SETTLED = 3  # isolations that went into one bug, after which like faults join it without one
 _SHORT = 3  # clauses
 _WORTH_SHOWING = 0.2  # the share of a bug's results that a longer alternative must add
 _ROUNDING_SPREAD = 8  # how far one rounding's error, over PyTorch's, varies between cases
+_MISREADING = re.compile("ignored_strides|misread_(q|k|v|kv)")  # one wrong stride has another name in each layout
 _SIZES = {*(axis for axis in AXES if AXES[axis].is_size), *OF_A_SEQUENCE, "group"}
 # Most cases have a value for these, so two faults that both depend on one may still be unrelated.
 _COMMON = {*_SIZES, "dtype", "causal", "storage", "ragged"}
@@ -54,6 +57,12 @@ def _rounds_alike(fault: Result, rounding: Result) -> bool:
     return bool(ours) and all(ratio is not None and ratio <= most for ratio in ours)
 
 
+def _are_one_exception(first: Result, second: Result) -> bool:
+    """Returns whether two faults are the same exception from the same line."""
+    places = {place_of(each) for each in (first, second)}
+    return len(places) == 1 and all(places) and without_numbers(first.reason) == without_numbers(second.reason)
+
+
 def have_one_cause(first: Result, second: Result) -> bool:
     """Returns whether two faults have the same cause, though it may have another name on other cases."""
     causes = {first.cause, second.cause}
@@ -61,6 +70,8 @@ def have_one_cause(first: Result, second: Result) -> bool:
         return any("half_acc" in extras_named(each.diagnosis) for each in (first, second))
     if causes == {"softcap_order", "softcap_after_mask"}:  # a mask is added where a bias is
         return any("after the bias" in each.diagnosis for each in (first, second))
+    if all(_MISREADING.fullmatch(each.cause) and has_odd_strides(each) for each in (first, second)):
+        return first.cause == second.cause or failed_tensors(first).keys() == failed_tensors(second).keys()
     return bool(first.cause) and first.cause == second.cause
 
 
@@ -118,7 +129,7 @@ class Bug:
             return have_one_cause(first, second)
         if not is_alike(first, second) and "crash" not in (first.status, second.status):
             return False
-        if _rounds_alike(first, second) or _rounds_alike(second, first):
+        if _rounds_alike(first, second) or _rounds_alike(second, first) or _are_one_exception(first, second):
             return True
         if not (self.conditions or other.conditions):
             return may_repeat(second, first) and may_repeat(first, second)
@@ -133,6 +144,7 @@ class Bug:
         example = self.example
         # A read out of bounds gives wrong values in one run, and crashes in another.
         is_like = is_alike(example, fault) or (fault.status == "crash" and fault.order_dependent)
+        is_like |= (example.status, fault.status) == ("crash", "timeout")  # a corrupt heap can also hang
         if not is_like or len({example.cause, fault.cause} - {""}) > 1:
             return False
         case = Case.parse(fault.smallest or fault.case)

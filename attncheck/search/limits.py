@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.fair import FAIR_CLASSES, FairClass
+from attncheck.results.findings import either
 from attncheck.results.model import FAULTS, LOSSES, Finding, Result
 from attncheck.search.anchor import MODES, STORAGES, far_from, find_anchor
 from attncheck.search.engine import Experiment, Search
@@ -69,7 +70,7 @@ def _joined(selectors: list[str]) -> str:
     """Returns the selector of all these, as a list of values if each names one value of the same axis."""
     axes, values = zip(*(selector.partition("=")[::2] for selector in selectors), strict=True)
     is_list = len(set(axes)) == 1 and axes[0].isidentifier() and all(value.isidentifier() for value in values)
-    return f"{axes[0]}={'|'.join(values)}" if is_list else "; ".join(dict.fromkeys(selectors))
+    return f"{axes[0]}={'|'.join(values)}" if is_list else reduce(either, selectors)
 
 
 @dataclass

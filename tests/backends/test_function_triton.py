@@ -88,6 +88,12 @@ def with_seven_queries(action):
     return outcome(load(attention), "q_len=7")
 
 
+def test_a_use_of_the_gpus_generator_needs_a_gpu():
+    found = with_seven_queries(lambda: torch.cuda.default_generators[0])
+    assert (found.status, found.reason.partition(":")[0]) == ("unsupported", "needs a GPU")
+    assert with_seven_queries(lambda: ()[len(torch.ones(1))]).status == "error"
+
+
 def test_an_instruction_that_the_interpreter_lacks_is_no_fault(monkeypatch):
     interpreted(lambda: None)
     monkeypatch.delattr("triton.runtime.interpreter.InterpreterBuilder.create_descriptor_reduce")
@@ -98,7 +104,7 @@ def test_an_error_deep_in_a_kernel_is_quoted_once_and_with_its_line():
     found = with_seven_queries(lambda: kernels.nested[(1,)](torch.ones(1)))
     assert (found.status, found.reason) == ("error", """InterpreterError: NameError("name 'missing' is not defined")""")
     result = Result("mine", "", "forward", "error", found.reason, traceback=found.traceback)
-    file, _, line = dict(result_lines(result, None, RunInfo()))["raised"].removeprefix("at ").rpartition(":")
+    file, _, line = dict(result_lines(result, None, RunInfo()))["raised"].rpartition(":")
     assert "return x + missing" in Path(file).read_text().splitlines()[int(line) - 1]
     stored = Symptom(message=("InterpreterError: InterpreterError('NameError(\"name \\'missin",))
     assert stored._has_message_of(result)

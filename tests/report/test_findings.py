@@ -3,13 +3,14 @@
 import shlex
 from collections import Counter
 
+import pytest
 import torch
 from backends.function_support import load, outcome
 from msgspec.structs import replace
 from report.samples import CASES, report, result, results
 
 from attncheck.report.failure import describe_failure
-from attncheck.results.findings import with_findings
+from attncheck.results.findings import either, with_findings
 from attncheck.results.known import apply_known
 from attncheck.results.known_file import load_known
 from attncheck.results.merge import merge, shard_of
@@ -135,3 +136,17 @@ def test_the_rerun_line_survives_a_shell():
         *("rerun", "attncheck", "repro", failure.smallest, "--backend", "my dir/k.py:f", "--check", "mask"),
         *("--arg", "note=it's $HOME", "--rule", "allclose,atol=1e-3", "--device", "cpu"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "joined"),
+    [
+        ("dtype=fp32; dtype=bf16,causal!=none", "dtype=fp32|bf16", "dtype=fp32|bf16"),
+        ("layout!=contiguous|unaligned", "layout=strided", "layout!=contiguous|unaligned"),
+        ("layout!=contiguous|unaligned", "layout=unaligned", "layout!=contiguous|unaligned; layout=unaligned"),
+        ("kv_len>64", "kv_len=64; kv_len=65", "kv_len>64; kv_len=64"),
+        ("q_len==kv_len", "q_len!=1", "q_len==kv_len; q_len!=1"),
+    ],
+)
+def test_a_joined_selector_drops_only_the_alternatives_that_another_holds(first, second, joined):
+    assert either(first, second) == joined

@@ -379,6 +379,31 @@ def test_a_softcap_after_the_mask_is_one_with_a_softcap_after_the_bias(order, jo
     assert Bug(bias).is_one_with(Bug(replace(bias, cause="softcap_after_mask", diagnosis=""))) == joins
 
 
+@pytest.mark.parametrize(("layout", "joins"), [("sliced", True), ("contiguous", False)])
+def test_two_misreadings_are_one_fault_if_both_need_odd_strides(layout, joins):
+    wrong = {"out": Measurement(False, 1.0)}
+    ignored = Result("b", "heads=2,layout=broadcast", "forward", "fail", "", wrong, cause="ignored_strides")
+    assert Bug(ignored).is_one_with(Bug(replace(ignored, case=f"layout={layout}", cause="misread_k"))) == joins
+
+
+@pytest.mark.parametrize(("line", "joins"), [(7, True), (9, False)])
+def test_one_exception_from_one_line_is_one_bug_in_every_check(line, joins):
+    def bug(check, line):
+        trace = (
+            f'  File "/mine.py", line {line}, in seed\n  File "/my-packages/torch/a.py", line {len(check)}, in f\n'
+        )
+        return Bug(Result("b", "", check, "error", "IndexError", traceback=trace), [(check, Condition(()))])
+
+    assert bug("dropout", 7).is_one_with(bug("checkpoint", line)) == joins
+
+
+@pytest.mark.parametrize(("kv_len", "joins"), [(64, True), (128, False)])
+def test_a_hang_joins_the_crash_whose_selector_holds_it(kv_len, joins):
+    condition = Condition(Selector("kv_len%128!=0").alternatives[0].clauses)
+    bug = Bug(Result("b", "kv_len=32", "backward", "crash"), [("backward", condition)])
+    assert bug.takes_in(Result("b", f"kv_len={kv_len}", "backward", "timeout")) == joins
+
+
 def test_a_cause_is_confirmed_on_cases_without_further_options():
     cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(4)]
     cases += [case.replace(softcap=cap) for case in cases for cap in range(1, 9)]

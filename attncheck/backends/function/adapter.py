@@ -28,6 +28,7 @@ from attncheck.backends.function.source import Writer, define
 from attncheck.backends.function.target import resolve
 from attncheck.backends.refusal import (
     Origin,
+    comes_from_torch_cuda,
     describe,
     is_beyond_the_interpreter,
     is_from_triton,
@@ -219,6 +220,8 @@ class Function(Backend):
             return "" if hand_written else "has no backward here: it works in place"
         if is_beyond_the_interpreter(error):
             return f"Triton's interpreter cannot run it: {describe(error)}"
+        if self.device.type != "cuda" and comes_from_torch_cuda(error):
+            return f"needs a GPU: {describe(error)}"
         if origin is Origin.COMPILER:
             return describe(error) if is_from_triton(error) and self._compiles_none_like(case, error) else ""
         if origin is Origin.CHECK:
