@@ -389,9 +389,7 @@ def test_two_misreadings_are_one_fault_if_both_need_odd_strides(layout, joins):
 @pytest.mark.parametrize(("line", "joins"), [(7, True), (9, False)])
 def test_one_exception_from_one_line_is_one_bug_in_every_check(line, joins):
     def bug(check, line):
-        trace = (
-            f'  File "/mine.py", line {line}, in seed\n  File "/my-packages/torch/a.py", line {len(check)}, in f\n'
-        )
+        trace = f'  File "/mine.py", line {line}, in seed\n  File "/my-packages/torch/a.py", line {len(check)}, in f\n'
         return Bug(Result("b", "", check, "error", "IndexError", traceback=trace), [(check, Condition(()))])
 
     assert bug("dropout", 7).is_one_with(bug("checkpoint", line)) == joins
