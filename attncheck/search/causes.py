@@ -19,7 +19,7 @@ _WITNESSES = 3  # cases beside the smallest
 _AGREEING = 2  # cases that must name a cause
 _ROOMY = (5, 16)  # queries and keys with which few causes agree
 _MAX_SCORES = 2**18
-_USUAL_FEATURES = {"gqa", "causal", "scale", *words_of("storage")}
+_USUAL_FEATURES = {"gqa", "causal", "top_left", "bottom_right", "scale", *words_of("storage")}
 
 
 def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
@@ -46,7 +46,10 @@ def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
     named = Counter(result.cause for result in results if result.cause)
     cause, times = named.most_common(1)[0] if named else ("", 0)
     is_contradicted = any(result.cause not in ("", cause) for result in results[1:])
-    if times < min(_AGREEING, len(results)) or is_contradicted:
+    # If only cases with a further option show it, it may be a fault of that option.
+    extras = [_further_options(Case.parse(result.case), case) for result in results if result.cause == cause]
+    is_of_another_option = bool(extras) and bool(set.intersection(*extras))
+    if times < min(_AGREEING, len(results)) or is_contradicted or is_of_another_option:
         return without_cause(results[0])
     # One cause has several forms, which can agree on a small case: with one head, 1 / sqrt(heads) is no scale at all.
     forms = Counter(without_numbers(result.diagnosis) for result in results if result.cause == cause)
@@ -75,12 +78,16 @@ def _diagnoses(search: Search, cases: Sequence[Case], check: str) -> list[Result
     return [observation.result for observation in seen if observation.result.status == "fail"]
 
 
+def _further_options(case: Case, smallest: Case) -> set[str]:
+    return set(features_of(case)) - set(features_of(smallest)) - _USUAL_FEATURES
+
+
 def _awkwardness(case: Case, smallest: Case) -> tuple[object, ...]:
     """Orders cases from those on which a cause shows most clearly.
 
     Different causes agree where a size is 1, and an option that the fault does not need may have a fault of its own.
     """
-    has_more = bool(set(features_of(case)) - set(features_of(smallest)) - _USUAL_FEATURES)
+    has_more = bool(_further_options(case, smallest))
     return case.scores > _MAX_SCORES, case.kv_len < _ROOMY[1], case.q_len < _ROOMY[0], has_more, case.heads == 1
 
 

@@ -409,6 +409,14 @@ def test_a_cause_is_confirmed_on_cases_without_further_options():
     assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).cause == "scale"
 
 
+@pytest.mark.parametrize(("axes", "cause"), [({"softcap": 2}, ""), ({"causal": "bottom_right"}, "named")])
+def test_a_cause_that_only_cases_with_another_option_show_is_not_the_smallest_cases(axes, cause):
+    smallest = Case("fp16", q_len=2, kv_len=1, dim=64)
+    others = [smallest.replace(q_len=8, kv_len=20 + number, **axes) for number in range(4)]
+    backend = Planted("dense", {"all": lambda c: True}, named=lambda c: "" if c == smallest else "named")
+    assert diagnosed(Search(backend), backend.result(smallest), others).cause == cause
+
+
 def test_a_selector_hides_no_fault_of_another_cause_and_tensor():
     selector = Condition(Selector("layout=sbhd|broadcast").alternatives[0].clauses)
     backend = Gradients("dense", {"all": lambda c: True}, named=lambda case: case.layout)
