@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from attncheck.cases import Case, Selector
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import Work, load_suite
@@ -128,6 +130,15 @@ class Planted:
 
     def renew(self):
         self.calls["renewed"] += 1
+
+
+class Gradients(Planted):
+    """It spoils dV on long keys and on broadcast ones, and else dQ."""
+
+    def result(self, case, check="forward"):
+        found = super().result(case, check)
+        name = "dv" if case.kv_len > 200 or case.layout == "broadcast" else "dq"
+        return replace(found, measurements=dict.fromkeys([name], *found.measurements.values()))
 
 
 def run(backend, cases=QUICK, *, deep=True, seconds=60):

@@ -5,16 +5,15 @@ from itertools import count
 
 import pytest
 from msgspec.structs import replace
-from search.planted import BUGS, LIMITS, QUICK, Planted, drawn, mistakes, run, some
+from search.planted import BUGS, LIMITS, QUICK, Gradients, Planted, drawn, mistakes, run, some
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.model import FAULTS, Measurement, Result
+from attncheck.results.model import FAULTS
 from attncheck.run.exploration import triage_seconds
-from attncheck.search.bug import Bug
 from attncheck.search.causes import diagnosed
-from attncheck.search.conditions import Condition, propose
+from attncheck.search.conditions import propose
 from attncheck.search.engine import Observation, Search
 from attncheck.search.isolation import Isolation
 
@@ -297,27 +296,10 @@ def test_the_form_of_a_cause_is_the_one_that_most_cases_show():
     assert diagnosed(Search(backend), backend.result(cases[0]), cases[1:]).diagnosis == "from the heads"
 
 
-@pytest.mark.parametrize(("axes", "selector"), [("scale=0.3", "kv_len<60"), ("kv_len=70", "kv_len<60,scale=default")])
-def test_a_selector_keeps_no_option_off_that_the_smallest_case_has_on(axes, selector):
-    clauses = Selector("kv_len<60,scale=default").alternatives[0].clauses
-    case = Case.parse(axes if "kv_len" in axes else f"kv_len=9,{axes}").id
-    bug = Bug(Result("b", case, "forward", "fail", smallest=case), [("forward", Condition(clauses))])
-    assert bug.finding().selector == selector
-
-
 def test_a_fault_that_is_isolated_only_at_the_second_try_is_one_finding(monkeypatch):
     condition, tries = Isolation.condition, count()
     monkeypatch.setattr(Isolation, "condition", lambda self: condition(self) if next(tries) else None)
     assert found(run(Planted("dense", {"long": BUGS["long"]}))) == [("bug", "kv_len>200")]
-
-
-class Gradients(Planted):
-    """It spoils dV on long keys and on broadcast ones, and else dQ."""
-
-    def result(self, case, check="forward"):
-        found = super().result(case, check)
-        name = "dv" if case.kv_len > 200 or case.layout == "broadcast" else "dq"
-        return replace(found, measurements=dict.fromkeys([name], *found.measurements.values()))
 
 
 def grid_with(*changes):
@@ -348,60 +330,6 @@ def test_a_cause_that_needs_special_values_hides_no_fault_on_ordinary_ones(monke
     assert [(finding.cause, finding.results) for finding in findings] == [("fp8_weights", 9), ("", 3)]
 
 
-@pytest.mark.parametrize(("options", "joins"), [("alibi=head,sinks=true", True), ("alibi=head", False)])
-def test_a_fault_just_outside_a_selector_joins_the_bug_whose_options_it_has(options, joins):
-    condition = Condition(Selector("q_len>=4,alibi!=none,sinks=true").alternatives[0].clauses)
-    bug = Bug(Result("b", "q_len=9,alibi=head,sinks=true", "forward", "fail"), [("forward", condition)])
-    assert bug.takes_in(Result("b", f"q_len=2,{options}", "forward", "fail")) == joins
-
-
-@pytest.mark.parametrize(("dtype", "ratio", "joins"), [("e4m3", 40, True), ("e4m3", 900, False), ("bf16", 40, False)])
-def test_a_small_fault_in_fp8_joins_the_loss_of_small_weights(dtype, ratio, joins):
-    def bug(case, ratio, cause=""):
-        return Bug(Result("b", case, "forward", "fail", "", {"out": Measurement(False, max_ratio=ratio)}, cause=cause))
-
-    named = bug("dtype=e4m3,values=sink", 30, "fp8_weights")
-    named.conditions.append(("forward", Condition(Selector("values=sink").alternatives[0].clauses)))
-    assert named.is_one_with(bug(f"dtype={dtype},values=peaked", ratio)) == joins
-
-
-@pytest.mark.parametrize(("extra", "joins"), [("half_acc", True), ("half_lse", False)])
-def test_a_half_accumulator_is_one_with_the_precision_that_allows_it(extra, joins):
-    text = f'if that is meant, precision="eager+{extra}" makes it conform'
-    wider = Result("b", "kv_len=96", "forward", "fail", cause="precision", diagnosis=text)
-    long = Result("b", "kv_len=4096", "forward", "fail", cause="half_accumulator")
-    assert Bug(wider).is_one_with(Bug(long)) == Bug(wider).explains(Case(kv_len=4096), long) == joins
-
-
-@pytest.mark.parametrize(("order", "joins"), [("after the bias is added", True), ("before the scale", False)])
-def test_a_softcap_after_the_mask_is_one_with_a_softcap_after_the_bias(order, joins):
-    bias = Result("b", "softcap=2", "forward", "fail", cause="softcap_order", diagnosis=f"the softcap applied {order}")
-    assert Bug(bias).is_one_with(Bug(replace(bias, cause="softcap_after_mask", diagnosis=""))) == joins
-
-
-@pytest.mark.parametrize(("layout", "joins"), [("sliced", True), ("contiguous", False)])
-def test_two_misreadings_are_one_fault_if_both_need_odd_strides(layout, joins):
-    wrong = {"out": Measurement(False, 1.0)}
-    ignored = Result("b", "heads=2,layout=broadcast", "forward", "fail", "", wrong, cause="ignored_strides")
-    assert Bug(ignored).is_one_with(Bug(replace(ignored, case=f"layout={layout}", cause="misread_k"))) == joins
-
-
-@pytest.mark.parametrize(("line", "joins"), [(7, True), (9, False)])
-def test_one_exception_from_one_line_is_one_bug_in_every_check(line, joins):
-    def bug(check, line):
-        trace = f'  File "/mine.py", line {line}, in seed\n  File "/my-packages/torch/a.py", line {len(check)}, in f\n'
-        return Bug(Result("b", "", check, "error", "IndexError", traceback=trace), [(check, Condition(()))])
-
-    assert bug("dropout", 7).is_one_with(bug("checkpoint", line)) == joins
-
-
-@pytest.mark.parametrize(("kv_len", "joins"), [(64, True), (128, False)])
-def test_a_hang_joins_the_crash_whose_selector_holds_it(kv_len, joins):
-    condition = Condition(Selector("kv_len%128!=0").alternatives[0].clauses)
-    bug = Bug(Result("b", "kv_len=32", "backward", "crash"), [("backward", condition)])
-    assert bug.takes_in(Result("b", f"kv_len={kv_len}", "backward", "timeout")) == joins
-
-
 def test_a_cause_is_confirmed_on_cases_without_further_options():
     cases = [Case("fp16", q_len=8, kv_len=20 + number, dim=64) for number in range(4)]
     cases += [case.replace(softcap=cap) for case in cases for cap in range(1, 9)]
@@ -415,30 +343,6 @@ def test_a_cause_that_only_cases_with_another_option_show_is_not_the_smallest_ca
     others = [smallest.replace(q_len=8, kv_len=20 + number, **axes) for number in range(4)]
     backend = Planted("dense", {"all": lambda c: True}, named=lambda c: "" if c == smallest else "named")
     assert diagnosed(Search(backend), backend.result(smallest), others).cause == cause
-
-
-def test_a_selector_hides_no_fault_of_another_cause_and_tensor():
-    selector = Condition(Selector("layout=sbhd|broadcast").alternatives[0].clauses)
-    backend = Gradients("dense", {"all": lambda c: True}, named=lambda case: case.layout)
-    own, other = (Case("fp16", 2, heads=2, dim=64, layout=layout) for layout in ("sbhd", "broadcast"))
-    bug, fault = Bug(backend.result(own), [("forward", selector)]), backend.result(other)
-    assert not bug.explains(other, fault) and bug.explains(other, replace(fault, cause=""))
-
-
-@pytest.mark.parametrize(("remainder", "joins"), [("kv_len%16==0", False), ("kv_len%16==1", True)])
-def test_only_an_unusual_remainder_draws_in_faults_on_special_values(remainder, joins):
-    condition = Condition(Selector(f"dtype=bf16,{remainder}").alternatives[0].clauses)
-    bug = Bug(Result("b", "dtype=bf16", "forward", "fail"), [("forward", condition)])
-    case = Case("fp16", kv_len=32 + joins, values="large")
-    assert bug.explains(case, Result("b", case.id, "forward", "fail")) == joins
-
-
-@pytest.mark.parametrize("order_dependent", [False, True])
-def test_a_crash_that_does_not_recur_joins_the_bug_whose_selector_holds_it(order_dependent):
-    case = Case("fp16", kv_len=300, dim=64).id
-    condition = Condition(Selector("kv_len>200").alternatives[0].clauses)
-    bug = Bug(Result("b", case, "forward", "fail"), [("forward", condition)])
-    assert bug.takes_in(Result("b", case, "forward", "crash", order_dependent=order_dependent)) == order_dependent
 
 
 def test_faults_that_are_not_isolated_are_parted_by_whether_they_need_odd_strides(monkeypatch):
