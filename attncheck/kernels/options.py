@@ -101,7 +101,7 @@ def check(q: Tensor, k: Tensor, v: Tensor, o: Options) -> None:
     kinds = () if torch.compiler.is_compiling() else (type(q), type(k), type(v), *map(type, o))
     if kinds[:3] != (Tensor, Tensor, Tensor) or not _PLAIN_KINDS.issuperset(kinds[3:]):
         return _check(q, k, v, o)
-    # Checking takes a fifth of a small call's time. The kinds are in the key because 1 == 1.0.
+    # Checking takes much of a small call's time. The kinds are in the key because 1 == 1.0.
     key = (kinds, o, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
     if key not in _valid:
         _check(q, k, v, o)

@@ -36,7 +36,7 @@ import os
 import warnings
 
 os.environ["TRITON_INTERPRET"] = "1"  # on the CPU
-try:  # the corrections under which the fault was found
+try:  # the corrections under which the fault was found; without them, Triton 3.6 needs numpy<2.4
     importlib.import_module("attncheck.kernels.interpreter").repair()
 except ImportError:
     warnings.warn("Without attncheck's corrections, Triton's interpreter is wrong in bfloat16 and fp8, among others.")
