@@ -27,16 +27,18 @@ TAIL = 64  # channels of K past the main block
 MAIN_BLOCKS = (64, 128, 256, 512)
 FIXED_PAGE_SIZES = (1, 16, 64)  # the usual ones, which get a compile of their own
 FEW_ROWS = 16  # the least that a product of tiles takes
-PROGRAMS_PER_MULTIPROCESSOR = (3, 1)  # what automatic splitting aims at, for few query rows and for more
+PROGRAMS_PER_MULTIPROCESSOR = {4: 3, 8: 1}  # what automatic splitting aims at, by a program's warps
 MIN_KEYS_PER_SPLIT = 64  # below this, joining the splits costs more than they gain
 
-# By the main block, for few query rows and for more. Only those of 512 channels were timed, on an H200.
+# By the main block, for few query rows and for more. Here `stages` counts the tiles of keys that are loaded ahead.
 TILES = {
-    64: (Tiles(16, 64, 4, 5), Tiles(64, 32, 4, 5)),
-    128: (Tiles(16, 32, 4, 5), Tiles(64, 32, 4, 5)),
-    256: (Tiles(16, 32, 4, 5), Tiles(64, 32, 8, 5)),
-    512: (Tiles(16, 32, 4, 2, 168), Tiles(64, 64, 8, 2)),
+    64: (Tiles(16, 64, 4, 2), Tiles(64, 32, 4, 2)),
+    128: (Tiles(16, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    256: (Tiles(16, 32, 4, 2), Tiles(64, 32, 8, 2)),
+    512: (Tiles(16, 32, 4, 1, 168), Tiles(16, 32, 4, 1, 168)),
 }
+# For 512 shared channels, as in MLA. They fill Hopper's shared memory, and only they were timed, on an H200.
+LATENT_TILES = Tiles(16, 64, 8, 2), Tiles(64, 64, 8, 1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class DecodeVariant:
 class Lists(NamedTuple):
     """Describes the index lists."""
 
-    entries: Any  # a Table, with KV heads on its head axis and entries on its key axis
+    entries: Any  # a Table, with KV heads on its head axis and adjacent entries on its key axis
     block: Any  # keys for each entry
     keys: Any  # keys for each list, holes included
 
@@ -83,11 +85,15 @@ def _heads_of(
 @triton.jit
 def _listed_keys(place: tl.tensor, query: tl.tensor, lists: Lists, seq: Sequence, cfg: tl.constexpr) -> tl.tensor:
     """Returns the keys at these places of a query's list, with its blocks written out. A hole gives `seq.kv_len`."""
-    block = 1 if cfg.lists == "tokens" else lists.block  # a constant saves the divisions
-    address = cell(lists.entries, seq.batch, seq.kv_head, seq.q_start + query, place // block)
-    entry = tl.load(address, mask=place < lists.keys, other=-1)
-    named = (entry >= 0) & (entry < tl.cdiv(seq.kv_len, block))
-    return tl.where(named, entry * block + place % block, seq.kv_len)
+    entries = cell(lists.entries, seq.batch, seq.kv_head, seq.q_start + query, 0)
+    if cfg.lists == "tokens":
+        entry = tl.load(entries + place.to(tl.uint32), mask=place < lists.keys, other=-1)
+        key = tl.minimum(entry.to(tl.uint32), seq.kv_len.to(tl.uint32)).to(tl.int32)  # unsigned, a hole is too large
+    else:
+        entry = tl.load(entries + place // lists.block, mask=place < lists.keys, other=-1)
+        named = (entry >= 0) & (entry < tl.cdiv(seq.kv_len, lists.block))
+        key = tl.where(named, entry * lists.block + place % lists.block, seq.kv_len)
+    return key
 
 
 @triton.jit
@@ -100,6 +106,7 @@ def _stored(key: tl.tensor, seq: Sequence, layout: Layout, cfg: tl.constexpr) ->
         keys = Tokens(page.to(tl.uint32), key % cfg.page_size, seq.kv_head, valid)
     else:
         keys = stored_keys(key, seq, layout, cfg)
+        keys = Tokens(keys.batch, keys.token.to(tl.uint32), keys.head, keys.valid)  # which widens more cheaply
     return keys
 
 
@@ -206,12 +213,13 @@ def decode(q: Tensor, k: Tensor, v: Tensor, o: Options, sizes: Sizes) -> tuple[T
         lists = Lists(table(None, torch.int32), 1, 0)
         runs, rows, keys = 1, sizes.q_len * group, sizes.kv_len  # a run of rows has the same keys
     else:
-        lists = Lists(table(o.index_lists.transpose(-2, -3)), o.list_block, o.index_lists.shape[-1] * o.list_block)
+        entries = table(o.index_lists.contiguous().transpose(-2, -3))
+        lists = Lists(entries, o.list_block, o.index_lists.shape[-1] * o.list_block)
         runs, rows, keys = sizes.q_len, group, lists.keys
     cfg = _choose((q, k, v, out), o, sizes, rows, keys)
     tiles = runs * -(-rows // cfg.queries)
     programs = sizes.batch * sizes.kv_heads * tiles
-    wanted = PROGRAMS_PER_MULTIPROCESSOR[cfg.queries > FEW_ROWS]
+    wanted = PROGRAMS_PER_MULTIPROCESSOR[cfg.warps]
     splits = o.splits or choose_splits(programs, keys // MIN_KEYS_PER_SPLIT, wanted, q.device)
     parts, part_lses = split_buffers(out, lse, splits)
     tree = table(None if o.tree is None else o.tree.view(torch.uint8)[:, None], torch.uint8)
@@ -237,9 +245,10 @@ def _choose(operands: tuple[Tensor, ...], o: Options, sizes: Sizes, rows: int, k
     if variants.enlarge_tiles():
         tiles = Tiles(variants.cover(rows, 256), variants.cover(keys, 256), 4, 1)
     elif plain:
-        has_room = o.shared_kv or channels < MAIN_BLOCKS[-1]  # in shared memory, for the larger tile of queries
-        tiles = TILES[channels][rows > FEW_ROWS and has_room]
-        tiles = tiles._replace(stages=tiles.stages + bool(lists))  # the list is one more load in the chain
+        is_latent = o.shared_kv and channels == MAIN_BLOCKS[-1] and variants.fits_tuned_tiles(operands[0].device)
+        tiles = (LATENT_TILES if is_latent else TILES[channels])[rows > FEW_ROWS]
+        chain = 1 + bool(lists) + (o.page_table is not None)  # of loads that lead to a key; they share the stages
+        tiles = tiles._replace(stages=1 + tiles.stages * chain)
     else:  # left to itself, ptxas gives the widest float32 variant 32 registers and spills the rest
         tiles = Tiles(FEW_ROWS, 32 if channels <= 128 else 16, 4, 1, registers=255)
     page_size = operands[1].shape[1] if plain and o.page_table is not None and o.page_table.stride(1) == 1 else 0

@@ -14,6 +14,8 @@ from attncheck.kernels.launch import launch
 from attncheck.kernels.memory import Tokens, load, store
 from attncheck.kernels.scores import INF, finite_or_zero
 
+_FEW_SPLITS = 4  # up to which a program joins several rows, so that its tile is not mostly empty
+
 
 @dataclass(frozen=True)
 class HelperConfig:
@@ -98,11 +100,8 @@ def split_buffers(out: Tensor, lse: Tensor, splits: int) -> tuple[Operand, Tenso
 def join_splits(parts: Tensor, part_lses: Tensor, out: Tensor, lse: Tensor, splits: int) -> None:
     """Fill `out` and `lse` from the float32 results of the splits."""
     tokens, heads, dim = out.shape[-3:]
-    cfg = (
-        HelperConfig(str(out.dtype), 128, 128, 4)
-        if variants.enlarge_tiles()
-        else HelperConfig(str(out.dtype), 1, 128, 32)
-    )
+    rows, at_once = (128, 4) if variants.enlarge_tiles() else (8, 4) if splits <= _FEW_SPLITS else (1, 32)
+    cfg = HelperConfig(str(out.dtype), rows, 128, at_once)
     grid = (-(-lse.numel() // cfg.rows), -(-dim // cfg.channels))
     args = (parts, part_lses, out, lse, lse.numel() // (tokens * heads), tokens, heads, dim, splits)
     launch(join_kernel, grid, out.device, args, cfg)

@@ -12,6 +12,7 @@ takes do not come here.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -123,11 +124,8 @@ def cover(size: int, limit: int) -> int:
 
 
 def is_aligned(x: Tensor) -> bool:
-    *strides, last = x.stride()
-    elements = x.shape[-1]
-    for stride in strides:
-        elements |= stride
-    return last == 1 and (x.data_ptr() | elements * x.element_size()) % ALIGNMENT == 0
+    strides = x.stride()
+    return strides[-1] == 1 and (x.data_ptr() | math.gcd(x.size(-1), *strides[:-1]) * x.itemsize) % ALIGNMENT == 0
 
 
 def is_dense(x: Tensor) -> bool:
@@ -144,14 +142,14 @@ def _plain_path(kernel: str, operands: Sequence[Tensor], o: Options, sizes: Size
         return None
     if kernel == "forward" and rows <= DECODE_ROWS:
         return "decode"
-    if o.page_table is not None or not _fits_tuned_tiles(operands[0].device):
+    if o.page_table is not None or not fits_tuned_tiles(operands[0].device):
         return None
     dense = o.kv_lens is None and all(map(is_dense, operands))
     return "dense" if dense else "ragged"
 
 
 @functools.cache
-def _fits_tuned_tiles(device: torch.device) -> bool:
+def fits_tuned_tiles(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0) >= HOPPER_SHARED_BYTES
