@@ -12,6 +12,7 @@ import triton
 from torch import Tensor
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import driver
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -43,11 +44,15 @@ def launch(kernel: Any, grid: tuple[int, int], device: torch.device, args: Seque
     if interpreter.active():
         kernel[grid](*args, cfg)
         return
-    with torch.cuda.device(device.index):
-        key = (kernel.__name__, cfg, device.index)
-        if (compiled := _compiled.get(key)) is None:
-            compiled = _compiled[key] = build(kernel, args, cfg)
-        compiled[(*grid, 1)](*args, cfg)
+    index = device.index
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            launch(kernel, grid, device, args, cfg)
+        return
+    key = (kernel.__name__, cfg, index)
+    if (compiled := _compiled.get(key)) is None:
+        compiled = _compiled[key] = build(kernel, args, cfg)
+    compiled[(*grid, 1)](*args, cfg, stream=driver.active.get_current_stream(index))
 
 
 def require_runnable(*tensors: Tensor) -> None:

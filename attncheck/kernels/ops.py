@@ -65,16 +65,13 @@ def attention(
     differentiable in q, k, v, bias and sinks. With `k_new`, the call first writes into k and v. docs/kernel.md defines
     every option, and says which are forward only.
     """
-    o = _checked_options(
-        q, k, v,
-        causal=causal, window=window, chunk=chunk, mask=mask,
-        scale=scale, bias=bias, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks, dropout=dropout, seed=seed,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        kv_lens=kv_lens, kv_starts=kv_starts, page_table=page_table,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, k_scale=k_scale, v_scale=v_scale,
-        quantize=quantize, splits=splits,
-        kv_leftpad=kv_leftpad, shared_kv=shared_kv, index_lists=index_lists, list_block=list_block, tree=tree,
+    seed_tensor, alignment, left, right = _flat(causal, window, seed)
+    o = Options(  # by position, since this many keywords are slow
+        bias, sinks, mask, alibi_slopes, seed_tensor, cu_seqlens_q, cu_seqlens_k, kv_lens, kv_starts, page_table,
+        q_descale, k_descale, v_descale, k_scale, v_scale, kv_leftpad, index_lists, tree, alignment, left, right, chunk,
+        scale, softcap, dropout, max_seqlen_q, max_seqlen_k, quantize, splits, list_block, shared_kv,
     )  # fmt: skip
+    o = _checked(q, k, v, o, causal, seed)
     if shared_kv and not _is_traced(q) and not _is_leading_part(v, k):
         raise ValueError(f"with shared_kv, v must be the view k[..., :{v.shape[-1]}]")
     if k_new is not None or v_new is not None or rotary_cos is not None or rotary_sin is not None:
@@ -98,7 +95,10 @@ def attention_backward(
     same_options.pop("return_lse", None)
     if same_options.get("dropout") and same_options.get("seed") is None:
         raise ValueError("with dropout, attention_backward needs the seed that the forward pass used")
-    o = _checked_options(q, k, v, **same_options)
+    causal, seed = same_options.pop("causal", None), same_options.pop("seed", None)
+    seed_tensor, alignment, left, right = _flat(causal, same_options.pop("window", (-1, -1)), seed)
+    o = Options(causal=alignment, left=left, right=right, seed=seed_tensor, **same_options)
+    o = _checked(q, k, v, o, causal, seed)
     options.check_backward(q, k, o)
     out_shape = (*q.shape[:-1], v.shape[-1])
     options.expect("dout", dout, (output_dtype(q),), out_shape)
@@ -111,27 +111,23 @@ def attention_backward(
     return dq, dk, dv, None if o.bias is None else dbias, None if o.sinks is None else dsinks
 
 
-def _checked_options(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool | str | None = None,
-    window: tuple[int, int] = (-1, -1),
-    seed: int | Tensor | None = None,
-    **others: Any,
-) -> Options:
+def _flat(causal: bool | str | None, window: Any, seed: object) -> tuple[Tensor | None, str | None, int, int]:
+    """Returns the seed, the alignment and the window's sides as `Options` holds them."""
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), not {window!r}")
     alignment = ("top_left" if causal else None) if isinstance(causal, bool) else causal
-    seed_tensor = seed if isinstance(seed, Tensor) else None
-    o = Options(causal=alignment, left=window[0], right=window[1], seed=seed_tensor, **others)
+    return seed if isinstance(seed, Tensor) else None, alignment, window[0], window[1]
+
+
+def _checked(q: Tensor, k: Tensor, v: Tensor, o: Options, causal: bool | str | None, seed: object) -> Options:
+    """Raises unless the call is valid, and gives dropout its seed. `causal` and `seed` are as the caller wrote them."""
     options.check(q, k, v, o)
     if causal is True and not _lengths_are_equal(q, k, o):
         raise ValueError(
             "causal=True is ambiguous unless queries and keys have equal lengths: "
             "give the alignment, causal='top_left' or causal='bottom_right'"
         )
-    if o.dropout and seed_tensor is None:
+    if o.dropout and o.seed is None:
         o = o._replace(seed=_seed_on(q.device, seed))
     return o
 
@@ -183,9 +179,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *flat_options: Any) -> tuple[Tenso
         q, k, v, o = quantize_inputs(q, k, v, o, sizes)
     require_runnable(q, k)
     if hopper.takes((q, k, v), o, sizes):
-        from attncheck.kernels.hopper import calls
-
-        return calls.forward(q, k, v, o, sizes)
+        return hopper.launchers().forward(q, k, v, o, sizes)
     if options.needs_decode_kernel(o):
         return decode(q, k, v, o, sizes)
     return forward(q, k, v, o, sizes, dtype)
@@ -211,9 +205,7 @@ def _backward(
     require_runnable(q)
     gradients: tuple[Tensor | None, ...]
     if dlse is None and hopper.takes((q, k, v, dout, out), o, sizes):
-        from attncheck.kernels.hopper import calls
-
-        gradients = *calls.backward(dout, q, k, v, out, lse, o, sizes), None, None
+        gradients = *hopper.launchers().backward(dout, q, k, v, out, lse, o, sizes), None, None
     else:
         gradients = backward(dout, dlse, q, k, v, out, lse, o, sizes, wants_dbias)
     return tuple(lse.new_empty(0) if x is None else x for x in gradients)  # an op cannot return None

@@ -4,7 +4,9 @@ Gluon's interface changes between releases of Triton, so the kernels are importe
 """
 
 import functools
+import importlib
 from collections.abc import Sequence
+from types import ModuleType, NoneType
 
 import torch
 import triton
@@ -25,6 +27,11 @@ def runs_on(device: torch.device) -> bool:
     return is_compiled and is_tested and torch.cuda.get_device_capability(device) == _CAPABILITY
 
 
+@functools.cache
+def launchers() -> ModuleType:
+    return importlib.import_module(f"{__name__}.calls")
+
+
 def takes(operands: Sequence[Tensor], o: Options, sizes: Sizes) -> bool:
     """Returns whether this path covers a call whose operands begin with q, k and v. Every query must see a key."""
     q, k = operands[:2]
@@ -34,12 +41,13 @@ def takes(operands: Sequence[Tensor], o: Options, sizes: Sizes) -> bool:
         and sizes.q_len > variants.DECODE_ROWS
         and _has_plain_options(o)
         and (o.causal != "bottom_right" or sizes.q_len <= sizes.kv_len)
-        and all(variants.is_dense(x) and variants.is_aligned(x) for x in operands)
+        and all(map(variants.is_dense, operands))
+        and all(map(variants.is_aligned, operands))
         and runs_on(q.device)
     )
 
 
 def _has_plain_options(o: Options) -> bool:
-    has_tensors = any(x is not None for x in o[:TENSOR_OPTIONS])
+    has_tensors = set(map(type, o[:TENSOR_OPTIONS])) != {NoneType}
     has_numbers = max(o.left, o.right) >= 0 or o.chunk or o.softcap or o.dropout or o.splits > 1 or o.shared_kv
     return not (has_tensors or has_numbers) and (o.scale is None or o.scale > 0)
