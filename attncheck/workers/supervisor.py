@@ -234,6 +234,7 @@ class Supervisor:
         """Runs the check that was under way once more, alone in a fresh worker."""
         check = job.checks[0]
         again: list[Result] = []
+        died_afterwards = False  # as when a write outside a tensor has damaged the heap
         if reason := _outgrown(lost, job.case):
             return job.result(check, "skipped", reason)
         if lost.entry and not lost.killed and (job.is_in_limit or (lost.entry.known and not lost.hung)):
@@ -250,13 +251,13 @@ class Supervisor:
             alone = dataclasses.replace(job, checks=(check,))
             self._ask_once(requests.RunJobs(job.backend, [alone]), received, patient=not lost.hung)
         except WorkerDied as repeated:
-            lost, again = repeated, []
+            lost, again, died_afterwards = repeated, [], bool(again)
         may_be_our_stall = lost.hung and CHECKS[check].stalls_the_device
         if again and (lost.killed or may_be_our_stall or not (lost.inside or lost.entry)):
             return again[0]
         if lost.killed and not lost.inside:
             return job.result(check, "skipped", "the system ended the worker: out of memory")
-        if not lost.inside and not lost.entry:
+        if not (lost.inside or lost.entry or died_afterwards):
             return job.result(check, "skipped", str(lost), harness_fault=True, traceback=lost.log)
         (self.health.hangs if lost.hung else self.health.crashes)[job.backend] += 1
         reason = f"{lost}; order-dependent: it did not recur alone in a fresh process" if again else str(lost)

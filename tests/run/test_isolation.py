@@ -75,6 +75,25 @@ def test_one_hang_counts_unless_the_check_itself_stalls_the_device(tmp_path, mon
     assert [result.status for result in report.results] == ["pass", status]
 
 
+DIES_WHEN_FREED = """
+    import os, weakref
+
+    def attention(q, k, v):
+        if k.shape[2] == 11:  # as when a write past the output has damaged the heap
+            weakref.finalize((out := textbook(q, k, v)).untyped_storage(), os.abort)
+            return out
+        return textbook(q, k, v)
+"""
+
+
+def test_a_death_just_after_the_result_is_the_kernels_doing(tmp_path, monkeypatch):
+    monkeypatch.setattr("attncheck.run.exploration._TRIAGE_FACTORS", (0, 0))
+    kernel = write(tmp_path / "k.py", TEXTBOOK, DIES_WHEN_FREED)
+    one_task = config(tmp_path, '11\nlayout = ["contiguous", "sliced"]')
+    report = attncheck.check(f"{kernel}:attention", one_task, workers=1, device="cpu")
+    assert [(result.status, result.harness_fault) for result in report.results] == [("pass", False), ("crash", False)]
+
+
 def test_a_backend_that_always_crashes_is_given_up(tmp_path, monkeypatch):
     from attncheck import check
     from attncheck.workers import supervisor
