@@ -4,14 +4,13 @@ python benchmarks/harness.py [speed] [memory] [long] [--select SELECTOR] [--back
 
 For each backend and case the peer draws inputs, computes an eager float32 reference and an eager half-precision
 baseline, differentiates both with autograd, and reads each largest error on the host. `speed` runs the half-precision
-cases of `flash-attn-3` twice in one worker: first with an empty Triton cache, then warm. The rest needs a GPU.
+cases of `flash-attn-3` twice in one worker, and times the second pass. The rest needs a GPU.
 """
 
 import argparse
 import math
 import multiprocessing
 import os
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -110,15 +109,15 @@ def timed(function, *args):
 
 
 def peer_passes(names, select):
-    """(cases judged, seconds) of a cold pass and of a warm one."""
+    """(cases judged, seconds) of the second pass."""
     plan = plan_of(names, select)
     backends = [load_backend(spec, DEVICE) for spec in plan.specs]
 
     tests = [(backend, case, "backward" in work.checks) for backend in backends for case, work in plan.core.items()]
     tests = [test for test in tests if not test[0].unsupported(test[1], gradients=test[2])]
-    passes = [timed(lambda: len([usual_test(*test) for test in tests])) for _ in range(2)]
+    _, warm = (timed(lambda: len([usual_test(*test) for test in tests])) for _ in range(2))
     print(f"    the backends' calls alone take {sum(calls_alone(*test) for test in tests):.1f} s", flush=True)
-    return passes
+    return warm
 
 
 def our_passes(names, select):
@@ -135,14 +134,14 @@ def our_passes(names, select):
 
     with closing(WorkerPool()) as pool:
         start_pool(pool, plan)
-        return timed(one_pass, pool.supervisors[0]), timed(one_pass, pool.supervisors[0])
+        one_pass(pool.supervisors[0])
+        return timed(one_pass, pool.supervisors[0])
 
 
 def in_a_fresh_process(function, *args):
-    """With an empty Triton cache, and a worker's settings for threads and memory."""
+    """With a worker's settings for threads and memory."""
     with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, worker_env(None, cores()), TRITON_CACHE_DIR=cache),
+        mock.patch.dict(os.environ, worker_env(None, cores())),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         return pool.submit(function, *args).result()
@@ -153,9 +152,9 @@ def speed(groups, select):
         print(", ".join(some), flush=True)
         rates = []
         for side, passes in (("peer", peer_passes), ("attncheck", our_passes)):
-            (_, cold), (cases, warm) = in_a_fresh_process(passes, some, select)
+            cases, warm = in_a_fresh_process(passes, some, select)
             rates.append(cases / warm)
-            print(f"  {side:<10}{cases:6,} cases, cold {cold:6.1f} s, warm {warm:6.1f} s: {rates[-1]:,.1f} a second")
+            print(f"  {side:<10}{cases:6,} cases in {warm:5.1f} s: {rates[-1]:,.1f} a second")
         print(f"  attncheck / peer: {rates[1] / rates[0]:.2f}x", flush=True)
 
 

@@ -39,6 +39,7 @@ FAULTS = ("fail", "error", "crash", "timeout")
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 FORKS = multiprocessing.get_context("forkserver")  # a mutant that crashes takes only its own process with it
 ALONE_CASES, ALONE_SECONDS = 30, 120  # for each mutant under --usual, before it may share a process with others
+GRID_JOBS = 2  # processes that share the whole grid's mutants. Each computes every reference, which fills a GPU
 ORIGINAL = "original"  # the id of the kernel itself, which runs first and must pass
 
 
@@ -116,7 +117,7 @@ def run_usual(mutants, out, options, jobs):
         (folder / "usual.txt").write_text("crashed")
     list(jobs.map(lambda folder: test([folder], ALONE_CASES), folders))
     left = passing(folders)
-    list(jobs.map(test, (left[start :: options.jobs] for start in range(min(options.jobs, len(left))))))
+    list(jobs.map(test, (left[start::GRID_JOBS] for start in range(min(GRID_JOBS, len(left))))))
     (out / "usual" / "finished").touch()
 
 
