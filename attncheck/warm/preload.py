@@ -3,7 +3,6 @@
 Nothing here may compute with torch: a process that has started its threads cannot be forked.
 """
 
-import gc
 import importlib
 import importlib.util
 import os
@@ -29,6 +28,3 @@ if importlib.util.find_spec("triton"):
         importlib.import_module("triton.runtime.interpreter")
     else:
         importlib.import_module("triton.runtime.cache").triton_key()  # it hashes Triton's own files
-
-# Otherwise each worker's first full collection walks these modules' objects, and so copies most of their pages.
-gc.freeze()

@@ -7,6 +7,7 @@ the worker's process id to a pipe, and later its exit status.
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import os
@@ -87,10 +88,13 @@ def serve() -> None:
     requests = socket.socket(fileno=int(sys.argv[2]))
     _end_with(int(sys.argv[3]))
     del sys.argv[1:]  # a user's file may parse arguments when it is imported
+    gc.disable()  # imports leave little garbage, and collecting it takes a tenth of their time
     with contextlib.suppress(Exception):  # the worker meets the error again, and has a log
         importlib.import_module("attncheck.workers.main")
         if module := os.environ.get(PRELOAD):
             importlib.import_module(module)
+    gc.freeze()  # otherwise each worker's full collections walk these modules' objects, and so copy their pages
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(requests, 1, _DESCRIPTORS)[1]:
         if _fork():
