@@ -74,10 +74,20 @@ def _describe(x: Excerpt, name: str, seen: Tensor) -> str:
     return ", ".join(map(example, dict.fromkeys((rows[0], rows[-1]))))
 
 
+def _may_be_overwritten(e: Evidence) -> bool:
+    """Returns whether only the first keys of later sequences are wrong, as a store past a sequence's end makes them."""
+    if "dv" not in e.targets:
+        return False
+    wrong = e.wrong_rows("dv").any(-1)
+    return bool(wrong[:, 0].any() and not wrong[0].any() and not wrong[:, 1:].any())
+
+
 def under_mask_seen(trial: Trial, e: Evidence) -> list[Prediction]:
     """Returns the results under the mask that is read back from the kernel, if that is not the one asked for."""
     x, p = e.excerpt, e.problem
     if x is None or p.keep is not None or (e.backward and (p.shared_kv or not e.is_stored_plainly)):
+        return []
+    if _may_be_overwritten(e):
         return []
     masks = {name: _read_pairs(trial, x, name) for name in x.names if name in _READABLE}
     results, text = {}, ""

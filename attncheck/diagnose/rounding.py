@@ -22,6 +22,7 @@ _MIN_SIDE = 8  # rows and channels that it takes to tell noise from a pattern
 _PATTERN = 0.4  # a larger share of the squared error in one direction is a pattern
 _ONE_DIRECTION = 0.8  # and with this share, there is little else
 _FAR_BEYOND_FUSED = 4  # times its limit; then the rounding of the scores is nearly all of the budget that is met
+_TYPICAL_SIGMAS = 0.01  # rounding shows in most elements; where the typical error is less, the others are strays
 _CAST_BACK = ("out", "dq", "dk", "dv")
 _CAST_STEPS = 2  # of half precision: the relative error that rounding the scores, P and the result leaves
 _TF32_DROPPED_BITS = 13
@@ -139,6 +140,8 @@ def half_precision_dots(e: Evidence) -> Fit | None:
     is_of_scores = all(f["sigmas"] <= SIGMAS and f["fused_sigmas"] > _FAR_BEYOND_FUSED * SIGMAS for f in figures)
     precision = e.precision.replace(half_dots=True)
     if not is_of_scores or not all(e.rule.passes(n, c.got, e.expected, precision) for n, c in e.wrong.items()):
+        return None
+    if any(e.wrong[n].in_sigmas(e.precision)[e.expected.judged(n)].median() < _TYPICAL_SIGMAS for n in e.targets):
         return None
     text = "matches scores that are rounded more than PyTorch's, as when q · k is summed in half precision"
     return Fit("precision", f'{text}; if that is meant, precision="{precision}" makes it conform', 0.0)

@@ -300,6 +300,13 @@ class Mistaken(Backend):
             case "dq_padding":  # a key of zeros whose weight is not masked
                 weight = torch.stack([(0 - lse).exp().T for _, lse in saved]).to(got.dq.dtype)
                 got.dq = got.dq + weight[..., None] * 0
+            case "dk_first_key_overwritten":  # by a store past the end of the sequence before
+                for x in (got.dk, got.dv):
+                    x[1:, 0] = 0
+            case "dk_reads_zeros_for_v":  # in the last head
+                call.v = (call.v.detach() * (torch.arange(call.v.shape[2]) == 0)[:, None]).requires_grad_()
+                stale = whole_batch(call, "", saved=saved)[0].to(outputs.out.dtype)
+                got = super().backward(call, outputs.replace(out=stale)).replace(out=outputs.out, dv=got.dv)
             case "dq_garbage":
                 got.dq = got.dq + 100 * (torch.arange(got.dq.shape[-3]) % 7 == 3)[:, None, None].to(got.dq.dtype)
         return got

@@ -58,6 +58,22 @@ def test_values_from_between_the_pages_are_not_blamed_on_the_page_table():
     assert not fitting_mistakes(evidence, among=["ignored_page_table", "ignored_strides"])
 
 
+def test_a_first_key_that_its_neighbour_overwrites_is_no_wrong_mask():
+    assert not diagnosed("dk_first_key_overwritten", "batch=2").cause
+
+
+def test_a_term_is_not_called_missing_if_another_head_has_it():
+    assert diagnosed("dk_reads_zeros_for_v").cause != "gradient_term"
+
+
+@pytest.mark.parametrize(("second", "cause"), [(-0.03, "precision"), (0, "")])
+def test_rounded_scores_are_the_cause_only_if_most_elements_show_them(second, cause):
+    case = Case.parse("dtype=bf16,q_len=1,kv_len=67,heads=2,dim=7,causal=bottom_right,seed=113")
+    expected = Expected(build_problem(case).replace(do=None))
+    lse = expected.truth.lse.float() + torch.tensor([[0.0715], [second]])
+    assert explain(Outputs(expected.truth.out.bfloat16(), lse), expected, Rule(), EAGER).cause == cause
+
+
 def test_a_sink_that_overflows_the_lse_is_not_taken_for_a_maximum_that_starts_at_0():
     assert "leaves the sink out" in diagnosed("lse_sink_overflow", LISTED["lse_sink_overflow"][1]).text
 

@@ -23,7 +23,8 @@ def wrong_terms(e: Evidence) -> Iterator[Prediction]:
     t = x.terms
     yield x.predict("delta", f"dS = P ∘ dP: the term {_DELTA} is not subtracted", delta=0.0)
     yield x.predict("delta", f"dS = P ∘ (dP + Δ): the term {_DELTA} has the wrong sign", delta=-t.delta)
-    yield x.predict("gradient_term", "dS = -P ∘ Δ: the term dP = dO Vᵀ is missing", dp=0.0)
+    if e.wrong_rows(x.names[0]).flatten(0, 1).any(0).all():  # in some heads alone, V or dO was read as zeros
+        yield x.predict("gradient_term", "dS = -P ∘ Δ: the term dP = dO Vᵀ is missing", dp=0.0)
     yield x.predict("gradient_term", "dS = P: the factor dP - Δ is missing", ds=t.p * t.slope)
     for kept in (t.visible, 1.0):
         yield x.predict("gradient_term", "dS = dP - Δ: the factor P is missing", ds=(t.dp - t.delta) * t.slope * kept)
