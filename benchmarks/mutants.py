@@ -135,7 +135,8 @@ def outcome(mutant, folder, answers):
     if not (folder / "finished").exists():
         return "unfinished" if folder.exists() else "not run", ""
     if not any(folder.glob("*/report.json")):
-        return "no report", (folder / "output.txt").read_text().strip().partition("\n")[0]
+        output = (folder / "output.txt").read_text().strip()
+        return "raises" if "CompilationError" in output else "no report", output.partition("\n")[0]
     faults = faults_in(folder / "run") or faults_in(folder / "fuzz")
     crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can
     if mutant.id == ORIGINAL or (mutant.id in answers.equivalent and not crashed):

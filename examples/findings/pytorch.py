@@ -130,6 +130,15 @@ def unaligned():
         print(kernel.name, error(sdpa(kernel, *shifted), reference(*inputs)), flush=True)
 
 
+def cudnn_stride_overflow():
+    """Two rows that are 2^30 elements apart are read rightly, and two that are 2^31 apart are not."""
+    inputs = qkv(1, 2, 2, 1, 64)
+    memory = inputs[0].new_zeros(2**31 + 4096)
+    for stride in (2**30, 2**31):
+        far = [memory.as_strided(x.shape, (64, stride, 64, 1), 64 * i).copy_(x) for i, x in enumerate(inputs)]
+        print(stride, error(sdpa(CUDNN, *far), reference(*inputs)), flush=True)
+
+
 def efficient_head_overflow():
     """Heads 2^30 elements apart: the forward is right, and the backward crashes."""
     inputs = qkv(1, 20, 20, 3, 64)
