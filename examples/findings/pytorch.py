@@ -175,5 +175,8 @@ if __name__ == "__main__":
         *(efficient_broadcast, efficient_lower_right, efficient_nested_dropout),
         *(cudnn_dq_nan, cudnn_row_without_keys, cudnn_float32_bias, cudnn_stale_strides, cudnn_dropout_rows),
         cudnn_empty_batch,
-        fatal=(unaligned, efficient_head_overflow, efficient_key_overflow, flash_query_step_overflow),
+        fatal=(
+            *(unaligned, cudnn_stride_overflow),
+            *(efficient_head_overflow, efficient_key_overflow, flash_query_step_overflow),
+        ),
     )
