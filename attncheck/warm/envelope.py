@@ -4,6 +4,7 @@ It shows a pass in two operations, and is a fifth of the size of a truth with it
 a tensor that leaves its envelope is judged by the rule itself.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,14 @@ class Envelope(NamedTuple):
 
     def holds(self, got: Tensor) -> bool:
         """Returns whether every element is in its range. NaN never is."""
-        is_alike = got.dtype == self.low.dtype and got.shape == self.low.shape
-        return is_alike and torch.equal(got.clamp(self.low, self.high), got)
+        return all_hold([(self, got)])
+
+
+def all_hold(pairs: Sequence[tuple[Envelope, Tensor]]) -> bool:
+    """Returns whether every tensor is inside its envelope. It waits for the device only once."""
+    if any(got.dtype != each.low.dtype or got.shape != each.low.shape for each, got in pairs):
+        return False
+    return not pairs or all(torch.stack([(got.clamp(*each) == got).all() for each, got in pairs]).tolist())
 
 
 def envelope_of(name: str, dtype: torch.dtype, expected: Expected, rule: Rule, precision: Precision) -> Envelope | None:

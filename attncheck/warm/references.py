@@ -19,7 +19,7 @@ from attncheck.inputs import Outputs, Problem
 from attncheck.results.model import Measurement
 from attncheck.tolerance import Answer, Rule, Verdict, judge
 from attncheck.warm import archive
-from attncheck.warm.envelope import Envelope, envelope_of
+from attncheck.warm.envelope import Envelope, all_hold, envelope_of
 from attncheck.workers.executor import Executor
 from attncheck.workers.messages import Wanted
 from attncheck.workers.shipping import file_values
@@ -63,7 +63,7 @@ class EnvelopeRule(Rule):
         names = list(tensors if names is None else names)
         if isinstance(expected, KeptReference) and expected.held_to == (self, precision):
             envelopes = expected.envelopes
-            if all(name in envelopes and envelopes[name].holds(tensors[name]) for name in names):
+            if envelopes.keys() >= set(names) and all_hold([(envelopes[name], tensors[name]) for name in names]):
                 return Verdict(dict.fromkeys(names, _UNMEASURED))
         return super().judge(got, expected, precision, names)
 
