@@ -80,7 +80,11 @@ class Bug:
     example: Result  # with its smallest case, and its cause if that was confirmed
     conditions: list[tuple[str, Condition]] = field(default_factory=list)  # each with the check on which it held
     members: list[Result] = field(default_factory=list)
-    attempts: int = 1
+    absorbed: list[Result] = field(default_factory=list)  # the examples of the other isolations that went into it
+
+    @property
+    def attempts(self) -> int:
+        return 1 + len(self.absorbed)
 
     def holds(self, case: Case, check: str) -> bool:
         """Returns whether the bug shows on a case. A wrong output spoils every check, and wrong gradients some."""
@@ -155,9 +159,9 @@ class Bug:
         return bool(wrong) and wrong == failed_tensors(fault).keys() and all(map(has_odd_strides, (example, fault)))
 
     def absorb(self, other: "Bug") -> None:
-        self.attempts += 1
-        if (bool(other.example.cause), bool(other.conditions)) > (bool(self.example.cause), bool(self.conditions)):
-            self.example = other.example
+        better, worse = sorted((self, other), key=lambda bug: (not bug.example.cause, not bug.conditions))
+        self.absorbed.append(worse.example)
+        self.example = better.example
         self.conditions += other.conditions
 
     def finding(self) -> Finding:

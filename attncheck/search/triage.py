@@ -174,7 +174,15 @@ class Triage:
     def _join_late(self) -> None:
         """Joins each bug without a condition to another that it turns out to repeat. One with a cause comes last."""
         for loose in sorted((bug for bug in self._bugs if not bug.conditions), key=lambda bug: bool(bug.example.cause)):
-            if holder := next((bug for bug in self._bugs if bug is not loose and bug.takes_in(loose.example)), None):
+            others = [bug for bug in self._bugs if bug is not loose]
+            if (holder := next((bug for bug in others if bug.takes_in(loose.example)), None)) is None:
+                continue
+            # Without a cause, only their symptom has kept its faults together.
+            strays = (each for each in loose.absorbed if not any(bug.takes_in(each) for bug in others))
+            if holder.conditions and not loose.example.cause and (stray := next(strays, None)):
+                holder.members += [each for each in loose.members if holder.takes_in(each)]
+                loose.example, loose.members = stray, [each for each in loose.members if not holder.takes_in(each)]
+            else:
                 holder.members += loose.members
                 self._bugs.remove(loose)
         for bug in (bug for bug in self._bugs if has_odd_strides(bug.example)):

@@ -194,12 +194,23 @@ def test_slow_experiments_get_fewer_fresh_cases(monkeypatch):
     assert experiments(2.0) < experiments(0.01)
 
 
-@pytest.mark.parametrize("names", [("softcap in fp16",), ("difference", "batch"), ("long", "group of 3")])
-def test_bugs_are_isolated_though_every_experiment_compiles(names, monkeypatch):
+@pytest.mark.parametrize(
+    ("names", "seconds"),
+    [(("softcap in fp16",), 300), (("difference", "batch"), 300), (("long", "group of 3"), 400)],
+)
+def test_bugs_are_isolated_though_every_experiment_compiles(names, seconds, monkeypatch):
     backend = Planted("dense", {name: BUGS[name] for name in names})
     monkeypatch.setattr("time.monotonic", lambda: 5.0 * backend.calls.total())
-    report = run(backend, seconds=300)
+    report = run(backend, seconds=seconds)
     assert len(found(report)) == len(names) and not any(mistakes(backend, report, 100).values())
+
+
+def test_a_bug_that_there_is_no_time_to_isolate_does_not_vanish_into_another(monkeypatch):
+    backend = Planted("dense", {name: BUGS[name] for name in ("long", "group of 3")})
+    monkeypatch.setattr("time.monotonic", lambda: 5.0 * backend.calls.total())
+    report = run(backend, seconds=300)
+    assert found(report) == [("bug", "kv_len>200"), ("bug", "")]
+    assert all((r.finding == 1) == (Case.parse(r.case).kv_len > 200) for r in report.results if r.status == "fail")
 
 
 @pytest.mark.parametrize("hiding", [{"values": "alternating"}, {"layout": "sliced", "layout_of": "k"}])
