@@ -23,6 +23,7 @@ from attncheck.attention.formats import DTYPES
 from attncheck.backends.registry import load_backend
 from attncheck.cases import Case
 from attncheck.inputs import Call
+from attncheck.results.model import Result
 from attncheck.run.plan import make_plan, make_tasks
 from attncheck.run.session import setup_of, start_pool
 from attncheck.run.settings import Settings
@@ -120,15 +121,21 @@ def peer_passes(names, select):
     return warm
 
 
+def results_in(messages):
+    """A worker also tells of the files that it has loaded."""
+    return [message for message in messages if isinstance(message, Result)]
+
+
 def our_passes(names, select):
     """The same through a real worker and its pipe."""
     plan = plan_of(names, select)
     tasks = make_tasks({spec.name: plan.core for spec in plan.specs}, plan.specs)
 
     def one_pass(supervisor):
-        results = []
+        messages = []
         for task in tasks:
-            supervisor.run(task, results.append)
+            supervisor.run(task, messages.append)
+        results = results_in(messages)
         print("   ", dict(Counter(result.status for result in results)), flush=True)
         return len({(result.backend, result.case) for result in results if result.status in ("pass", "fail")})
 
@@ -160,9 +167,9 @@ def speed(groups, select):
 
 def judged_here(name, case, checks):
     """The statuses of one case, judged in this process so that its memory can be read."""
-    plan, results = plan_of([name]), []
-    Executor(setup_of(plan, plan.specs), results.append).run([Job(name, case, checks)])
-    return [result.status for result in results]
+    plan, messages = plan_of([name]), []
+    Executor(setup_of(plan, plan.specs), messages.append).run([Job(name, case, checks)])
+    return [result.status for result in results_in(messages)]
 
 
 def peak_gib(function, *args):
