@@ -239,3 +239,32 @@ def appending(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, softmax_s
 class ModelNew(torch.nn.Module):
     def forward(self, Q, K, V):
         return torch.nn.functional.scaled_dot_product_attention(Q, K, V)
+
+
+def offsets_on_the_host(q, k, v, cu_seqlens_cpu: list[int], cu_seqlens: torch.Tensor, seq_lens_host, max_seqlen: int):
+    assert cu_seqlens_cpu == cu_seqlens.tolist() and torch.equal(seq_lens_host, cu_seqlens.diff())
+    return torch.cat([attend(q[rows], k[rows], v[rows])[0] for rows in spans(cu_seqlens)])
+
+
+def strided_table(q, k_cache, v_cache, page_table, cache_seqlens, page_table_stride_b: int, device: torch.device):
+    assert q.ndim == 3 and k_cache.ndim == 4 and device == q.device
+    table = page_table.as_strided(page_table.shape, (page_table_stride_b, 1))
+    return drafts(q[:, None], k_cache, v_cache, table, cache_seqlens)[:, 0]
+
+
+def absorbed(q, kv_cache, page_table, seq_lens, qk_nope_head_dim: int, kv_lora_rank: int, qk_rope_head_dim: int, scale):
+    assert q.ndim == 3 and qk_nope_head_dim == 128 and kv_cache.shape[2:] == (1, kv_lora_rank + qk_rope_head_dim)
+    rows = [kv_cache[pages].flatten(0, 1)[:length] for pages, length in zip(page_table, seq_lens, strict=True)]
+    return torch.cat([attend(q[b : b + 1], k, k[..., :kv_lora_rank], scale)[0] for b, k in enumerate(rows)])
+
+
+WIDTH = 48
+
+
+def counted_slots(q, kv, topk_slots, topk_lens: torch.Tensor, softmax_scale: float, kv_seq_lens=None):
+    """V is all of K. It reads each list only up to its length."""
+    if q.ndim != 3 or q.shape[-1] != WIDTH:
+        raise ValueError("q has another shape")
+    lists = [row[:length] for row, length in zip(topk_slots, topk_lens, strict=True)]
+    keys = [kv.reshape(-1, 1, WIDTH)[row[row >= 0]] for row in lists]
+    return torch.cat([attend(q[t : t + 1], k, k, softmax_scale)[0] for t, k in enumerate(keys)])

@@ -28,6 +28,7 @@ DECODE = "storage=paged,batch=3,heads=4,kv_heads=2,q_len=1,kv_len=40"
 ONE_MODEL = f"{PACKED},dtype=bf16,heads=10,kv_heads=5,dim=40"
 BLOCKS = f"index_lists=kv_head,topk=2,kv_heads=2,heads=32,{CAUSAL}"
 LATENT = f"{DECODE},shared_kv=true,kv_heads=1,dim=576,v_dim=512,page_size=1"
+WHOLE = f"{DECODE},shared_kv=true,kv_heads=1,dim=48,index_lists=shared"
 APPEND = f"storage=padded,q_len=3,kv_len=30,lengths=extend,append=true,{CAUSAL}"
 
 # What each must pass, and what it must decline.
@@ -62,6 +63,13 @@ FORMS = {
     ),
     "two_head_sizes": (f"{PACKED},dim=48,v_dim=24", PACKED),
     "appending": (f"{APPEND};append {APPEND}", PAGED),
+    "offsets_on_the_host": (f"{PACKED};{CAUSAL}", f"{PACKED},kv_len=12"),
+    "strided_table": (f"{DECODE};{DECODE},layout=sliced,layout_of=table", f"{DECODE},q_len=2"),
+    "absorbed": (f"{LATENT},page_size=16;{LATENT},dim=80,v_dim=64,page_size=8", DECODE),
+    "counted_slots": (
+        f"{WHOLE},topk=64;{WHOLE},topk=9,list_holes=anywhere;{WHOLE},topk=9,list_holes=rows",
+        f"{WHOLE},topk=9,v_dim=32",
+    ),
     "ModelNew": ("q_len=5;backward q_len=5", CAUSAL),
 }
 
@@ -75,7 +83,7 @@ def test_a_right_kernel_binds_and_passes(name):
     assert_statuses(load(getattr(kernels, name), conventions=probed.conventions()), passes=passes)
 
 
-@pytest.mark.parametrize("name", ["csr_pages", "extend", "request_table", "words_of_16_bytes"])
+@pytest.mark.parametrize("name", ["csr_pages", "extend", "request_table", "strided_table", "words_of_16_bytes"])
 def test_a_script_makes_the_same_call(name):
     backend, case = load(getattr(kernels, name)), case_of(FORMS[name][0].split(";")[0])
     names = vars(store(build_problem(case), case)).copy()
@@ -97,6 +105,31 @@ def test_a_size_is_known_by_its_value_where_its_name_says_nothing():
     assert_statuses(load(decode), passes=f"{PAGED},storage=paged,page_size=48", unsupported=DECODE)
 
 
+def test_a_head_size_is_read_from_the_shape_in_a_message():
+    def fixed(q, k, v):
+        if list(q.shape[3:]) != [8 * 5]:
+            raise ValueError("expected q [batch, heads, tokens, 40]")
+        return core(q, k, v)[0]
+
+    assert_statuses(load(fixed), passes="dim=40", unsupported="dim=64")
+
+
+def test_the_size_that_rope_rotates_is_no_part_of_a_latent_row():
+    def rotating(q, k, v, rope_dim: int):
+        return core(q, k, v)[0]
+
+    with pytest.raises(UsageError, match="needs rope_dim"):
+        load(rotating)
+
+
+def test_sizes_of_the_whole_batch_are_passed():
+    def counted(q, k, v, cu_seqlens, num_actual_tokens: int, min_seqlen_q: int):
+        assert (num_actual_tokens, min_seqlen_q) == (len(q), cu_seqlens.diff().min())
+        return torch.cat([kernels.attend(q[rows], k[rows], v[rows])[0] for rows in kernels.spans(cu_seqlens)])
+
+    assert_statuses(load(counted), passes=f"{PACKED};{CAUSAL}")
+
+
 def test_requests_are_not_in_the_order_of_the_batch():
     conventions = load(kernels.request_table).conventions()
     wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)
@@ -110,6 +143,8 @@ def test_requests_are_not_in_the_order_of_the_batch():
         *(("b_ctx_len", "prefix_lens"), ("KeyCache", "k"), ("attn_logits_soft_cap", "softcap"), ("BLOCK_M", "tile")),
         *(("BLOCK_N", "tile"), ("kv_n_heads", "kv_heads"), ("topk_idxs", "index_lists"), ("blocked_k", "k")),
         *(("cu_q", "cu_seqlens_q"), ("cu_k", "cu_seqlens_k"), ("embed_dim", "width"), ("att_mask", "mask")),
+        *(("stride_block_table_0", "table_stride"), ("sparse_topk_lens", "list_lens"), ("bmm1_scale", "scale")),
+        *(("num_actual_tokens", "tokens"), ("min_seqlen_q", "min_q_len"), ("lhs_window_size", "window_left")),
         *(("window_start_pos", None), ("output_scale", None), ("rope_theta", None), ("skip_decode", None)),
     ],
 )

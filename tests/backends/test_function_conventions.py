@@ -328,6 +328,13 @@ def test_ambiguous_window_count_is_announced_with_the_declaration_that_fails_it(
     assert_statuses(load(attncheck.backend(names={"size": "window"}, window=other)(function)), fails=WINDOW)
 
 
+def test_no_declaration_is_offered_for_dead_rows_if_the_others_are_wrong_too():
+    def clamped(q, k, v, causal=False):
+        return core(q, k, v, causal, top_left=q.shape[2] > k.shape[2])[0]
+
+    assert not any("dead_output" in note for note in load(clamped).notes())
+
+
 def test_nonzero_dead_rows_pass_once_declared_as_the_note_says():
     assert any('dead_output="any"' in note for note in load(textbook).notes())
     assert_statuses(load(attncheck.backend(dead_output="any")(textbook)), passes="mask=rows")

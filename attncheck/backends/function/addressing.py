@@ -8,12 +8,8 @@ from attncheck.backends.function.documented import has_headless_kv
 _SHARED_OFFSETS = ("cu_seqlens", "starts", "packed_lens")  # of queries and keys alike
 _Q_OFFSETS = ("cu_seqlens_q", *_SHARED_OFFSETS)
 _TABLES = ("page_table", "kv_indices")
-ROLES = (*_Q_OFFSETS, *_TABLES, "cu_seqlens_k", "q_lens", "kv_lens", "prefix_lens")
+_KEY_LENGTHS = ("kv_lens", "cu_seqlens_k", "prefix_lens")
 _INT32 = "dtype=torch.int32, device=q.device"
-
-
-def _has_key_lengths(binding: Binding) -> bool:
-    return bool(binding.first("kv_lens", "cu_seqlens_k", "prefix_lens"))
 
 
 def _key_offsets(binding: Binding) -> tuple[str, ...]:
@@ -26,10 +22,10 @@ def storages(binding: Binding) -> list[str]:
     """Dense tensors can be described to a function that takes only packed or padded ones, but not as pages."""
     packs_queries = binding.first(*_Q_OFFSETS, "q_lens") or ("prefix_lens" in binding and "kv_lens" in binding)
     packs_keys = binding.first(*_key_offsets(binding)) or (binding.requires("kv_lens") and "prefix_lens" not in binding)
-    unpaged, paged = not binding.requires(*_TABLES), binding.first(*_TABLES) and _has_key_lengths(binding)
+    unpaged, paged = not binding.requires(*_TABLES), binding.first(*_TABLES) and binding.first(*_KEY_LENGTHS)
     padded = unpaged and "kv_lens" in binding and not binding.requires(*_key_offsets(binding))
     # Lists of slots say by themselves where the keys are.
-    pooled = binding.requires("index_lists") and not (_has_key_lengths(binding) or has_headless_kv(binding))
+    pooled = binding.requires("index_lists") and not (binding.requires(*_KEY_LENGTHS) or has_headless_kv(binding))
     possible = {
         "dense": unpaged,
         "padded": padded,

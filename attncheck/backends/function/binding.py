@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
-from attncheck.backends.function.near_names import names_a_cache, near_role
+from attncheck.backends.function.near_names import copied_name, names_a_cache, near_role
 from attncheck.backends.function.roles import (
     BACKWARD_ROLES,
+    INDEX_ROLES,
     REPEATABLE_ROLES,
     ROLE_OF_NAME,
     ROLES,
@@ -34,6 +35,12 @@ _EITHER = {"q_len": "q_lens", "kv_len": "kv_lens"}
 _AS_A_NUMBER = {"q_lens": "q_len", "kv_lens": "kv_len", "prefix_lens": "q_offset"}
 _AS_A_NUMBER |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens", "starts"), "q_offset")
 _LETTERS = {"b": "batch", "dk": "dim", "dv": "v_dim"}
+# Roles that make sense only beside one of some others. Elsewhere `rope_dim`, say, is the part that RoPE rotates.
+_NEEDS = {
+    "list_lens": {"index_lists"},
+    "table_stride": {"page_table"},
+    **{role: {"latent_dim", "ckv", "nope_dim", "pe_dim", "v_dim"} - {role} for role in ("pe_dim", "nope_dim")},
+}
 _RAGGED_ROLES = ("page_table", "kv_indices", "starts")
 
 
@@ -67,6 +74,10 @@ class Slot:
     @property
     def is_flag(self) -> bool:
         return self.types - {"none"} == {"bool"}
+
+    @property
+    def is_list(self) -> bool:
+        return "tensor" not in self.types and (self.name.endswith("_list") or bool(self.types & {"list", "sequence"}))
 
     @property
     def is_number(self) -> bool:
@@ -144,6 +155,9 @@ def bind(
             fits = role and (found is declared or _suits(slots[index], role, backward))
             if role and fits and not _is_taken(role, roles.values(), alone=found is near):
                 roles[index] = role
+    for index, slot in enumerate(slots):
+        if (index in free or declared.get(index)) and index not in roles and slot.required:
+            roles |= {index: role} if (role := _role_of_a_copy(slot, slots, roles)) else {}
     if not backward:
         _place_inputs(slots, roles, [*names, *args], label)
     if "return_lse" in roles.values():  # it is then asked for by the flag
@@ -184,7 +198,18 @@ def _usual_role(slot: Slot) -> str | None:
 def _near_role(slot: Slot) -> str | None:
     role = near_role(slot.name)
     is_one_number = slot.is_number or ("offset" in slot.name and not slot.name.endswith("s"))
+    if role == "list_count" and slot.types - {"none"} == {"tensor"}:
+        return "list_lens"
     return _AS_A_NUMBER.get(role or "", role) if is_one_number else role
+
+
+def _role_of_a_copy(slot: Slot, slots: list[Slot], roles: Mapping[int, str]) -> str | None:
+    """Returns the role of lengths or offsets that are passed on the host, beside those on the device or alone."""
+    name = copied_name(slot.name)
+    original = next((roles.get(index) for index, other in enumerate(slots) if other.name == name), None)
+    role = original or ROLE_OF_NAME.get(name) or near_role(name)
+    role = _EITHER.get(role or "", role)
+    return role if role in INDEX_ROLES and not slot.is_number else None
 
 
 def _read_letters_as_sizes(slots: Mapping[int, Slot], *tables: dict[int, str | None]) -> None:
@@ -223,6 +248,10 @@ def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) 
             elif role == "k" and "v" not in present and present & {"v_dim", "latent_dim"}:
                 table[index] = "kv"
             elif role in WINDOW_ROLES and "index_lists" in present:  # there it adds keys, and hides none
+                table[index] = None
+            elif role == "kv_lens" and slot.name in ("lens", "lengths") and "index_lists" in present and not is_paged:
+                table[index] = "list_lens"
+            elif role in _NEEDS and _NEEDS[role].isdisjoint(present):
                 table[index] = None
             elif role == "index_lists" and "cu_seqlens_k" in present and not is_paged and slot.name == "indices":
                 table[index] = "kv_indices"

@@ -15,7 +15,8 @@ _OF_A_MODEL = ("heads", "kv_heads", "dim", "v_dim", "page_size", "topk")
 _AXES = (*_OF_A_MODEL, "batch", "q_len", "kv_len")
 _LARGEST = 4096
 _NAME = r"(\w+\.(?:shape\[-?\d\]|size\(-?\d\))|\w+(?: size| dim(?:ension)?)?)"
-_DEMAND = re.compile(_NAME + r"\s*(?:[=!]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\d+)\b")
+_DEMAND = re.compile(_NAME + r"\s*(?:[=!]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\w+)\b")
+_LAST_OF_A_SHAPE = re.compile(r"[\[(](?:[A-Za-z_]\w*, ){2,3}(\d+)[\])]")  # as in "expected [tokens, heads, 512]"
 _ASSERTED = re.compile(r"^    assert (\w+) == (\d+)(?:,.*)?$", re.MULTILINE)  # in no branch of a function
 
 
@@ -37,7 +38,7 @@ def _sizes_in_frame(error: BaseException) -> dict[str, int]:
     """Returns the whole numbers where the exception was raised, and the tensors' sizes, each under its source."""
     found: dict[str, int] = {}
     for frame, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
-        for name, value in frame.f_locals.items():
+        for name, value in (frame.f_globals | dict(frame.f_locals)).items():
             found |= {name: value} if type(value) is int else {}
             shape = value.shape if isinstance(value, Tensor) else ()
             for axis in range(-len(shape), len(shape)):
@@ -52,13 +53,16 @@ def demanded_sizes(error: BaseException, case: Case) -> Iterator[dict[str, int]]
     condition = linecache.getline(frames[-1].filename, (frames[-1].lineno or 1) - 1) if line.startswith("raise") else ""
     demands: dict[str, int] = {}
     found = _DEMAND.findall(f"{line}\n{condition}\n{error}")
-    asked = [(name, int(size)) for name, size in found if 0 < int(size) <= _LARGEST]
+    found += [("dim", size) for size in _LAST_OF_A_SHAPE.findall(str(error))]
+    in_frame = _sizes_in_frame(error)
+    constants = {name: size for name, size in in_frame.items() if name.isupper() and len(name) > 2}
+    sizes = [(name, int(size) if size.isdecimal() else constants.get(size, 0)) for name, size in found]
+    asked = [(name, size) for name, size in sizes if 0 < size <= _LARGEST]
     for name, size in asked:
         if axis := _axis(name):
             demands.setdefault(axis, size)
     if len(demands) > 1:
         yield demands
     yield from ({axis: demand} for axis, demand in demands.items())
-    refused = _sizes_in_frame(error)
     for name, size in asked:  # a length that has the refused value is more likely the sign of a wrong layout
-        yield from ({axis: size} for axis in _OF_A_MODEL if getattr(case, axis) == refused.get(name))
+        yield from ({axis: size} for axis in _OF_A_MODEL if getattr(case, axis) == in_frame.get(name))

@@ -265,6 +265,8 @@ class CallSearch:
         demands = choice["demands"]
         if "kv_heads" in demands and "heads" not in demands:
             axes["heads"] = 2 * demands["kv_heads"]
+        if "v_dim" in axes and "dim" in demands:  # V is a part of K
+            axes["v_dim"] = min(axes["v_dim"], demands["dim"])
         descale = "tensor" if support.has_descales(self.binding, conventions) else "none"
         case = Case(storage=self.storage, lengths="full", descale=descale, **axes | demands)
 

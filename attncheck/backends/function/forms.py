@@ -7,7 +7,7 @@ from attncheck.backends import interpreted
 from attncheck.backends.function import addressing, documented
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import WORDS
-from attncheck.backends.function.roles import ONE_TENSOR, ROLES
+from attncheck.backends.function.roles import ADDRESSING_ROLES, ONE_TENSOR, ROLES
 from attncheck.backends.function.source import needs_idle_value
 
 Form = tuple[str, str]  # the layouts of q, and of k and v
@@ -96,7 +96,7 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
         found.pop("idle_v_descale", None)
     if binding.requires("mask"):
         found["mask_shape"] = ["broadcast", "bk", "qk", "bqk", "hqk"]
-    indices = [slot for slot in binding.slots if slot.role in addressing.ROLES]
+    indices = [slot for slot in binding.slots if slot.role in ADDRESSING_ROLES]
     paged = "paged" in storage
     if binding.requires("k_new") and binding.first("kv_lens", "kv_indices"):
         is_prefix = "kv_lens" not in binding or re.search("cache|context", binding["kv_lens"].name)
@@ -116,6 +116,8 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
             found["kv_join"].sort(key=lambda word: word != "shared")
         elif documented.has_headless_kv(binding):
             found |= {"kv_join": ["shared"], "latent_sizes": ["whole", "deepseek"]}
+        elif binding.requires("index_lists") and not documented.kv_join(binding):  # sparse kernels are mostly latent
+            found |= {"kv_join": _led_by("shared", found["kv_join"]), "latent_sizes": ["deepseek", "whole"]}
     if "index_lists" in binding:
         is_blocks = "list_block" in binding or documented.lists_blocks(binding)
         units = ["keys"] if not paged else ["pages", "keys"] if is_blocks else ["slots", "keys", "pages"]

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from attncheck.attention.options import CAPS, OPTIONS
-from attncheck.backends.function import addressing, support
+from attncheck.backends.function import support
 from attncheck.backends.function.binding import Slot
 from attncheck.backends.function.conventions import Conventions
 from attncheck.backends.function.declaration import Declaration
 from attncheck.backends.function.first_call import CallSearch
 from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
-from attncheck.backends.function.roles import PLAIN_OPTIONS, ROLES
+from attncheck.backends.function.roles import ADDRESSING_ROLES, PLAIN_OPTIONS, ROLES
 from attncheck.cases import Case
 from attncheck.errors import UsageError
 
@@ -53,12 +53,12 @@ def always_has_a_sink(prober: Prober, conventions: Conventions, case: Case) -> b
 def take_lengths_as_packed(prober: Prober, declaration: Declaration) -> bool:
     """Rebinds a function's only tensor of lengths, if it turns out to split packed inputs. Returns whether it does."""
     binding = prober.binding
-    own = [slot for slot in binding.slots if slot.role in addressing.ROLES]
-    if len(own) != 1 or own[0].role not in ("q_lens", "kv_lens") or not own[0].required:
+    own = [slot for slot in binding.slots if slot.role in ADDRESSING_ROLES]
+    if len({slot.role for slot in own}) != 1 or own[0].role not in ("q_lens", "kv_lens") or not own[0].required:
         return False
     if own[0].name in declaration.names or declaration.conventions.get("layout", "(bs)hd") != "(bs)hd":
         return False
-    slots = [dataclasses.replace(s, role="packed_lens", guessed=True) if s is own[0] else s for s in binding.slots]
+    slots = [dataclasses.replace(s, role="packed_lens", guessed=True) if s in own else s for s in binding.slots]
     other = dataclasses.replace(prober, binding=dataclasses.replace(binding, slots=slots))
     found = CallSearch(other, Conventions({"packed_layout": "(bs)hd"}), "packed", declaration).run()
     if found is None or found.case.batch == 1:

@@ -70,7 +70,7 @@ class OptionProbe:
             *((name, name in binding, partial(self._function, name)) for name in _FUNCTIONS),
             ("dropout", "dropout" in binding and binding["dropout"].default is None, self._dropout),
             ("dropout", "dropout" in binding and any(map(_KEEP_MASK.fullmatch, binding.untested)), self._keep_mask),
-            ("shared K and V", self.case.shared_kv and self.case.v_dim < self.case.dim, self._latent_sizes),
+            ("shared K and V", self.case.shared_kv, self._latent_sizes),
             ("fp8", "k_descale" in binding and "v_descale" in binding, self._descales),
         ]
         for self.prober.topic, applies, step in steps:
@@ -308,7 +308,9 @@ class OptionProbe:
             self.conventions = self.conventions.without_role(role)
 
     def _latent_sizes(self) -> None:
-        if self.prober.distance(self.conventions, self.case.replace(dim=96, v_dim=64)) < FITS:
+        if self.case.v_dim == self.case.dim:
+            self.conventions |= {"latent_sizes": "whole"}
+        elif self.prober.distance(self.conventions, self.case.replace(dim=96, v_dim=64)) < FITS:
             self.conventions |= {"latent_sizes": "any"}
 
     def _dropout(self) -> None:

@@ -21,7 +21,7 @@ from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.forms import likely_layout
 from attncheck.backends.function.lse import find_lse, sink_in_lse
 from attncheck.backends.function.options import OptionProbe, usual_window
-from attncheck.backends.function.prober import Failed, Prober
+from attncheck.backends.function.prober import FITS, Failed, Prober, distance, truth
 from attncheck.backends.function.roles import WINDOW_ROLES
 from attncheck.backends.function.source import needs_idle_value
 from attncheck.backends.function.tf32 import uses_tf32
@@ -184,8 +184,10 @@ def _dead_rows(prober: Prober, conventions: Conventions, case: Case, remarks: li
         except Failed:
             continue
         dead = ~ref.rows_with_keys(problem).expand(problem.shape[:3])
-        rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)[dead].float()
-        zero = zero and not rows.any()
+        rows = out.reshape(*problem.q.shape[:3], -1).transpose(1, 2)
+        # If the other rows are wrong too, no declaration about these would mend the case.
+        are_others_right = distance(rows[~dead], truth(problem).transpose(1, 2)[~dead]) < FITS
+        zero = zero and not (rows[dead].float().any() and (are_others_right or "module" in prober.binding))
         if lse is not None:
             lse = lse.unflatten(1, (variant.batch, -1)).transpose(0, 1) if case.packed_queries else lse
             values |= set(lse[dead].float().unique().tolist())

@@ -56,6 +56,7 @@ ROLES = {
     "index_lists": Role("tensor", "arranged_lists", "index_lists", ("None",)),
     "list_block": Role("number", "list_block", "index_lists", ("1",)),
     "list_count": Role("size", "index_lists.shape[-1]", "index_lists"),
+    "list_lens": Role("tensor", "list_lens", "index_lists", if_required=True),
     "flat_mask": Role("tensor", "flat_tree", "tree", ("None",)),
     "flat_mask_offsets": Role("tensor", "flat_tree_offsets", "tree", ("None",)),
     "tree_bias": Role("tensor", "tree[0].float().log()", "tree", ("None",)),
@@ -84,7 +85,10 @@ ROLES = {
     "max_q_len": Role("size", _ROWS, "packed_q"),
     "max_kv_len": Role("size", _KEYS, "ragged"),
     "max_len": Role("size", f"max({_ROWS}, {_KEYS})", "ragged"),
+    "min_q_len": Role("size", "min((n for n, _ in lengths), default=0)", if_required=True),
+    "tokens": Role("size", "batch * q_len", if_required=True),
     "page_size": Role("size", "kv_len", "paged"),
+    "table_stride": Role("size", "table.stride(0)", "paged"),
     "batch": Role("size", "len(lengths)"),
     "q_len": Role("size", _ROWS),
     "kv_len": Role("size", _KEYS),
@@ -95,6 +99,8 @@ ROLES = {
     "v_dim": Role("size", "v_dim"),
     "width": Role("size", "heads * dim", if_required=True),
     "latent_dim": Role("size", "v_dim"),
+    "pe_dim": Role("size", "dim - v_dim", if_required=True),
+    "nope_dim": Role("size", "nope_dim", if_required=True),
     # Modes
     "enable_gqa": Role("flag", "True", "gqa", ("False",)),
     "deterministic": Role("flag", "True", "deterministic", ("False",)),
@@ -109,6 +115,7 @@ ROLES = {
     # Settings
     "compute_type": Role("setting", idle=("triton_dtype", "out_dtype"), if_required=True),
     "out_dtype": Role("setting", idle=("out_dtype",), if_required=True),
+    "device": Role("setting", idle=("q.device",), if_required=True),
     "layout_name": Role("setting", idle=("'NHD'", "'bshd'", "'thd'", "'BSND'"), if_required=True),
     "tile": Role("setting", idle=("64", "128", "32"), if_required=True),
     "warps": Role("setting", idle=("4",), if_required=True),
@@ -125,6 +132,7 @@ _AMBIGUOUS = {
     "width",
     "leftpad",
     "list_count",
+    "tokens",
     "block_size",
     "chunk",
     "tile",
@@ -140,6 +148,10 @@ ROLE_OF_NAME = {
 }
 UNKNOWN_ROLES = ("unknown", "unknown_flag")
 REPEATABLE_ROLES = ("tile", *UNKNOWN_ROLES)  # several parameters may have these
+_OFFSET_ROLES = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens", "starts", "packed_lens")
+ADDRESSING_ROLES = (*_OFFSET_ROLES, "page_table", "kv_indices", "q_lens", "kv_lens", "prefix_lens")
+# Tensors of integers.
+INDEX_ROLES = (*ADDRESSING_ROLES, "req_index", "last_page_len", "index_lists", "list_lens")
 WINDOW_ROLES = ("window", "sliding_window", "window_left")
 MATRIX_ROLES = ("mask", "bias", "padding_mask")  # a tensor over queries and keys
 DESCALE_ROLES = ("q_descale", "k_descale", "v_descale")

@@ -8,8 +8,10 @@ from attncheck.backends.function.conventions import Conventions
 
 # Kernels for latent attention are written for DeepSeek's sizes, and few check them.
 _LATENT = {"dim": 576, "v_dim": 512, "kv_heads": 1}
+NOPE_DIM = 128  # of a head before its up-projection is absorbed into the latent channels
 _PROBE_BLOCK, _PROBE_TOPK = 32, 32
 _OWNERS = "torch.cat([page_table.new_full((n,), b) for b, (n, m) in enumerate(lengths)])"
+_UP_TO_THE_LAST_ENTRY = "(arranged_lists >= 0) * torch.arange(1, index_lists.shape[-1] + 1, device=q.device)"
 _FLAT_TREE = (
     "torch.cat([torch.nn.functional.pad(tree[b, :n, :n], (m - n, 0), value=True).flatten() "
     "for b, (n, m) in enumerate(lengths)])"
@@ -102,6 +104,7 @@ def definitions(conventions: Conventions, storage: str) -> dict[str, str]:
     with_heads = layout if "h" in layout else layout.replace("d", "(hd)")
     return found | {
         "arranged_lists": f"{layouts.into(with_heads, heads)}.contiguous()",
+        "list_lens": f"({_UP_TO_THE_LAST_ENTRY}).amax(-1).int()",
         "flat_tree": _FLAT_TREE,
         "flat_tree_offsets": "torch.nn.functional.pad((q_lens * kv_lens).cumsum(0), (1, 0))",
     }

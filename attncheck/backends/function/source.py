@@ -12,7 +12,8 @@ from attncheck.attention.options import OPTIONS
 from attncheck.backends.function import addressing, departures, serving
 from attncheck.backends.function.binding import Binding, Slot
 from attncheck.backends.function.conventions import Conventions
-from attncheck.backends.function.roles import DESCALE_ROLES, MATRIX_ROLES, ROLES
+from attncheck.backends.function.near_names import copied_name
+from attncheck.backends.function.roles import DESCALE_ROLES, INDEX_ROLES, MATRIX_ROLES, ROLES
 from attncheck.backends.function.support import carrier
 from attncheck.inputs import Call
 
@@ -22,7 +23,6 @@ _K_SIZES = _Q_SIZES | {"b": "kv_batch", "s": "kv_len", "h": "kv_heads"}
 _V_SIZES = _K_SIZES | {"d": "v_dim"}
 _MATRIX_INDEX = {"bhqk": "", "bqk": "[:, 0]", "qk": "[0, 0]", "hqk": "[0]", "bk": "[:, 0, 0]"}
 _FIELDS = list(dict.fromkeys([*(field.name for field in fields(Call) if field.name != "case"), *OPTIONS]))
-_INDEX_ROLES = (*addressing.ROLES, "req_index", "last_page_len", "index_lists")
 _OPTIONAL_DATA = {"lse": "lse", "k_new": "append", "v_new": "append", "qv": "shared_kv"}
 # The parts of q and k under shared K and V: the channels that are V's too, and the others.
 _PARTS = {"q_nope": ("q", ":v_dim"), "q_pe": ("q", "v_dim:"), "ckv": ("k", ":v_dim"), "kpe": ("k", "v_dim:")}
@@ -191,6 +191,7 @@ class Writer:
         return {
             **addressing.definitions(self.binding, self.conventions, self.storage, append="append" in self.options),
             **serving.definitions(self.conventions, self.storage),
+            "nope_dim": str(serving.NOPE_DIM) if "latent_dim" in self.binding else "v_dim",
             "module": _MODULE.format(**flags),
             "splits": str(self.splits or (_SCRATCH_SPLITS if "split_out" in self.binding else 1)),
             "split_width": "v_dim" if "split_lse" in self.binding else "v_dim + 1",
@@ -306,8 +307,9 @@ class Writer:
     def _index(self, slot: Slot, value: str) -> str:
         if slot.role == "starts" and self.conventions["starts"] == "batch":
             value += "[:-1]"
-        if slot.types & {"list", "sequence"} and "tensor" not in slot.types:
+        if slot.is_list:
             return f"({value}).tolist()"
+        value = f"({value}).cpu()" if copied_name(slot.name) else value
         return f"({value}).long()" if self.conventions["index_dtype"] == "int64" else value
 
     def _descale(self, name: str) -> str | None:
@@ -319,8 +321,10 @@ class Writer:
 
     def _option(self, slot: Slot, name: str) -> str | None:
         value = ROLES[name].value
-        if name in _INDEX_ROLES:
+        if name in INDEX_ROLES:
             return self._index(slot, value)
+        if name == "table_stride" and "page_table" in self.binding:  # of the table as it is passed
+            return f"{self._index(self.binding['page_table'], 'table')}.stride(0)"
         if name in DESCALE_ROLES:
             return self._descale(name)
         if name == "splits" and ("max_splits" in self.binding or "tensor" in slot.types):
