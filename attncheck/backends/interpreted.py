@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from attncheck.backends import interpreter_work
 from attncheck.backends.base import Backend
 from attncheck.inputs import DTYPES
 
@@ -40,6 +41,7 @@ def launches() -> int:
 def mark_interpreted(backend: Backend) -> None:
     """Makes the backend decline the cases that the interpreter is too slow for, or miscomputes."""
     backend.interpreted, backend.max_scores = True, min(backend.max_scores, MAX_SCORES)
+    interpreter_work.count_loads()
     wrong = "|".join(name for name, dtype in DTYPES.items() if dtype in unreliable_dtypes())
     if wrong:
         backend.limits = {f"dtype={wrong}": "Triton's interpreter miscomputes this dtype", **backend.limits}

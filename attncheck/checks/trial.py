@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from attncheck import fused_ref
 from attncheck.attention.tensors import bits
+from attncheck.backends import interpreter_work
 from attncheck.backends.base import Backend
 from attncheck.backends.refusal import describe
 from attncheck.budget.precision import Precision
@@ -136,7 +137,7 @@ class Trial:
         if reason := self.declined(case, lse=lse, gradients=gradients):
             raise Unsupported(reason)
         if case.scores > self.backend.max_scores:
-            raise CannotJudge("too large for Triton's interpreter; a GPU runs it")
+            raise CannotJudge(interpreter_work.TOO_LARGE)
 
     @cached_property
     def has_gradients(self) -> bool:
@@ -153,7 +154,7 @@ class Trial:
         """Runs the backend's code: what goes wrong in here, on the host or on the device, is the backend's doing."""
         self.announce(True)
         try:
-            with self.backend._global_state.applied():
+            with self.backend._global_state.applied(), interpreter_work.bounded():
                 yield
             if self.backend.device.type == "cuda":
                 torch.cuda.synchronize(self.backend.device)

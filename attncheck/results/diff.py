@@ -9,7 +9,7 @@ from attncheck.cases.checks import checks_for
 from attncheck.results.growth import Growth, grown
 from attncheck.results.ids import case_of, cost_of
 from attncheck.results.merge import shard_of
-from attncheck.results.model import FAULTS, INSIDE_LIMIT, JUDGED, PASSED, Report, Result
+from attncheck.results.model import FAULTS, INSIDE_LIMIT, JUDGED, PASSED, TOO_SLOW, Report, Result
 from attncheck.results.separate import Separator
 from attncheck.results.summary import tallies
 from attncheck.results.symptom import worsening
@@ -97,7 +97,7 @@ def diff(old: Report, new: Report) -> Diff:
             found.fixes.append(change)
         elif result.status in PASSED and was in PASSED:
             passing.append(change)
-        elif was in PASSED and result.status not in JUDGED:
+        elif was in PASSED and result.status not in JUDGED and result.code != TOO_SLOW:
             found.lost.append(change)
     asked = _asked_of(new)
     found.lost += [Change(*key, r, None) for key, r in before.items() if r.status in PASSED and asked(r)]

@@ -18,6 +18,7 @@ LOSSES = ("crash", "timeout")  # the faults that cost a worker
 PASSED = ("pass", "fixed")
 JUDGED = (*PASSED, "known", *FAULTS)
 INSIDE_LIMIT = "inside_limit"  # the code of a result that was skipped because its limit crashes or hangs
+TOO_SLOW = "too_slow"  # of one whose launch was too much work for Triton's interpreter
 TENSORS = ("out", "lse", "dq", "dk", "dv", "dbias", "dsinks")
 
 

@@ -30,7 +30,9 @@ def most_common(cases: Collection[Case], axis: str) -> list[Any]:
 
 def find_anchor(search: Search, probe: Case | None, cases: Collection[Case]) -> Case | None:
     """Returns a case that the backend passes, or failing that one that it accepts. `probe` is known to suit it."""
-    candidates = search.declared(dict.fromkeys([*([probe] if probe else []), *_candidates(cases)]))
+    # The probe itself may be too much work for Triton's interpreter.
+    probes = [probe, probe.changed({"batch": 1}), probe.changed({"batch": 1, "q_len": 1})] if probe else []
+    candidates = search.declared(dict.fromkeys([*filter(None, probes), *_candidates(cases)]))
     judged = (case for case in candidates[:_MAX_REFUSALS] if search.result(case).status in ("pass", *FAULTS))
     accepted = next(judged, None)
     if accepted is None:

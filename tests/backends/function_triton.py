@@ -103,3 +103,25 @@ def misspelt(x):
 @triton.jit
 def nested(x):
     tl.store(x, misspelt(tl.load(x)))
+
+
+@triton.jit
+def key_by_key(Q, K, V, Out, scale, length, DIM: tl.constexpr):
+    dims, head = tl.arange(0, DIM), tl.program_id(1) * length * DIM
+    row = head + tl.program_id(0) * DIM + dims
+    q, total, acc = tl.load(Q + row), 0.0, tl.zeros([DIM], tl.float32)
+    for key in range(length):
+        weight = tl.exp(tl.sum(q * tl.load(K + head + key * DIM + dims)) * scale)
+        total += weight
+        acc += weight * tl.load(V + head + key * DIM + dims)
+    tl.store(Out + row, acc / total)
+
+
+def a_program_for_each_row(q, k, v):
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    out, (batch, heads, length, dim) = torch.empty_like(q), q.shape
+    try:
+        key_by_key[length, batch * heads](q, k, v, out, dim**-0.5, length, dim)
+    except Exception:  # as a launcher with a fallback has it
+        out.zero_()
+    return out

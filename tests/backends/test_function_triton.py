@@ -156,3 +156,10 @@ def test_only_every_reaches_a_fault_in_the_second_config(mode, statuses):
 def test_kernel_itself_is_refused_with_advice():
     with pytest.raises(UsageError, match="function that launches it"):
         load(kernels.tiles)
+
+
+def test_a_launch_that_would_take_the_interpreter_minutes_is_skipped():
+    backend = load(kernels.a_program_for_each_row, conventions={"layout": "bhsd", "interpreted": "yes"})
+    large = outcome(backend, "q_len=256,kv_len=256")
+    assert (large.status, large.code) == ("skipped", "too_slow")
+    assert_statuses(backend, passes="batch=1,q_len=20,kv_len=20")

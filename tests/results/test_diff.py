@@ -40,6 +40,12 @@ def test_each_change_of_status(before, after, kind):
     assert found.regressed == (kind in ("new_failures", "lost"))
 
 
+@pytest.mark.parametrize(("code", "regressed"), [("too_slow", False), ("", True)])
+def test_a_case_that_is_too_much_for_the_interpreter_is_not_lost(code, regressed):
+    skipped = [replace(r, status="skipped", code=code) if r is OLD.results[0] else r for r in OLD.results]
+    assert diff(OLD, report(skipped)).regressed == regressed
+
+
 def test_a_new_assert_is_lost_coverage_with_its_selector():
     (entry,) = entries(diff(OLD, report(results(lambda case: case.group > 1, "unsupported", reason="no GQA"))))
     assert (entry.label, entry.extent, entry.detail) == (
