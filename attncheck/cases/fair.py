@@ -30,6 +30,7 @@ class FairClass:
     every_mode: bool = False  # it must show in every mode, and not only where a causal mask leaves rows empty
     in_part: bool = False  # which of its cases go wrong depends on addresses, so any that is mended by leaving counts
     cause: str = ""  # which such a case must have, so that no other fault is taken for the limit
+    shown_by: str = ""  # a selector for one of its faults. The other samples lie in a narrower class too
     broader: "FairClass | None" = None  # which holds this one, and takes its place if the same cause shows there too
 
     @cached_property
@@ -149,19 +150,18 @@ def _other_v_dims(base: Case) -> list[Changes]:
 
 def _layouts() -> Iterator[FairClass]:
     plain = _to(layout="contiguous")
+    not_contiguous = partial(FairClass, "strides", leave=plain, shown_by="layout!=strided")
     # One of the two orders is the kernel's own, in which a tensor is contiguous.
     for own, others in (("", ("bshd", "bhsd")), ("|bshd", ("bhsd",)), ("|bhsd", ("bshd",))):
         # With one sequence, a kernel that takes its batch as tokens gets a view of these, and not a copy.
         samples = [each | {"batch": 1} for each in _each("layout", "sliced", *others, "strided")]
-        yield FairClass(
-            "strides", "tensors that are not contiguous", f"layout!=contiguous|unaligned{own}", samples, plain
-        )
+        yield not_contiguous("tensors that are not contiguous", f"layout!=contiguous|unaligned{own}", samples)
     for layout in ("strided", "v_transposed"):
         yield FairClass("strides", "a last stride other than 1", f"layout={layout}", [{"layout": layout}], plain)
     for tensor, words in (("out", "an output buffer"), ("mask", "a mask"), ("table", "a table")):
         chosen: Changes = {"layout_of": tensor} | ({"mask": "random"} if tensor == "mask" else {})
         sliced, strided = (chosen | {"layout": layout} for layout in ("sliced", "strided"))
-        yield FairClass("strides", f"{words} that is not contiguous", f"layout_of={tensor}", [sliced, strided], plain)
+        yield not_contiguous(f"{words} that is not contiguous", f"layout_of={tensor}", [sliced, strided])
         text = f"layout=strided,layout_of={tensor}"
         yield FairClass("strides", "a last stride other than 1", text, [strided], plain)
     unaligned = _each("layout", "unaligned")

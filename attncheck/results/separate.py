@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 from attncheck.results.clauses import FIELDS, Criterion, FieldTable
 from attncheck.results.ids import case_of
@@ -51,6 +52,16 @@ class Separator:
 
     def set_of(self, ids: Iterable[str]) -> int:
         return self._table.set_of(ids)
+
+    def validated(self, failing: Sequence[str], passing: Sequence[str]) -> Separation:
+        """Returns a selector that was fitted to half of the failures and holds for the other half too, or none."""
+        failures, passes = self.set_of(failing), self.set_of(passing)
+        for fitted in (failing[::2], failing[1::2]):
+            found = self.separate(fitted, passes) if len(fitted) >= _MIN_SUPPORT else Separation()
+            held = reduce(or_, (_within(clauses, failures) for clauses in found.alternatives), 0)
+            if held == failures and found.nearly_exact(len(failing)):
+                return found
+        return Separation()
 
     def separate(self, failing: Collection[str], passes: int) -> Separation:
         """Returns the simplest selector found that holds for `failing` and not for `passes`, a set from `set_of`."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 STATUSES: tuple[Status, ...] = get_args(Status)
 MAX_SIGMAS = 6  # what the default rule allows an element
 LOW_SHARE = 0.1  # of results judged; a kernel for one dtype and one head size can fall below it
-_CASES_PER_CLAUSE = 3  # of a warning's selector, which no experiment tests; with fewer it fits by chance
+_MIN_BEYOND = 3  # cases for a warning: two to fit its selector to, and one to test it on
 # Every eager kernel leaves the fused class where scores are large, so that alone gets no warning.
 _SCORE_SIZE = {"values", "scale"}
 _SHAPE = {"dtype", "batch", "q_len", "kv_len", "heads", "kv_heads", "dim", "v_dim"}
@@ -134,12 +134,11 @@ def _beyond_fused(tally: Tally) -> list[str]:
     warnings = []
     for check in sorted(sigmas, key=check_order):
         beyond = {case: value for case, value in sigmas[check].items() if value > MAX_SIGMAS}
-        if not 1 < len(beyond) <= len(sigmas[check]) / 2:  # any selector fits one case
+        if not _MIN_BEYOND <= len(beyond) <= len(sigmas[check]) / 2:
             continue
-        found = separator.separate(beyond, separator.set_of(sigmas[check].keys() - beyond.keys()))
+        found = separator.validated(sorted(beyond), sorted(sigmas[check].keys() - beyond.keys()))
         plain_eager = found.fields & _SCORE_SIZE and found.fields <= _SCORE_SIZE | _SHAPE
-        is_supported = len(beyond) >= _CASES_PER_CLAUSE * sum(map(len, found.alternatives))
-        if found.text and is_supported and not plain_eager:
+        if found.text and not plain_eager:
             warnings.append(
                 f"{tally.info.name} meets the fused class on {check} except in {count(len(beyond), 'case')} "
                 f"with {found.text}, where it reaches {max(beyond.values()):.0f} sigma "

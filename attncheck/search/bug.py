@@ -58,8 +58,8 @@ def _rounds_alike(fault: Result, rounding: Result) -> bool:
 
 
 def _are_one_exception(first: Result, second: Result) -> bool:
-    """Returns whether two faults are the same exception from the same line."""
-    places = {place_of(each) for each in (first, second)}
+    """Returns whether two faults are the same exception from the same line, or the same missing or misshapen result."""
+    places = {each.code if each.code == "malformed" else place_of(each) for each in (first, second)}
     return len(places) == 1 and all(places) and without_numbers(first.reason) == without_numbers(second.reason)
 
 

@@ -195,6 +195,8 @@ class Domain:
         if not wrong or (fair.every_mode and (right or wrong == ["bottom_right"])):
             return None
         faults = [result for mode in wrong for result in found[mode].faults]
+        if not any(Selector.cached(fair.shown_by).matches(Case.parse(fault.case)) for fault in faults):
+            return None
         witness = next((result for result in faults if result.status in LOSSES), faults[0])
         # These samples differ from the anchor in more than the class, and may fail for that.
         controls = (self._is_controlled(fair, Case.parse(fault.case)) for fault in faults[:_CONTROLS])

@@ -61,6 +61,11 @@ def test_lost_precision_in_some_cases_is_a_warning_with_their_selector():
     assert not report(eager_where(lambda case: case.kv_len > 1)).warnings
 
 
+def test_a_warning_has_no_selector_that_only_fits_the_cases_it_was_made_from():
+    picks = [random.Random(seed).sample(CASES, 6) for seed in range(30)]
+    assert not any(report(eager_where(chosen.__contains__)).warnings for chosen in picks)
+
+
 def test_large_scores_alone_are_no_warning():
     cases = [case.replace(values=values) for case in CASES for values in ("normal", "normal3")]
 

@@ -94,3 +94,11 @@ def test_a_crash_that_does_not_recur_joins_the_bug_whose_selector_holds_it(order
     condition = Condition(Selector("kv_len>200").alternatives[0].clauses)
     bug = Bug(Result("b", case, "forward", "fail"), [("forward", condition)])
     assert bug.takes_in(Result("b", case, "forward", "crash", order_dependent=order_dependent)) == order_dependent
+
+
+@pytest.mark.parametrize(("other", "joins"), [("lse is missing", True), ("out has shape (2,), expected (3,)", False)])
+def test_one_missing_result_is_one_bug_in_every_check(other, joins):
+    def bug(check, reason):
+        return Bug(Result("b", "", check, "fail", reason, code="malformed"), [(check, Condition(()))])
+
+    assert bug("lse", "lse is missing").is_one_with(bug("merge", other)) == joins

@@ -75,6 +75,11 @@ def test_an_option_that_never_works_is_a_bug_and_one_that_needs_a_causal_mask_a_
     assert found(run(needs_causal)) == [("limit", "window!=none,causal=none")]
 
 
+def test_strides_that_are_refused_do_not_widen_a_limit():
+    backend = Planted("dense", {"last": lambda c: c.layout == "strided"}, refuses="layout=sliced|bshd|bhsd")
+    assert found(run(backend)) == [("limit", "layout=strided")]
+
+
 def test_shared_k_and_v_may_be_limited_to_one_head():
     grid = {case.replace(shared_kv=True, kv_heads=n): work for case, work in GRID.items() for n in (1, 2)}
     backend = Planted("dense", {"latent": lambda c: c.shared_kv and c.kv_heads > 1})
