@@ -35,9 +35,9 @@ def spans(chosen: Tensor, labels: list[int] | None = None) -> str:
 def _describe(e: Evidence, name: str, *, brief: bool = False) -> str:
     wrong, value = by_row(name, e.excess[name] > 1), by_row(name, e.wrong[name].value)
     share = float(wrong.double().mean())
-    text = (
-        f"{name}: {f'{share:.0%}' if share >= 0.01 else f'{int(wrong.sum()):,}'} of its elements{_kind(value[wrong])}"
-    )
+    part = f"{share:.0%}" if share >= 0.01 and wrong.sum() > 1 else f"{int(wrong.sum()):,}"
+    text = f"{name}: {part} of its elements{_kind(value[wrong])}"
+    text = f"{name}: its one element{_kind(value[wrong])}" if wrong.numel() == 1 else text
     if name not in (*BY_QUERY, *BY_KEY):
         return text
     nouns = ("sequence", "key" if name in BY_KEY else "row", "head", "channel")

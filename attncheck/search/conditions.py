@@ -39,6 +39,10 @@ def _terms(q_len: str, kv_len: str) -> list[Term]:
     return [*lengths, *remainders, *others, Term(kv_len, modulus="page_size")]
 
 
+# Code that tells a tensor's layout from its shape goes wrong where two of its sizes are equal.
+_COINCIDENCES = [Term(length, size) for length in ("kv_len", "q_len") for size in ("kv_heads", "heads", "dim", "batch")]
+_COINCIDENCES += [Term("heads", "dim"), Term("batch", "heads")]
+_COINCIDENCE_COST = 2.8  # just under that of a size's exact value
 _COMMON_TERMS = [
     *_terms("q_len", "kv_len"),
     *(Term(field) for field in _NUMBERS if field not in ("q_len", "kv_len")),
@@ -81,8 +85,8 @@ def _written(clause: Clause) -> str:
         if _roundness(strict) > _roundness(values[0]) or (op, strict) == (">=", 1):
             op, values = op[0], (strict,)
     if term.minus and not term.modulus and values == (0,):
-        if term.field == "v_dim":
-            return f"v_dim{op}dim"
+        if term.field == "v_dim" or term in _COINCIDENCES:
+            return f"{term.field}{op}{term.minus}"
         return f"{term.minus}{op.translate(str.maketrans('<>', '><'))}{term.field}"
     if op == "==" and term.field in _WORDS:
         others = [word for word in words_of(term.field) if word not in (*values, "true")] if term.field in AXES else []
@@ -191,6 +195,7 @@ class _Proposer:
         terms = [term for term in terms if term.minus not in off and not (term.modulus and term.field in off)]
         priced = [pair for field in _WORDS for pair in _word_clauses(table, field)]
         priced += [pair for term in terms for pair in _number_clauses(table, term, self._earns > 0)]
+        priced += [(Clause(term, "==", (0,)), _COINCIDENCE_COST) for term in _COINCIDENCES]
         distinct: dict[bytes, tuple[Clause, float, NDArray[np.bool_]]] = {}
         for clause, cost in sorted(priced, key=lambda pair: pair[1]):
             holds = table.holds(clause)

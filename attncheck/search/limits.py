@@ -121,8 +121,11 @@ class Domain:
         """Returns the first limit found so far that holds the case."""
         return next((limit for limit in self.limits if limit.selector.matches(case)), None)
 
-    def examine(self, cases: Iterable[Case]) -> None:
-        """Examines each class that holds one of these cases outside the limits that are known."""
+    def examine(self, cases: Iterable[Case], passed: Collection[Case] | None = None) -> None:
+        """Examines each class that holds one of these cases outside the limits that are known.
+
+        After a run, `cases` are those with a fault, and `passed` those whose output was right.
+        """
         left = [case for case in cases if not self.limit_of(case)]
         self._run_ahead(left)
         for position, fair in enumerate(FAIR_CLASSES):
@@ -131,7 +134,12 @@ class Domain:
             inside = [case for case in left if fair.selector.matches(case)]
             if not inside or not (self.anchor if fair.in_part else self.anchors) or self.is_too_costly:
                 continue
-            limit = self._in_part(fair, inside) if fair.in_part else self._as_a_whole(fair)
+            if fair.in_part or not self._refuses_the_samples(fair):
+                limit = self._in_part(fair, inside) if fair.in_part else self._as_a_whole(fair)
+            elif passed is None:
+                continue
+            else:  # the run's cases that got past the kernel's checks are all that can be judged of the class
+                limit = None if any(map(fair.selector.matches, passed)) else self._in_part(fair, inside)
             self._examined.add(position)
             if limit:
                 self.limits.append(limit)
@@ -179,8 +187,16 @@ class Domain:
             result = self.search.result(case)
             is_its_fault = result.status in FAULTS and (not fair.cause or self._has_cause(result, fair.cause))
             if is_its_fault and self.is_mended_by_leaving(fair, case):
-                return Limit(fair, fair.text, result)
+                return Limit(fair, fair.text if fair.in_part else self._plainest(fair.text), result)
         return None
+
+    def _refuses_the_samples(self, fair: FairClass) -> bool:
+        """Returns whether the backend declares the class, but refuses each sample that is not in another limit."""
+        changed = (anchor.changed(each) for anchor in self.anchors.values() for each in fair.changes(anchor))
+        samples = self.search.declared(filter(fair.selector.matches, filter(None, changed)))
+        return bool(samples) and all(
+            self.limit_of(case) or self.search.result(case).status == "unsupported" for case in samples
+        )
 
     def _as_a_whole(self, fair: FairClass) -> Limit | None:
         found: dict[str, _Evidence] = {}

@@ -65,7 +65,8 @@ class Triage:
             return []
         backend, known = next(iter(self._left))[0], len(self._domain.limits)
         with self._search.at_most(_FOR_LIMITS * self._search.seconds_left):
-            self._domain.examine(case for case, _ in self._left.values())
+            passed = [case for case, result in self._run["forward"].items() if result.status == "pass"]
+            self._domain.examine((case for case, _ in self._left.values()), passed)
         if len(self._domain.limits) > known:
             self._search.renew()
         with self._search.at_most(_FOR_BUGS * self._search.seconds_left):

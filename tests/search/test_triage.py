@@ -75,6 +75,28 @@ def test_an_option_that_never_works_is_a_bug_and_one_that_needs_a_causal_mask_a_
     assert found(run(needs_causal)) == [("limit", "window!=none,causal=none")]
 
 
+@pytest.mark.parametrize(("wrong", "kind"), [(lambda c: True, "limit"), (lambda c: c.dtype == "bf16", "bug")])
+def test_a_class_whose_samples_are_refused_is_judged_by_the_cases_that_get_through(wrong, kind):
+    unequal = some(lambda c, queries, keys: queries != keys)
+    backend = Planted("varlen", {"offsets": lambda c: unequal(c) and wrong(c)}, refuses="q_len!=kv_len")
+    grid = {
+        Case(dtype, 3, length, length, 2, dim=64, storage="packed", lengths=lengths): Work(("forward",))
+        for dtype in ("fp16", "bf16")
+        for length in (20, 70)
+        for lengths in ("full", "uneven")
+    }
+    ((found_kind, selector),) = found(run(backend, grid, deep=False))
+    assert found_kind == kind and (kind == "bug" or selector == "queries!=keys")
+
+
+def test_sizes_that_coincide_are_a_condition():
+    grid = {
+        Case("fp16", 2, 9, kv_len, heads, dim=64): Work(("forward",)) for kv_len in (2, 4, 40) for heads in (1, 2, 4)
+    }
+    backend = Planted("dense", {"guessed layout": lambda c: c.kv_len == c.kv_heads})
+    assert found(run(backend, grid, deep=False)) == [("bug", "kv_len==kv_heads")]
+
+
 def test_strides_that_are_refused_do_not_widen_a_limit():
     backend = Planted("dense", {"last": lambda c: c.layout == "strided"}, refuses="layout=sliced|bshd|bhsd")
     assert found(run(backend)) == [("limit", "layout=strided")]
