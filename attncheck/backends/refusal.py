@@ -7,6 +7,8 @@ from enum import Enum, auto
 from types import TracebackType
 from typing import cast
 
+_NOT_ITS_OWN = ("attncheck", "torch", "triton", "einops", "numpy")
+
 
 class Origin(Enum):
     """Where an exception comes from."""
@@ -73,9 +75,18 @@ def of_the_kernel(error: BaseException) -> BaseException:
     return error
 
 
-def depth_of(error: BaseException) -> int:
-    """Returns how deep in the function's code the error arose. The deepest comes from the best understood call."""
-    return len(traceback.extract_tb(error.__traceback__))
+def own_lines(error: BaseException) -> list[tuple[str, int]]:
+    """Returns the file and line of each frame of the backend's own code that the error passed through."""
+    return [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(of_the_kernel(error).__traceback__)
+        if frame.f_globals.get("__name__", "attncheck").partition(".")[0] not in _NOT_ITS_OWN
+    ]
+
+
+def depth_of(error: BaseException) -> tuple[bool, list[int]]:
+    """Returns a key for how far a call came in the backend's code. The furthest is the best understood call."""
+    return of_the_kernel(error) is not error, [line for _, line in own_lines(error)]
 
 
 def origin_of(error: BaseException) -> Origin:

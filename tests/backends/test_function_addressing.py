@@ -130,6 +130,41 @@ def test_sizes_of_the_whole_batch_are_passed():
     assert_statuses(load(counted), passes=f"{PACKED};{CAUSAL}")
 
 
+def test_a_list_of_biases_gets_one_or_none():
+    def summed(q, k, v, biases: list[torch.Tensor]):
+        return core(q, k, v, bias=sum(biases) if biases else None)[0]
+
+    def ignored(q, k, v, biases: list[torch.Tensor]):
+        return core(q, k, v)[0]
+
+    assert_statuses(backend := load(summed), passes="bias=none;bias=b11k;backward bias=1hqk,bias_grad=true")
+    assert_statuses(load(ignored, conventions=backend.conventions()), fails="bias=bhqk")
+
+
+def test_a_docstring_may_say_that_listed_keys_have_no_head():
+    def gathered(q, kv, topk_idxs, sm_scale):
+        """Args:
+        q: Queries of shape ``[B, S, H, D]``.
+        kv: The one head of keys, of shape ``[B, K, D]``.
+        """
+        return kernels.lists_without_a_head(q, kv, topk_idxs, sm_scale)
+
+    assert_statuses(load(gathered), passes=FORMS["lists_without_a_head"][0])
+
+
+def test_options_that_are_read_from_keywords_are_named_beside_the_error_that_came_furthest():
+    def with_sinks(q, k, v, **options):
+        scores = q @ k.view(*q.shape[:2], -1, q.shape[3]).mT
+        return core(q, k, v, bias=options.get("sinks").view(-1) + scores, causal=options.get("causal"))[0]
+
+    def optional(q, k, v, **options):
+        return core(q, k, v, options.get("causal", False))[0]
+
+    with pytest.raises(UsageError, match=r"tries:\n  AttributeError: 'NoneType'(.|\n)*It reads sinks, causal from"):
+        load(with_sinks)
+    assert any("Untested parameters: causal" in note for note in load(optional).notes())
+
+
 def test_requests_are_not_in_the_order_of_the_batch():
     conventions = load(kernels.request_table).conventions()
     wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)

@@ -340,6 +340,13 @@ def test_nonzero_dead_rows_pass_once_declared_as_the_note_says():
     assert_statuses(load(attncheck.backend(dead_output="any")(textbook)), passes="mask=rows")
 
 
+def test_keys_that_are_named_as_a_cache_may_be_decoded_by_one_query():
+    def step(q, key_cache, value_cache):
+        return core(q, key_cache, value_cache, q.shape[2] > 1, top_left=True)[0]
+
+    assert_statuses(load(step), passes=f"q_len=1,{BOTTOM}")
+
+
 @pytest.mark.parametrize("decodes", [True, False])
 def test_a_cache_whose_one_query_sees_every_key_is_aligned_bottom_right(decodes):
     @attncheck.backend(layout="bhsd")

@@ -2,16 +2,16 @@
 
 import importlib.metadata
 import re
-import traceback
 from collections.abc import Iterator, Sequence
 from inspect import Parameter
 from pathlib import Path
 
 from attncheck.backends.function import first_call
 from attncheck.backends.function.binding import Binding
+from attncheck.backends.function.documented import keywords_read
 from attncheck.backends.function.first_call import CallSearch, Found
 from attncheck.backends.function.roles import REPEATABLE_ROLES
-from attncheck.backends.refusal import depth_of, describe, is_beyond_the_interpreter, of_the_kernel
+from attncheck.backends.refusal import depth_of, describe, is_beyond_the_interpreter, own_lines
 from attncheck.errors import is_out_of_memory
 
 _LACKING = re.compile(r"SimpleNamespace' object has no attribute '(\w+)'")
@@ -21,7 +21,6 @@ _OUTDATED = re.compile(
     r"|(Interpreter|Compilation)Error.*(got an unexpected keyword argument|is not defined|been removed)"
 )
 _NOT_FOR_THE_CPU = "with arguments from the 'CPU' backend"
-_NOT_ITS_OWN = ("attncheck", "torch", "triton", "einops", "numpy")
 _MODULE_WRAPPER = """It reads module.{lacks}, which its stand-in lacks. Name a wrapper that sets it, as in:
   def with_{lacks}(module, q, k, v, attention_mask, scaling, {lacks}):
       module.{lacks} = {lacks}
@@ -39,12 +38,7 @@ def _name(binding: Binding, label: str, constructor: str = "") -> str:
 
 def _place(error: BaseException) -> str:
     """Returns the last line of the function's own code that the error passed through, as "file:line", or ""."""
-    places = [
-        f"{Path(frame.f_code.co_filename).name}:{line}"
-        for frame, line in traceback.walk_tb(of_the_kernel(error).__traceback__)
-        if frame.f_globals.get("__name__", "attncheck").partition(".")[0] not in _NOT_ITS_OWN
-    ]
-    return places[-1] if places else ""
+    return next((f"{Path(file).name}:{line}" for file, line in reversed(own_lines(error))), "")
 
 
 def needs_values(label: str, binding: Binding) -> str:
@@ -74,9 +68,9 @@ def needs_values(label: str, binding: Binding) -> str:
 
 def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
     """Describes the search that came furthest into the function, whichever storage it tried."""
-    search = max(searches, key=lambda each: max((depth_of(error) for *_, error in each.errors), default=0))
+    search = max(searches, key=lambda each: max((depth_of(error) for *_, error in each.errors), default=(False, [])))
     distinct: dict[str, str] = {}
-    for case, layout, error in sorted(search.errors, key=lambda each: -depth_of(each[2])):
+    for case, layout, error in sorted(search.errors, key=lambda each: depth_of(each[2]), reverse=True):
         if (text := describe(error)) not in distinct:
             distinct[text] = ", ".join(filter(None, (_place(error), f"layout {layout}", str(case))))
     shown = [f"  {error} ({where})" for error, where in list(distinct.items())[:3]]
@@ -94,6 +88,8 @@ def cannot_call(label: str, searches: Sequence[CallSearch]) -> str:
             lines = [f"{label} could not be called: {describe(error)}{at}", reason]
             return "\n".join([*lines, *_defaults(search.binding)])
     hints = [_DECLARE, *_about_parameters(search.binding)]
+    if keywords := keywords_read(search.binding):
+        hints.insert(0, f"It reads {', '.join(keywords)} from its keywords. Name a wrapper with the ones it needs.")
     if lacking := next(filter(None, map(_LACKING.search, distinct)), None):
         hints.insert(0, _MODULE_WRAPPER.format(name=_name(search.binding, label), lacks=lacking[1]))
     if search.prober.device.type == "cpu":

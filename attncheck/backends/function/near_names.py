@@ -117,7 +117,7 @@ _PATTERNS = {
     "sinks": r"(attn_|learned_)?sink(_logit|_bias|_score)?",
     "alibi": r"alibi_(slope|bias_slope)",
     "dropout": r"(attn_)?drop(out)?_(p|prob|rate|ratio)|pdrop|attn_pdrop",
-    "bias": r"(pos|rel|rel_pos|score|logit|qk|raw|additive)_bias",
+    "bias": r"(pos|rel|rel_pos|score|logit|qk|raw|additive)_bias|(attn_)?biases",
     "return_lse": r"(return|output|out|need|with|store|save)_(softmax_)?(lse|logsumexp|log_normali[sz]er)",
     "training": r"(is_)?train",
     **{f"{x}_descale": rf"{x}_(cache_)?(de)?scale|(de)?scale_{x}" for x in "qkv"},

@@ -3,6 +3,7 @@
 from attncheck.backends.function import addressing, support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import CRASHED, Conventions, form_of
+from attncheck.backends.function.documented import keywords_read
 from attncheck.backends.function.options import usual_window
 from attncheck.backends.function.roles import MATRIX_ROLES, ROLES, WINDOW_ROLES
 
@@ -27,7 +28,7 @@ def describe(binding: Binding, conventions: Conventions, declared: Conventions) 
     if conventions["window"] == "none":
         idle.append(binding.first(*WINDOW_ROLES))
     idle += conventions["unconfirmed"].split()
-    names = binding.unknown + [binding[role].name for role in idle if role] + binding.untested
+    names = binding.unknown + [binding[role].name for role in idle if role] + binding.untested + keywords_read(binding)
     if untested := list(dict.fromkeys(names)):
         more = f" and {len(untested) - _MAX_LISTED} more" if len(untested) > _MAX_LISTED else ""
         notes.append(f"Untested parameters: {', '.join(untested[:_MAX_LISTED])}{more}. --arg NAME=VALUE sets one.")

@@ -11,6 +11,7 @@ from attncheck.attention.options import OPTIONS
 from attncheck.backends.function import support
 from attncheck.backends.function.binding import Binding
 from attncheck.backends.function.conventions import MATRIX_SHAPES, Conventions
+from attncheck.backends.function.near_names import names_a_cache
 from attncheck.backends.function.prober import FITS, Failed, Prober, closest, distance, truth
 from attncheck.backends.function.roles import MATRIX_ROLES, PLAIN_OPTIONS, WINDOW_ROLES
 from attncheck.backends.refusal import Origin, depth_of, describe, origin_of
@@ -111,7 +112,8 @@ class OptionProbe:
     def _decodes(self) -> bool:
         """Returns whether one causal query sees all of a cache. A top-left mask for more is then only for prefill."""
         case = self.case.replace(causal="bottom_right", q_len=1)
-        has_cache = self.case.paged or "kv_lens" in self.binding
+        is_named = "k" in self.binding and names_a_cache(self.binding["k"].name)
+        has_cache = self.case.paged or "kv_lens" in self.binding or is_named
         fits = has_cache and not support.misfit(self.binding, self.conventions, case)
         return fits and self.prober.distance(self.conventions, case) < FITS
 

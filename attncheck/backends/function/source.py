@@ -251,6 +251,7 @@ class Writer:
         value = None
         if name in MATRIX_ROLES:
             value = self._matrix(name)
+            value = f"[{value or ''}]" if slot.name.endswith("biases") and (value or slot.required) else value
         elif (
             role.option in self.options
             or (name == "splits" and "split_out" in self.binding)
