@@ -51,6 +51,12 @@ def test_each_listed_mistake_is_named(bug):
     assert found.text and found.location
 
 
+@pytest.mark.parametrize(("values", "why"), [("normal", "-inf - -inf is NaN"), ("negative", "maximum to 0")])
+def test_a_hidden_first_block_on_low_scores_may_have_had_its_guard(values, why):
+    found = diagnosed("nan_first_block", f"window=9:4,causal=top_left,dtype=fp32,values={values}")
+    assert found.cause == "hidden_first_block" and why in found.text
+
+
 def test_values_from_between_the_pages_are_not_blamed_on_the_page_table():
     case = Case.parse("dtype=fp32,q_len=1,kv_len=1,dim=32,storage=paged,layout=sliced")
     problem = build_problem(case).replace(do=None)

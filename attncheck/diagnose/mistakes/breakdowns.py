@@ -84,10 +84,10 @@ def hidden_first_block(e: Evidence) -> Iterator[Hypothesis]:
             padded = pad(first_key, (0, -has_keys.shape[2] % rows), value=math.inf).unflatten(2, (-1, rows))
             start = padded.amin(-1).repeat_interleave(rows, 2)[..., : has_keys.shape[2]] // tile
         if torch.equal((first_key // tile > start) & has_keys, destroyed & has_keys):
-            text = (
-                "right attention but for NaN in the rows whose first block of keys is all hidden: "
-                "the running maximum is still -inf there, and -inf - -inf is NaN"
-            )
+            why = "the running maximum is still -inf there, and -inf - -inf is NaN"
+            if (row_maxima(e.problem)[destroyed & has_keys] < _EXP_UNDERFLOWS).all():  # the usual guard fails here too
+                why = "a guard sets the running maximum to 0 there, and their low scores underflow; or there is none"
+            text = f"right attention but for NaN in the rows whose first block of keys is all hidden: {why}"
             yield except_rows(e, "hidden_first_block", text, destroyed)
             return
 
