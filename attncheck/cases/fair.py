@@ -100,7 +100,7 @@ def _emptiness() -> Iterator[FairClass]:
     # A tile of queries without any key is often skipped, and right by chance.
     odd = [*_lengths((2, 1), (40, 12)), _lengths((160, 96))[0] | {"window": (3, -1)}]
     yield some("empty_rows=true,queries>keys", odd, in_part=True, cause="empty_rows")
-    yield FairClass("empty", words, "list_holes=rows", _each("list_holes", "rows"), filled)
+    yield FairClass("empty", words, "list_holes=rows", _each("list_holes", "rows"), _to(list_holes="anywhere"))
     yield FairClass("empty", "empty sequences", "lengths=empty", [no_keys, no_keys | {"batch": 4}], filled)
     for axis in ("kv_len", "q_len", "batch"):
         yield FairClass("empty", "empty tensors", f"{axis}=0", _each(axis, 0), filled)

@@ -90,9 +90,12 @@ class Clause:
         return (left in rights) != (self.op == "!=")
 
     def implies(self, other: Clause) -> bool:
-        """Returns whether the other clause holds wherever this one does, as far as lists of values show."""
+        """Returns whether the other clause holds wherever this one does, as far as their form shows."""
+        is_alike = (self.term, self.values, self.other_field) == (other.term, other.values, other.other_field)
+        if is_alike and (self.op == other.op or (self.op in ("<", ">") and other.op == "!=")):
+            return True
         is_listed = self.term == other.term and self.op in ("=", "==") and not (self.other_field or other.other_field)
-        return self == other or (is_listed and all(other.accepts(value, other.values) for value in self.values))
+        return is_listed and all(other.accepts(value, other.values) for value in self.values)
 
     def holds(self, case: Case, lengths: Lengths) -> bool:
         rights = (field_value(case, self.other_field, lengths),) if self.other_field else self.values

@@ -60,10 +60,16 @@ def limit_findings(backend: str, limits: Iterable[Limit]) -> list[Finding]:
             own[0].witness,
             isolated=True,
             family=family,
-            words=", ".join(dict.fromkeys(limit.fair.words for limit in own)),
+            words=", ".join(dict.fromkeys(limit.fair.words for limit in _widest(own))),
         )
         for family, own in families(limits).items()
     ]
+
+
+def _widest(limits: list[Limit]) -> list[Limit]:
+    """Leaves out each limit that lies inside another, as one does once that other has been widened."""
+    kept = reduce(either, (limit.selector.text for limit in limits)).split("; ")
+    return [limit for limit in limits if limit.selector.text in kept]
 
 
 def _joined(selectors: list[str]) -> str:

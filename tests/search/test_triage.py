@@ -9,13 +9,15 @@ from search.planted import BUGS, LIMITS, QUICK, Gradients, Planted, drawn, mista
 
 from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
+from attncheck.cases.fair import FAIR_CLASSES
 from attncheck.cases.selector import Clause, Term
-from attncheck.results.model import FAULTS
+from attncheck.results.model import FAULTS, Result
 from attncheck.run.exploration import triage_seconds
 from attncheck.search.causes import diagnosed
 from attncheck.search.conditions import propose
 from attncheck.search.engine import Observation, Search
 from attncheck.search.isolation import Isolation
+from attncheck.search.limits import Domain, Limit, limit_findings
 
 GRID = {
     Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
@@ -95,6 +97,28 @@ def test_sizes_that_coincide_are_a_condition():
     }
     backend = Planted("dense", {"guessed layout": lambda c: c.kv_len == c.kv_heads})
     assert found(run(backend, grid, deep=False)) == [("bug", "kv_len==kv_heads")]
+
+
+def test_a_limit_inside_a_wider_one_is_not_printed_too():
+    witness = Result("b", "", "forward", "fail")
+    classes = {fair.text: fair for fair in FAIR_CLASSES}
+    (finding,) = limit_findings(
+        "b", [Limit(classes[text], text, witness) for text in ("queries>keys", "queries!=keys")]
+    )
+    assert (finding.selector, finding.words) == ("queries!=keys", "unequal lengths")
+
+
+@pytest.mark.parametrize("wrong", ["anywhere|rows", "rows"])
+def test_holes_that_are_misread_are_no_second_limit_on_rows_without_keys(wrong):
+    backend = Planted("dense", {"holes": Selector(f"list_holes={wrong}").matches})
+    listed = {"index_lists": "shared", "topk": 32}
+    grid = {
+        case.replace(**listed, list_holes=kind): GRID[case] for case in GRID for kind in ("end", "anywhere", "rows")
+    }
+    search = Search(backend)
+    domain = Domain(search, Case("fp16", 2, 128, 128, 2, dim=64, **listed), grid)
+    domain.examine(grid)
+    assert [limit.text for limit in domain.limits] == [f"list_holes={wrong}"]
 
 
 def test_strides_that_are_refused_do_not_widen_a_limit():
