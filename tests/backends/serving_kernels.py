@@ -258,6 +258,11 @@ def absorbed(q, kv_cache, page_table, seq_lens, qk_nope_head_dim: int, kv_lora_r
     return torch.cat([attend(q[b : b + 1], k, k[..., :kv_lora_rank], scale)[0] for b, k in enumerate(rows)])
 
 
+def headless_pages(q, kv_cache, page_table, seq_lens, kv_lora_rank, scale):
+    assert kv_cache.ndim == 3
+    return absorbed(q, kv_cache[:, :, None], page_table, seq_lens, 128, kv_lora_rank, q.shape[2] - kv_lora_rank, scale)
+
+
 WIDTH = 48
 
 
@@ -265,6 +270,7 @@ def counted_slots(q, kv, topk_slots, topk_lens: torch.Tensor, softmax_scale: flo
     """V is all of K. It reads each list only up to its length."""
     if q.ndim != 3 or q.shape[-1] != WIDTH:
         raise ValueError("q has another shape")
+    assert kv.ndim == 2
     lists = [row[:length] for row, length in zip(topk_slots, topk_lens, strict=True)]
     keys = [kv.reshape(-1, 1, WIDTH)[row[row >= 0]] for row in lists]
     return torch.cat([attend(q[t : t + 1], k, k, softmax_scale)[0] for t, k in enumerate(keys)])

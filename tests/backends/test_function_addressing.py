@@ -66,6 +66,7 @@ FORMS = {
     "offsets_on_the_host": (f"{PACKED};{CAUSAL}", f"{PACKED},kv_len=12"),
     "strided_table": (f"{DECODE};{DECODE},layout=sliced,layout_of=table", f"{DECODE},q_len=2"),
     "absorbed": (f"{LATENT},page_size=16;{LATENT},dim=80,v_dim=64,page_size=8", DECODE),
+    "headless_pages": (f"{LATENT},page_size=16;{LATENT},dim=80,v_dim=64", f"{LATENT},kv_heads=2"),
     "counted_slots": (
         f"{WHOLE},topk=64;{WHOLE},topk=9,list_holes=anywhere;{WHOLE},topk=9,list_holes=rows",
         f"{WHOLE},topk=9,v_dim=32",
@@ -334,12 +335,13 @@ def test_a_causal_flag_that_is_ignored_has_the_diagonal_that_its_name_suggests(f
 def test_a_launcher_that_asks_about_the_gpu_runs_without_one(monkeypatch):
     def launcher(q, k, v):
         assert q.is_cuda and torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        assert not k.is_cpu and torch.cuda.current_stream(q.device).cuda_stream == 0
         with torch.cuda.device(q.device):
             return torch.empty(q.shape, dtype=q.dtype, device="cuda").copy_(core(q, k, v)[0])
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert_statuses(load(launcher), passes="")
-    assert not torch.ones(1).is_cuda
+    assert torch.ones(1).is_cpu and not torch.ones(1).is_cuda
 
 
 def test_probing_survives_a_crash_in_a_wrong_layout(tmp_path):

@@ -183,6 +183,8 @@ def misfit(binding: Binding, conventions: Conventions, case: Case) -> str:
         return "takes one head of one sequence"
     if "bh" in q and case.group > 1:
         return "the 3-D form has no grouped heads"
+    if case.paged and "hd" in kv and case.kv_heads > 1:
+        return "its cache has no axis for the heads"
     if "bs" in kv and not {"packed_k", "paged"} & set(options) and case.batch != 1:
         return "takes one sequence"
     if case.page_size != 1 and addressing.takes_slots(binding, conventions, case.storage):

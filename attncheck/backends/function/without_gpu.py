@@ -36,6 +36,7 @@ _ANSWERS = {
     "get_device_properties": _H100,
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
+    "current_stream": types.SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
     "set_device": None,
     "synchronize": None,
 }
@@ -146,7 +147,8 @@ def answering(*, as_cuda: bool = False) -> Iterator[None]:
             setattr(owner, name, value)
         if as_cuda:
             ASKED.add("is_cuda")
-            torch.Tensor.is_cuda = property(lambda tensor: True)  # type: ignore[assignment]
-            undo.callback(delattr, torch.Tensor, "is_cuda")
+            for name, claim in (("is_cuda", lambda tensor: True), ("is_cpu", lambda tensor: False)):
+                setattr(torch.Tensor, name, property(claim))
+                undo.callback(delattr, torch.Tensor, name)
             undo.enter_context(CudaMeansCpu())
         yield
