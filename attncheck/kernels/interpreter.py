@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
+_OPERATORS = "add sub mul truediv floordiv mod lshift rshift and or xor lt le gt ge eq ne"
 _launches = 0
 
 
@@ -43,6 +45,7 @@ def repair() -> frozenset[torch.dtype]:
     _patch_launches(interpreter)
     _patch_scalars(interpreter)
     _patch_boolean_operators(interpreter)
+    _patch_constants()
     narrow_floats.patch()
     language_names.patch_extras()
     before = _launches
@@ -118,6 +121,18 @@ def _patch_scalars(interpreter: Any) -> None:
 
     interpreter._implicit_cvt = convert_argument
     interpreter._patch_lang_tensor = patch_tensor_index
+
+
+def _patch_constants() -> None:
+    """Makes a module's `tl.constexpr` on the left of a tensor give a tensor, and not a constant that holds one."""
+    import triton.language as tl
+
+    def patched(name: str) -> Any:
+        of_constants, compute = getattr(tl.constexpr, name), getattr(operator, name)
+        return lambda left, x: compute(left.value, x) if isinstance(x, tl.tensor) else of_constants(left, x)
+
+    for name in (f"__{word}__" for word in _OPERATORS.split()):
+        setattr(tl.constexpr, name, patched(name))
 
 
 class _BooleanOperators(ast.NodeTransformer):

@@ -95,3 +95,19 @@ def test_a_broken_interpreter_is_found_and_its_dtype_refused(monkeypatch):
 def test_importing_the_module_does_not_import_triton():
     code = "import sys, attncheck.kernels.interpreter; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+HALF = tl.constexpr(4)
+
+
+@triton.jit
+def constant_first(target):
+    at = tl.arange(0, HALF)
+    tl.store(target + (HALF + at)[None, :], ((HALF * at).to(tl.float32) + (HALF > 2 * at).to(tl.float32))[None, :])
+    tl.store(target + at, HALF * HALF - at)
+
+
+def test_a_constant_of_the_module_may_stand_left_of_a_tensor():
+    target = torch.zeros(8)
+    constant_first[(1,)](target)
+    assert target.tolist() == [16, 15, 14, 13, 1, 5, 8, 12]
