@@ -23,7 +23,7 @@ _WORDS = {"b": "batch", "s": "sequence", "t": "token", "k": "KV head", "g": "gro
 
 OUTPUTS = (
     *("bhsd", "bshd", "sbhd", "bs(hd)", "sb(hd)", "(bh)sd", "(bs)hd", "(bs)(hd)", "s(bh)d", "(bhs)d"),
-    *("bskgd", "bkgsd"),
+    *("bskgd", "bkgsd", "1(bs)hd"),
 )
 LSES = ("bhs", "bsh", "(bh)s", "h(bs)", "(bs)h", "sbh", "hbs", "bkgs", "bskg", "(bhs)", "(bsh)")
 

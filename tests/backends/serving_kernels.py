@@ -263,6 +263,27 @@ def headless_pages(q, kv_cache, page_table, seq_lens, kv_lora_rank, scale):
     return absorbed(q, kv_cache[:, :, None], page_table, seq_lens, 128, kv_lora_rank, q.shape[2] - kv_lora_rank, scale)
 
 
+def split_queries(q_nope, q_rope, kv, indices, sm_scale):
+    """The cache is whole, and the output has an axis of one in front."""
+    assert q_nope.ndim == kv.ndim == 3 and kv.shape[1] == 1
+    assert indices.ndim == 3 and indices.shape[1] == 1
+    q, keys = torch.cat((q_nope, q_rope), -1), [kv[row[row >= 0]] for row in indices[:, 0]]
+    return torch.cat([attend(q[t : t + 1], k, k[..., : q_nope.shape[2]], sm_scale)[0] for t, k in enumerate(keys)])[
+        None
+    ]
+
+
+def listed_slots(q, k_cache, v_cache, token_slots, softmax_scale=None):
+    slots = [row[row >= 0] for row in token_slots]
+    return torch.cat([attend(q[t : t + 1], k_cache[at], v_cache[at], softmax_scale)[0] for t, at in enumerate(slots)])
+
+
+def listed_keys(q, k, v, indices, cu_q, cu_k, kv_lens, scale):
+    assert q.ndim == k.ndim == 3 and indices.ndim == 2
+    keys = [start + row[row >= 0] for rows, start in zip(spans(cu_q), cu_k, strict=False) for row in indices[rows]]
+    return torch.cat([attend(q[t : t + 1], k[at], v[at], scale)[0] for t, at in enumerate(keys)])
+
+
 WIDTH = 48
 
 

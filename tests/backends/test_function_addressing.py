@@ -28,6 +28,7 @@ DECODE = "storage=paged,batch=3,heads=4,kv_heads=2,q_len=1,kv_len=40"
 ONE_MODEL = f"{PACKED},dtype=bf16,heads=10,kv_heads=5,dim=40"
 BLOCKS = f"index_lists=kv_head,topk=2,kv_heads=2,heads=32,{CAUSAL}"
 LATENT = f"{DECODE},shared_kv=true,kv_heads=1,dim=576,v_dim=512,page_size=1"
+LISTS = "index_lists=shared,topk=9"
 WHOLE = f"{DECODE},shared_kv=true,kv_heads=1,dim=48,index_lists=shared"
 APPEND = f"storage=padded,q_len=3,kv_len=30,lengths=extend,append=true,{CAUSAL}"
 
@@ -67,6 +68,9 @@ FORMS = {
     "strided_table": (f"{DECODE};{DECODE},layout=sliced,layout_of=table", f"{DECODE},q_len=2"),
     "absorbed": (f"{LATENT},page_size=16;{LATENT},dim=80,v_dim=64,page_size=8", DECODE),
     "headless_pages": (f"{LATENT},page_size=16;{LATENT},dim=80,v_dim=64", f"{LATENT},kv_heads=2"),
+    "split_queries": (f"{LATENT},{LISTS},page_size=16,q_len=3", f"{WHOLE},topk=9"),
+    "listed_slots": (f"{DECODE},{LISTS};{PAGED},{LISTS},causal=none;backward batch=1,{LISTS}", DECODE),
+    "listed_keys": (f"{PACKED},{LISTS},causal=none,kv_len=30", PAGED),
     "counted_slots": (
         f"{WHOLE},topk=64;{WHOLE},topk=9,list_holes=anywhere;{WHOLE},topk=9,list_holes=rows",
         f"{WHOLE},topk=9,v_dim=32",

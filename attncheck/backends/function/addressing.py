@@ -39,7 +39,8 @@ def storages(binding: Binding) -> list[str]:
         "packed_paged": (paged and packs_queries) or pooled,
     }
     found = [storage for storage, can in possible.items() if can]
-    return sorted(found, key=lambda storage: "paged" not in storage) if pooled and "v" not in binding else found
+    is_likely_a_pool = pooled and ("v" not in binding or "slot" in binding["index_lists"].name)
+    return sorted(found, key=lambda storage: "paged" not in storage) if is_likely_a_pool else found
 
 
 def stored_options(binding: Binding, storage: str) -> list[str]:

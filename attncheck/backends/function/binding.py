@@ -239,6 +239,7 @@ def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) 
     """Settles the names whose meaning depends on the other parameters."""
     present = {role for table in tables for role in table.values()}
     is_paged, is_ragged = bool(present & {"page_table", "kv_indices"}), bool(present.intersection(_RAGGED_ROLES))
+    is_csr = "cu_seqlens_k" in present and not is_paged and ("kv_lens" not in present or "last_page_len" in present)
     named_lens = any(role == "kv_lens" and "context" not in slots[i].name for t in tables for i, role in t.items())
     for table in tables:
         for index, role in table.items():
@@ -253,7 +254,7 @@ def _read_in_context(slots: Mapping[int, Slot], *tables: dict[int, str | None]) 
                 table[index] = "list_lens"
             elif role in _NEEDS and _NEEDS[role].isdisjoint(present):
                 table[index] = None
-            elif role == "index_lists" and "cu_seqlens_k" in present and not is_paged and slot.name == "indices":
+            elif role == "index_lists" and is_csr and slot.name == "indices":
                 table[index] = "kv_indices"
             elif role == "kv_indices" and "cu_seqlens_k" not in present:  # a row for each sequence, then
                 table[index] = "page_table"
@@ -288,7 +289,7 @@ def _is_taken(role: str, taken: Collection[str], *, alone: bool) -> bool:
 def _place_inputs(slots: list[Slot], roles: dict[int, str], mentioned: list[str], label: str) -> None:
     """Inputs with unusual names are the first parameters that have no other role."""
     found = set(roles.values())
-    wanted = "" if found & {"qkv", "ckv"} else "q" if "kv" in found else "qkv"
+    wanted = "" if found & {"qkv", "ckv"} or found >= {"q_nope", "kv"} else "q" if "kv" in found else "qkv"
     free = [i for i, s in enumerate(slots) if i not in roles and s.name not in mentioned and not s.constructor]
     for role in wanted:
         if role not in found:

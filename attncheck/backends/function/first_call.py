@@ -194,7 +194,9 @@ class CallSearch:
                 yield {**origin, "demands": origin["demands"] | demands}, True
         clues = _CLUES | {f"idle_{slot.role}": re.escape(slot.name) for slot in self.binding.slots}
         pointed_at = [name for name in space if name in clues and re.search(clues[name], text, re.IGNORECASE)]
-        for name in dict.fromkeys([*pointed_at, *space]):
+        # Libraries differ more often in what a list's entries count than in their layouts.
+        likely = ["list_unit"] if isinstance(outcome, Found) and "list_unit" in space else []
+        for name in dict.fromkeys([*pointed_at, *likely, *space]):
             values = space[name]
             if isinstance(outcome, Found):  # it is the meaning that is wrong. With one head, layouts would coincide
                 values = {"dim": (), "arrays": (), "as_cuda": (), "shape": _SHAPES[2:4]}.get(name, values)

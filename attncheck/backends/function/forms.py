@@ -50,12 +50,14 @@ def forms(binding: Binding, storage: str) -> list[list[Form]]:
     four = [likely, "bshd" if likely == "bhsd" else "bhsd"]
     options = addressing.stored_options(binding, storage)
     if "paged" in options:
-        has_rows = "packed_q" in options or binding.first("q_lens", "index_lists", "ckv")
+        has_rows = "packed_q" in options or binding.first("q_lens", "index_lists", "ckv", "q_nope")
         decodes = "decod" in getattr(binding.target.function, "__name__", "")
         is_flat = has_rows or decodes or ("q" in binding and 0 < documented.indexed_rank(binding, "q") < 4)
         queries = [["(bs)hd"], four] if is_flat else [four, ["(bs)hd"]]
         pools = _led_by(documented.layout_of(binding, binding.first("k", "kv")), _pools(binding))
-        if "kv" in binding and binding.first("index_lists", "latent_dim", "v_dim"):  # its one head may have no axis
+        if "kv" in binding and binding.first(
+            "index_lists", "latent_dim", "v_dim", "q_nope"
+        ):  # its one head may have no axis
             # Pages of one would pass for token slots, so pages without a head are tried before those.
             pools.insert(len(pools) if "index_lists" in binding else 1, "bs(hd)")
             pools.append("(bs)(hd)")
@@ -116,7 +118,7 @@ def choices(binding: Binding, storage: str) -> dict[str, list[str]]:
             ["second", "first", "channels", "tokens", "pair", "heads", "shared"] if paged else list(WORDS["kv_join"])
         )
         found["kv_join"] = _led_by(documented.kv_join(binding), found["kv_join"])
-        if binding.first("v_dim", "latent_dim"):
+        if binding.first("v_dim", "latent_dim", "q_nope"):
             found["kv_join"].sort(key=lambda word: word != "shared")
         elif documented.has_headless_kv(binding):
             found |= {"kv_join": ["shared"], "latent_sizes": ["whole", "deepseek"]}

@@ -104,7 +104,8 @@ def probe(prober: Prober, declaration: Declaration, label: str) -> tuple[Convent
     conventions |= _dead_rows(prober, conventions, cases[0], options.remarks)
     prober.topic = "the backward"
     if "backward" not in conventions.known:
-        conventions |= {"backward": _backward(prober, conventions, cases[0])}
+        unpaged = min(cases, key=lambda case: case.paged)  # pages get no gradients
+        conventions |= {"backward": _backward(prober, conventions, unpaged)}
     prober.topic = "its precision"
     if not declaration.precision and uses_tf32(prober, conventions, cases[0], declaration):
         conventions |= {"precision": "eager+tf32"}

@@ -19,9 +19,8 @@ _FLAT_TREE = (
 
 
 def always_shares_kv(binding: Binding, conventions: Conventions) -> bool:
-    return (
-        "ckv" in binding or binding.requires("latent_dim") or ("kv" in binding and conventions["kv_join"] == "shared")
-    )
+    is_latent = bool(binding.first("ckv", "q_nope")) or binding.requires("latent_dim")
+    return is_latent or ("kv" in binding and conventions["kv_join"] == "shared")
 
 
 def takes_lists(binding: Binding, conventions: Conventions) -> bool:
@@ -31,15 +30,18 @@ def takes_lists(binding: Binding, conventions: Conventions) -> bool:
 def first_axes(binding: Binding, conventions: Conventions, axes: dict[str, Any]) -> dict[str, Any]:
     """Returns the changes that a first call needs, for the features that the function cannot do without."""
     changes: dict[str, Any] = {}
+    few_queries = {"q_len": min(axes["q_len"], 8)}  # such kernels have a program for each
     if always_shares_kv(binding, conventions):
         sizes = {"kv_heads": 1} if conventions["latent_sizes"] == "whole" else _LATENT
-        changes |= sizes | {"shared_kv": True, "heads": 16, "q_len": min(axes["q_len"], 8)}
+        changes |= sizes | {"shared_kv": True, "heads": 16} | few_queries
     if takes_lists(binding, conventions):
         changes |= {"index_lists": "shared", "topk": _PROBE_TOPK}
         if conventions["list_unit"] == "pages":
             changes |= {"page_size": 128, "list_block": 128, "topk": 2}
         elif "list_block" in binding:
             changes |= {"list_block": _PROBE_BLOCK, "topk": 2}
+        else:
+            changes |= few_queries
     return changes
 
 
@@ -67,6 +69,8 @@ def limits(binding: Binding, conventions: Conventions) -> dict[str, str]:
         found["v_dim!=dim; kv_heads>1"] = "its keys are one head, and its values too"
     if "ckv" in binding:
         found["v_dim==dim; kv_heads>1"] = "its keys are one head of two parts"
+    elif "q_nope" in binding:
+        found["v_dim==dim"] = "its queries have two parts"
     if takes_lists(binding, conventions):
         found["index_lists=none"] = "needs index lists"
         if "h" not in conventions["list_layout"]:
