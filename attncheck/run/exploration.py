@@ -50,7 +50,7 @@ class Exploration:
         if not self._goes_deep:
             self.limits = self._plan.earlier_limits(self.spec.name)
             return
-        self.domain.examine(self._plan.whole)
+        self.domain.survey()
         self.limits = limit_findings(self.spec.name, self.domain.limits)
         if self.limits:
             self._search.renew()

@@ -152,6 +152,12 @@ class Domain:
                 self._announce()
                 left = [case for case in left if not limit.selector.matches(case)]
 
+    def survey(self) -> None:
+        """Examines the classes that the suite touches, or will once its cases are moved into the domain."""
+        always_shares = self.anchor is not None and self.anchor.shared_kv
+        shared = (case.changed({"shared_kv": True}) for case in self._cases if always_shares)
+        self.examine([*self._cases, *filter(None, shared)])
+
     def _run_ahead(self, cases: list[Case]) -> None:
         """Runs each class's first samples side by side, since each may compile. Classes that tend to crash wait."""
         if self.search.width == 1 or self._examined:

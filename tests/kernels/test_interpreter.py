@@ -103,7 +103,8 @@ HALF = tl.constexpr(4)
 @triton.jit
 def constant_first(target):
     at = tl.arange(0, HALF)
-    tl.store(target + (HALF + at)[None, :], ((HALF * at).to(tl.float32) + (HALF > 2 * at).to(tl.float32))[None, :])
+    early = HALF > 2 * at  # noqa: SIM300
+    tl.store(target + (HALF + at)[None, :], ((HALF * at).to(tl.float32) + early.to(tl.float32))[None, :])
     tl.store(target + at, HALF * HALF - at)
 
 

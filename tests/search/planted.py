@@ -146,7 +146,7 @@ def run(backend, cases=QUICK, *, deep=True, seconds=60):
     search = Search(backend)
     domain = Domain(search, Case.parse(KINDS[backend.kind][1]), cases)
     if deep:
-        domain.examine(cases)
+        domain.survey()
         witnesses = {Case.parse(limit.witness.case): Work(("forward",)) for limit in domain.limits}
         cases = {**deeper_cases(domain, cases), **witnesses, **cases}
     results = [backend.result(case, check) for case, work in cases.items() for check in work.checks]
