@@ -170,6 +170,27 @@ def test_options_that_are_read_from_keywords_are_named_beside_the_error_that_cam
     assert any("Untested parameters: causal" in note for note in load(optional).notes())
 
 
+def test_a_kernel_for_one_model_with_an_fp8_cache_binds():
+    def verify(q, k, v, cu_seqlens_q, seqused_k, max_seqlen_q, block_table, softmax_scale, k_descale, v_descale):
+        assert 1 < max_seqlen_q <= 4
+        assert q.dtype == torch.bfloat16
+        assert k.dtype == v.dtype == torch.float8_e4m3fn
+        num_queries_per_kv = q.shape[1] // k.shape[2]
+        assert num_queries_per_kv == 5
+        joined = torch.cat((k.float() * k_descale, v.float() * v_descale), -1)
+        return kernels.side_by_side(q, joined, block_table, cu_seqlens_q, seqused_k, softmax_scale)
+
+    assert_statuses(load(verify), passes=f"{PAGED},dtype=e4m3,heads=10", unsupported=f"{PAGED},dtype=bf16,heads=10")
+
+
+def test_a_function_that_never_writes_its_output_is_told_so():
+    def elsewhere(q, k, v, out, seqused_k, block_table):
+        return False
+
+    with pytest.raises(UsageError, match="wrote nothing but zeros, if anything, into out"):
+        load(elsewhere)
+
+
 def test_requests_are_not_in_the_order_of_the_batch():
     conventions = load(kernels.request_table).conventions()
     wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)

@@ -1,6 +1,7 @@
 """What to tell a user whose function could not be called, or was not understood."""
 
 import importlib.metadata
+import math
 import re
 from collections.abc import Iterator, Sequence
 from inspect import Parameter
@@ -121,6 +122,10 @@ def _other_release(error: str) -> str:
 def not_understood(label: str, search: CallSearch, best: Found, remarks: list[str]) -> str:
     if search.binding.unknown:
         return f"{needs_values(label, search.binding)}\nWith None in their place, its output is not attention."
+    if "out" in search.binding and all(math.isclose(found.distance, 1) for found in search.answers):
+        out = search.binding["out"].name
+        found = f"{label} was not judged: it wrote nothing but zeros, if anything, into {out} on every call."
+        return "\n".join([f"{found} It may have left them to another path.", *_about_parameters(search.binding)])
     q, kv = (best.conventions.layout(tensor, search.storage) for tensor in ("q", "kv"))
     return "\n".join(
         [

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from attncheck.backends.function.near_names import near_role
+from attncheck.backends.function.roles import ROLE_OF_NAME
 from attncheck.cases import Case
 from attncheck.cases.axes import find_axis
 
 _OF_A_MODEL = ("heads", "kv_heads", "dim", "v_dim", "page_size", "topk")
-_AXES = (*_OF_A_MODEL, "batch", "q_len", "kv_len")
+_AXES = (*_OF_A_MODEL, "group", "batch", "q_len", "kv_len")
 _LARGEST = 4096
 _NAME = r"(\w+\.(?:shape\[-?\d\]|size\(-?\d\))|\w+(?: size| dim(?:ension)?)?)"
-_DEMAND = re.compile(_NAME + r"\s*(?:[=!]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\w+)\b")
+_DEMAND = re.compile(_NAME + r"\s*(?:[=!<>]=|(?:must|should) be|must equal|(?:not )?in)\s*(?:one of )?[(\[{]?(\w+)\b")
 _LAST_OF_A_SHAPE = re.compile(r"[\[(](?:[A-Za-z_]\w*, ){2,3}(\d+)[\])]")  # as in "expected [tokens, heads, 512]"
 _ASSERTED = re.compile(r"^    assert (\w+) == (\d+)(?:,.*)?$", re.MULTILINE)  # in no branch of a function
 
@@ -24,7 +25,8 @@ def _axis(name: str) -> str | None:
     if "." in name:
         return "dim" if "-1" in name else None
     name = name.replace(" dimension", " dim").replace(" ", "_")
-    axis = find_axis(name) or near_role(name)
+    axis = find_axis(name) or ROLE_OF_NAME.get(name) or near_role(name)
+    axis = "q_len" if axis == "max_q_len" else axis
     return axis if axis in _AXES else None
 
 

@@ -148,7 +148,7 @@ class CallSearch:
         on_cpu = self.prober.device.type == "cpu"
         dtypes = self.declaration.dtypes or (
             *(("fp32", "fp16", "bf16") if on_cpu else ("fp16", "bf16", "fp32")),
-            *(["e4m3"] if support.has_descales(self.binding, self.conventions) else []),
+            *(["e4m3"] if support.has_descales(self.binding, self._in_fp8(self.conventions)) else []),
         )
         dims = sorted(self.declaration.dims, key=lambda dim: abs(dim - _DIMS[0])) or _DIMS
         return {
@@ -160,6 +160,10 @@ class CallSearch:
             "shape": _SHAPES,
             "demands": [dict(like.demands) if like else {}],
         }
+
+    def _in_fp8(self, conventions: Conventions) -> Conventions:
+        """Returns the conventions of a first call in fp8. Without a descale for q, only the cache has that format."""
+        return conventions if "q_descale" in self.binding else Conventions({"fp8": "cache"}) | conventions.known
 
     def _explore(self, space: Mapping[str, Sequence[Any]], start: _Choice) -> Found | None:
         waiting, seen = [start], set[object]()
@@ -228,6 +232,7 @@ class CallSearch:
             words.pop("k_words", None)
         layout, kv_layout = choice["form"]
         conventions = self.conventions | words | {self._key("layout"): layout, self._key("kv_layout"): kv_layout}
+        conventions = self._in_fp8(conventions) if choice["dtype"] == "e4m3" else conventions
         try:
             case, conventions = self._case(choice, conventions)
         except UsageError:
@@ -264,9 +269,11 @@ class CallSearch:
             if role in self.binding and conventions[f"idle_{role}"] == NEVER_OFF:
                 axes[role.removeprefix("padding_")] = value
         axes |= serving.first_axes(self.binding, conventions, axes)
-        demands = choice["demands"]
-        if "kv_heads" in demands and "heads" not in demands:
-            axes["heads"] = 2 * demands["kv_heads"]
+        demands = dict(choice["demands"])
+        if group := demands.pop("group", 0):
+            axes["kv_heads"] = demands.get("kv_heads", axes.get("kv_heads", 2))
+        if (group or "kv_heads" in demands) and "heads" not in demands:
+            axes["heads"] = (group or 2) * (axes | demands)["kv_heads"]
         if "v_dim" in axes and "dim" in demands:  # V is a part of K
             axes["v_dim"] = min(axes["v_dim"], demands["dim"])
         descale = "tensor" if support.has_descales(self.binding, conventions) else "none"
