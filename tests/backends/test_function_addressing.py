@@ -191,6 +191,14 @@ def test_a_function_that_never_writes_its_output_is_told_so():
         load(elsewhere)
 
 
+def test_a_latent_kernel_with_wrong_scores_at_other_sizes_is_held_to_deepseeks():
+    def fixed(q, kv_cache, page_table, seq_lens, kv_lora_rank, scale):
+        q = q if kv_lora_rank == 512 else q + q.roll(1, 0) / 2
+        return kernels.headless_pages(q, kv_cache, page_table, seq_lens, kv_lora_rank, scale)
+
+    assert_statuses(load(fixed), passes=LATENT, unsupported=f"{LATENT},dim=80,v_dim=64")
+
+
 def test_requests_are_not_in_the_order_of_the_batch():
     conventions = load(kernels.request_table).conventions()
     wrong = load(functools.partial(kernels.request_table, in_order=True), conventions=conventions)

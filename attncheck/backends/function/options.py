@@ -312,7 +312,10 @@ class OptionProbe:
     def _latent_sizes(self) -> None:
         if self.case.v_dim == self.case.dim:
             self.conventions |= {"latent_sizes": "whole"}
-        elif self.prober.distance(self.conventions, self.case.replace(dim=96, v_dim=64)) < FITS:
+            return
+        case = self.case.replace(dim=96, v_dim=64)
+        # Small scores would hide a product that runs on into the next row.
+        if self.prober.distance(self.conventions, case, self.prober.problem(case, quiet=False)) < FITS:
             self.conventions |= {"latent_sizes": "any"}
 
     def _dropout(self) -> None:
