@@ -340,6 +340,18 @@ def test_nonzero_dead_rows_pass_once_declared_as_the_note_says():
     assert_statuses(load(attncheck.backend(dead_output="any")(textbook)), passes="mask=rows")
 
 
+def test_sinks_that_widen_the_weights_are_tested_only_in_float32():
+    def plain(q, k, v, sinks=None):
+        scores = torch.einsum("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5
+        if sinks is not None:
+            scores = scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks[:, None, None])
+        return torch.einsum("bhqk,bhkd->bhqd", scores.softmax(-1) if sinks is None else scores.exp(), v)
+
+    assert_statuses(
+        load(plain), passes="dtype=fp32,sinks=true;dtype=bf16", unsupported="dtype=bf16,kv_len=1,sinks=true"
+    )
+
+
 def test_keys_that_are_named_as_a_cache_may_be_decoded_by_one_query():
     def step(q, key_cache, value_cache):
         return core(q, key_cache, value_cache, q.shape[2] > 1, top_left=True)[0]

@@ -51,6 +51,7 @@ WORDS: dict[str, tuple[str, ...]] = {
     "list_unit": ("keys", "slots", "pages", "none"),
     "list_layout": ("(bs)d", "(bs)hd", "h(bs)d", "bshd", "bhsd", "bsd"),  # `d` runs along a list
     "sink_in_lse": ("yes", "no"),
+    "sink_dtype": ("fp32", "input"),  # "input": it raises on float32 sinks beside half-precision inputs
     "k_words": ("no", "yes"),  # K's channels lie in words of 16 bytes: (pages, Hk, D / x, page, x)
     "arrays": ("torch", "numpy", "jax"),
     "as_cuda": ("no", "yes"),  # it runs on a CPU only if its tensors say that they are on a GPU
@@ -64,7 +65,7 @@ WORDS: dict[str, tuple[str, ...]] = {
 _STORAGE = re.compile(r"^(packed_paged|packed|paged)_")
 _DETAIL = re.compile(
     r"idle_\w+|\w+_(shape|item)|always_causal|window_(reach|zero)|fp8|listed_keys|starts|offsets_of|index_dtype"
-    r"|padded_(end|queries)|latent_sizes|sink_in_lse|q_offset|kv_join|k_words|arrays|as_cuda|precision|prescaled_q|head_groups"
+    r"|padded_(end|queries)|latent_sizes|sink_(in_lse|dtype)|q_offset|kv_join|k_words|arrays|as_cuda|precision|prescaled_q|head_groups"
 )
 BIND = "bind "  # starts the key for a parameter with a near name; the value is its role, or "none"
 _ITEM = re.compile(r"|\[\d{1,2}\]|\['\w+'\]|\.[A-Za-z]\w*")  # where a tensor is in what the function returns

@@ -22,6 +22,7 @@ from attncheck.inputs import Problem
 _WINDOW = 3  # so narrow that one key more moves the answer by half its size
 _FUNCTIONS = [name for name in PLAIN_OPTIONS if OPTIONS[name].kind == "function"]
 _KEEP_MASK = re.compile(r"(attn_)?(drop(out)?|keep)_mask")
+_MIXED_DTYPES = re.compile("expected scalar type|to have the same dtype")
 _REACHES = {"diagonal": 0, "symmetric": _WINDOW, "open": -1}
 
 
@@ -62,6 +63,7 @@ class OptionProbe:
             ("the diagonal", not self.can_be_causal, self._alignment_without_causal),
             ("ALiBi", "alibi" in binding, self._alibi),
             ("sinks", "sinks" in binding and not self.case.sinks, self._sinks),
+            ("sinks", "sinks" in binding and not self.case.sinks, self._sinks_in_half_precision),
             *(
                 (f"the {role}", role in binding and self.case.storage == "dense", partial(self._matrix, role))
                 for role in MATRIX_ROLES
@@ -209,6 +211,15 @@ class OptionProbe:
                 self.remarks.append(
                     f"{self.binding['sinks'].name} is not one logit for each head: {describe(failure.error)}"
                 )
+
+    def _sinks_in_half_precision(self) -> None:
+        """Finds whether float32 sinks widen its weights, so that torch refuses their product with V."""
+        case = self.case.replace(sinks=True, dtype="bf16" if self.case.dtype == "fp32" else self.case.dtype)
+        try:
+            self.prober.output(self.conventions, case, self.prober.problem(case))
+        except Failed as failure:
+            if isinstance(failure.error, RuntimeError) and _MIXED_DTYPES.search(str(failure.error)):
+                self.conventions |= {"sink_dtype": "input"}
 
     def _alibi(self) -> None:
         cases = {shape: self.case.replace(alibi=shape, causal=self._side) for shape in ("head", "batch")}

@@ -112,6 +112,8 @@ def limits(binding: Binding, conventions: Conventions, declaration: Declaration)
     if conventions["k_words"] == "yes":
         uneven = "dim%4!=0; dim%8!=0,dtype!=fp32; dim%16!=0,dtype!=fp32|fp16|bf16"
         found[uneven] = "K's channels must fill words of 16 bytes"
+    if conventions["sink_dtype"] == "input":
+        found["sinks=true,dtype!=fp32"] = "takes sinks only in the dtype of its inputs, and attncheck's are float32"
     if conventions["alibi_shape"] == "head":
         found["alibi=batch"] = "takes one slope for each head"
     if "qkv" in binding or ("kv" in binding and conventions["kv_join"] not in ("pair", "shared")):
