@@ -156,6 +156,10 @@ def _layouts() -> Iterator[FairClass]:
         # With one sequence, a kernel that takes its batch as tokens gets a view of these, and not a copy.
         samples = [each | {"batch": 1} for each in _each("layout", "sliced", *others, "strided")]
         yield not_contiguous("tensors that are not contiguous", f"layout!=contiguous|unaligned{own}", samples)
+    # A cache of one head is contiguous in either order, so the classes above pass if only q's strides are followed.
+    samples = [each | {"shared_kv": True, "layout": "sliced"} for each in _each("layout_of", "k", "all")]
+    text = "shared_kv=true,layout=sliced|sbhd,layout_of=all|kv|k|v"
+    yield not_contiguous("a latent cache that is not contiguous", text, samples)
     for layout in ("strided", "v_transposed"):
         yield FairClass("strides", "a last stride other than 1", f"layout={layout}", [{"layout": layout}], plain)
     for tensor, words in (("out", "an output buffer"), ("mask", "a mask"), ("table", "a table")):

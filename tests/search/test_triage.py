@@ -121,11 +121,19 @@ def test_holes_that_are_misread_are_no_second_limit_on_rows_without_keys(wrong):
     assert [limit.text for limit in domain.limits] == [f"list_holes={wrong}"]
 
 
-def test_a_latent_kernels_limit_to_one_head_is_known_before_its_cases_are_chosen():
-    backend = Planted("dense", {"latent": lambda c: c.kv_heads > 1}, refuses="shared_kv=false")
+@pytest.mark.parametrize(
+    ("wrong", "limits"),
+    [
+        ("kv_heads>1", ["shared_kv=true,kv_heads>1"]),
+        ("layout=sliced,layout_of=all|k|kv", ["shared_kv=true,layout=sliced|sbhd,layout_of=all|kv|k|v"]),
+        ("layout=sliced,layout_of=all|q", []),
+    ],
+)
+def test_a_latent_kernels_limits_are_known_before_its_cases_are_chosen(wrong, limits):
+    backend = Planted("dense", {"latent": Selector(wrong).matches}, refuses="shared_kv=false")
     domain = Domain(Search(backend), Case("fp16", 2, 8, 128, 16, 1, dim=64, shared_kv=True), QUICK)
     domain.survey()
-    assert [limit.text for limit in domain.limits] == ["shared_kv=true,kv_heads>1"]
+    assert [limit.text for limit in domain.limits] == limits
 
 
 def test_strides_that_are_refused_do_not_widen_a_limit():
