@@ -13,7 +13,7 @@ from attncheck.cases import Case, Selector
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.config import Work, load_suite
 from attncheck.cases.lengths import sequence_lengths
-from attncheck.results.model import BackendInfo, Measurement, Report, Result
+from attncheck.results.model import FAULTS, BackendInfo, Measurement, Report, Result
 from attncheck.results.summary import finish
 from attncheck.search.depth import deeper_cases
 from attncheck.search.engine import Observation, Search
@@ -21,6 +21,9 @@ from attncheck.search.limits import Domain
 from attncheck.search.triage import Triage
 
 QUICK = load_suite("quick").cases
+GRID = {
+    Case("fp16", 2, q_len, kv_len, 2, dim=64): Work(("forward",)) for q_len in (1, 64, 100) for kv_len in (64, 65, 100)
+}
 _HALF = "dtype=fp16|bf16,cache=none,quantize=none,dropout=0,mask=none,bias=none,chunk=0,splits=0,scores>0,layout!=3d|5d"
 # What each kind of kernel declares, and the case that probing would find.
 KINDS = {
@@ -157,6 +160,11 @@ def run(backend, cases=QUICK, *, deep=True, seconds=60):
             for member in members:
                 member.finding = len(findings)
     return finish(Report(backends=[BackendInfo("b", "b")], results=results, findings=findings))
+
+
+def found(report):
+    assert sum(finding.results for finding in report.findings) == sum(r.status in FAULTS for r in report.results)
+    return [(finding.kind, finding.selector) for finding in report.findings]
 
 
 def fresh_cases(backend, rng):
