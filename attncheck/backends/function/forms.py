@@ -55,10 +55,8 @@ def forms(binding: Binding, storage: str) -> list[list[Form]]:
         is_flat = has_rows or decodes or ("q" in binding and 0 < documented.indexed_rank(binding, "q") < 4)
         queries = [["(bs)hd"], four] if is_flat else [four, ["(bs)hd"]]
         pools = _led_by(documented.layout_of(binding, binding.first("k", "kv")), _pools(binding))
-        if "kv" in binding and binding.first(
-            "index_lists", "latent_dim", "v_dim", "q_nope"
-        ):  # its one head may have no axis
-            # Pages of one would pass for token slots, so pages without a head are tried before those.
+        if "kv" in binding and binding.first("index_lists", "latent_dim", "v_dim", "q_nope"):
+            # Its one head may have no axis. Pages of one would pass for token slots, so such pages are tried first.
             pools.insert(len(pools) if "index_lists" in binding else 1, "bs(hd)")
             pools.append("(bs)(hd)")
         return [[(q, kv) for kv in pools for q in rank] for rank in queries]
