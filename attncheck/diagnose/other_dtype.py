@@ -18,7 +18,7 @@ _NOISY = 0.75  # σ, as a root mean square. A kernel within its class stays well
 _ALIKE = 2.5  # the factor by which the errors may miss that ratio; a fault misses it by 8
 _FORWARD = (("half_splits",), ("eager",), ("half_acc",), ("eager", "half_acc", "half_splits"))
 _EXTRAS = {"out": _FORWARD, "lse": (("half_lse",), ("half_sum",), ("eager", "half_lse", "half_sum"))}
-_BACKWARD = (("half_grads",), ("eager",), ("eager", "half_grads"))
+_BACKWARD = (("half_grads",), ("eager",), ("eager", "half_grads"), *_FORWARD)  # they inherit the forward's rounding
 
 
 def _errors(e: Evidence, name: str) -> tuple[float, float]:
@@ -50,7 +50,7 @@ def rounding_in_both(e: Evidence, other: Evidence) -> Fit | None:
     text = "matches rounding beyond the declared class: the errors follow the dtype's precision, as a fault's do not"
     if precision := _wider_class(e):
         return Fit("precision", f'{text}; if that is meant, precision="{precision}" makes it conform', 0.0)
-    return Fit("precision", f"{text}; no class allows so much, so keep running sums and maxima in float32", 0.0)
+    return Fit("precision", f"{text}; no usual class allows so much, so keep running sums and maxima in float32", 0.0)
 
 
 def _wider_class(e: Evidence) -> Precision | None:

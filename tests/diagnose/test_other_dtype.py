@@ -43,8 +43,8 @@ def test_rounding_is_named_with_a_class_that_accepts_it(dtype):
     assert diagnosis_of(all_in_half, dtype, found.text.split('"')[1]) == "pass"
 
 
-def test_rounding_that_no_class_accepts_is_named_too():
-    assert "no class allows" in diagnosis_of(partial(all_in_half, tile=5), "bf16").text
+def test_rounding_that_no_usual_class_accepts_is_named_too():
+    assert "no usual class allows" in diagnosis_of(partial(all_in_half, tile=5), "bf16").text
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("fp16", 0.003), ("bf16", 0.024)])
@@ -60,3 +60,21 @@ def test_garbage_that_happens_to_follow_the_dtype_is_not_called_rounding():
         return (scores_of(q, k, call).softmax(-1) @ v.float() + 100 * torch.finfo(q.dtype).eps * noise).to(q.dtype)
 
     assert diagnosis_of(garbage, "fp16").cause == ""
+
+
+def divides_last(q, k, v, call):
+    """Sums each chunk's weights and weighted values in the input dtype, and divides at the end."""
+    scores = (q * call.softmax_scale) @ k.mT
+    weights = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    chunks = list(zip(weights.split(1024, -1), v.split(1024, -2), strict=True))
+    return sum(part @ values for part, values in chunks) / sum(part.sum(-1, keepdim=True) for part, _ in chunks)
+
+
+def test_gradients_are_offered_a_class_for_the_forwards_rounding():
+    def trial(precision):
+        return Trial(Simple(divides_last, precision), Case.parse("dtype=fp16,batch=2,q_len=3,kv_len=4096,dim=64"))
+
+    plain = trial("eager")
+    text = diagnose(plain, "backward", run_check(plain, "backward")).text
+    assert "makes it conform" in text
+    assert run_check(trial(text.split('"')[1]), "backward").status == "pass"
