@@ -20,6 +20,8 @@ _AGREEING = 2  # cases that must name a cause
 _ROOMY = (5, 16)  # queries and keys with which few causes agree
 _MAX_SCORES = 2**18
 _USUAL_FEATURES = {"gqa", "causal", "top_left", "bottom_right", "scale", *words_of("storage")}
+# Causes that say what is seen, and not why. Keys that the compiler loses look like a wrong mask.
+_SYMPTOMS = ("", "never_written", "uninitialised_memory", "wrong_mask")
 
 
 def diagnosed(search: Search, fault: Result, others: Sequence[Case]) -> Result:
@@ -93,7 +95,7 @@ def _awkwardness(case: Case, smallest: Case) -> tuple[object, ...]:
 
 def with_bad_access(search: Search, fault: Result) -> Result:
     """Returns the fault with the line of a Triton kernel's first bad access, if it has no better explanation."""
-    if fault.status not in ("fail", "crash") or fault.cause not in ("", "never_written", "uninitialised_memory"):
+    if fault.status not in ("fail", "crash") or fault.cause not in _SYMPTOMS:
         return fault
     case = Case.parse(fault.smallest or fault.case)
     (seen,) = search.observe([Experiment(case, fault.check, accesses_after=fault.status)])

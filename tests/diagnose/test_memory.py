@@ -3,6 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,11 @@ from attncheck.cases import Case
 from attncheck.checks import Trial
 from attncheck.diagnose import AccessFinder
 from attncheck.diagnose.memory import rerun
+from attncheck.results.model import Result
 from attncheck.run.settings import Settings
 from attncheck.run.single import Reproduction
+from attncheck.search.causes import with_bad_access
+from attncheck.search.engine import Observation
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels would be compiled")
 
@@ -136,6 +140,13 @@ def test_a_process_that_compiles_is_told_if_the_interpreter_gets_the_case_right(
     spec, _ = changed()
     monkeypatch.delenv("TRITON_INTERPRET")
     assert found(spec).startswith("it is right under Triton's interpreter")
+
+
+@pytest.mark.parametrize(("cause", "location"), [("wrong_mask", "interpreted; out"), ("ignored_window", "out")])
+def test_missed_keys_are_tried_under_the_interpreter_since_a_compiler_can_lose_them(cause, location):
+    fault = Result("mine", CASE, "forward", "fail", cause=cause, location="out")
+    seen = Observation(Result("mine", CASE, "forward", "skipped", location="interpreted"))
+    assert with_bad_access(SimpleNamespace(observe=lambda experiments: [seen]), fault).location == location
 
 
 def test_a_process_that_fails_gives_nothing_and_is_not_started_again(changed, monkeypatch, tmp_path):
