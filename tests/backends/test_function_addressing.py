@@ -393,6 +393,23 @@ def test_probing_survives_a_crash_in_a_wrong_layout(tmp_path):
     assert {result["status"] for result in results_in(tmp_path / "out")} == {"pass"}
 
 
+def test_a_kernel_that_crashes_in_its_declared_packed_layout_fails(tmp_path):
+    source = """
+        import os, attncheck
+        @attncheck.backend(layout="thd", dtypes=["fp32"], dims=[16])
+        def attention(q, k, v, cu_seqlens_q, cu_seqlens_k):
+            if q.shape[0] == cu_seqlens_q[-1]:
+                os.abort()
+            return q + v.flip(1)  # any other layout gets an answer
+    """
+    write(tmp_path / "k.py", source)
+    write(tmp_path / "c.toml", 'checks = ["forward"]\n[[grid]]\nstorage = ["packed"]\ndim = [16]')
+    options = "--out", "out", "--workers", 1, "--diagnosis-seconds", 0
+    run = cli("run", "-b", "k.py:attention", "-c", "c.toml", *options, cwd=tmp_path)
+    assert run.returncode == 1, run.stdout + run.stderr
+    assert {result["status"] for result in results_in(tmp_path / "out")} == {"crash"}
+
+
 def test_lengths_alone_may_split_packed_inputs():
     def attention(q, k, v, seq_lens, causal=False, *, order=1):
         parts = (x.split(seq_lens.tolist()[::order]) for x in (q, k, v))

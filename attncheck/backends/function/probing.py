@@ -34,7 +34,10 @@ _LAYOUT_KEYS = ("layout", "kv_layout", "out_layout", "lse_layout")
 
 
 def declared_conventions(binding: Binding, declaration: Declaration) -> Conventions:
-    """Declared layouts are those of the first storage that the function takes, and "no LSE" holds for all."""
+    """Declared layouts are those of the first storage that the function takes, and "no LSE" holds for all.
+
+    A layout that joins the sequences holds for packed tensors too, of which dense ones are then a special case.
+    """
     storages = addressing.storages(binding)
     if not storages:
         raise UsageError(
@@ -43,7 +46,8 @@ def declared_conventions(binding: Binding, declaration: Declaration) -> Conventi
         )
     known: dict[str, str] = {}
     for key, value in declaration.conventions.items():
-        shared = storages if value == "none" else storages[:1]
+        is_packed = storages[0] == "dense" and "packed" in storages and "(bs)" in value
+        shared = storages if value == "none" else ["dense", "packed"] if is_packed else storages[:1]
         known |= {storage_key(key, storage): value for storage in shared} if key in _LAYOUT_KEYS else {key: value}
     if "mask" in known:
         known[binding.first("mask", "padding_mask", "bias") or "mask"] = known.pop("mask")
