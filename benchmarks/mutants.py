@@ -10,8 +10,9 @@ KERNEL names a file of `mutation/`, beside which a TOML file holds the right ans
     wrong    if any finding has another cause or line
     absent   otherwise
 
-A mutant that only raises, as when it does not compile, is left out of the figures. With `--usual`, each mutant is also
-tested by FlashAttention's method on that library's grid, which needs a GPU.
+A mutant that only raises, as when it does not compile, is left out of the figures. Any other that gets no verdict
+counts as missed. With `--usual`, each mutant is also tested by FlashAttention's method on that library's grid, which
+needs a GPU.
 
 Mutants run in a seeded random order, so a run that is cut short is a sample. The same `--out` continues it.
 """
@@ -136,7 +137,7 @@ def outcome(mutant, folder, answers):
         return "unfinished" if folder.exists() else "not run", ""
     if not any(folder.glob("*/report.json")):
         output = (folder / "output.txt").read_text().strip()
-        return "raises" if "CompilationError" in output else "no report", output.partition("\n")[0]
+        return "raises" if re.search("(Compilation|Interpreter)Error", output) else "missed", output.partition("\n")[0]
     faults = faults_in(folder / "run") or faults_in(folder / "fuzz")
     crashed = any(fault["status"] == "crash" for fault in faults)  # as even a load that is discarded can
     if mutant.id == ORIGINAL or (mutant.id in answers.equivalent and not crashed):

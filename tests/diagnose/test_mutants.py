@@ -64,3 +64,12 @@ def test_one_wrong_claim_makes_a_mutant_wrong(benchmark, faults, grade):
     mutant = next(mutant for mutant in benchmark.mutants_of(answers.source) if mutant.id == "51.3")
     assert (mutant.before, mutant.after) == ("k_sb", "k_sh")
     assert answers.grade(mutant, [fault | {"example": fault} for fault in faults])[0] == grade
+
+
+@pytest.mark.parametrize(("output", "word"), [("CompilationError: at 3:4", "raises"), ("was not judged", "missed")])
+def test_a_mutant_that_runs_and_gets_no_verdict_is_missed(benchmark, output, word, tmp_path):
+    answers = benchmark.Answers("dense")
+    mutant = next(mutant for mutant in benchmark.mutants_of(answers.source) if mutant.id == "51.3")
+    (tmp_path / "finished").touch()
+    (tmp_path / "output.txt").write_text(output)
+    assert benchmark.outcome(mutant, tmp_path, answers)[0] == word
