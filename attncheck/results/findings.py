@@ -13,6 +13,8 @@ from attncheck.results.model import FAULTS, Finding, Report, Result
 from attncheck.results.symptom import failed_tensors
 from attncheck.text import without_numbers
 
+_ONLY_NAN = ("empty_rows", "hidden_first_block", "hidden_split", "softcap_overflow")  # these leave all else right
+
 
 def manner(fault: Result) -> str:
     """Returns a fault's status. Work in place on an input has one of its own, since no wrong value leads to it."""
@@ -43,11 +45,13 @@ def has_odd_strides(fault: Result) -> bool:
 def may_repeat(fault: Result, example: Result) -> bool:
     """Returns whether a fault may be that of a finding without a selector.
 
-    It has the same symptom, and what that finding needs: odd strides, or the special values on which its cause showed.
+    It has the same symptom, and what that finding needs: odd strides, the special values on which its cause showed, or
+    the NaN that its cause makes.
     """
     lacks_strides = bool(example.smallest) and has_odd_strides(example) and not has_odd_strides(fault)
     lacks_values = bool(example.cause) and not _is_ordinary(example) and _is_ordinary(fault)
-    return wrong_part(fault) == wrong_part(example) and not (lacks_strides or lacks_values)
+    lacks_nan = example.cause in _ONLY_NAN and "not_finite" not in failed_tensors(fault).values()
+    return wrong_part(fault) == wrong_part(example) and not (lacks_strides or lacks_values or lacks_nan)
 
 
 def without_cause(result: Result) -> Result:

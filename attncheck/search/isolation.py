@@ -104,7 +104,15 @@ class Isolation:
         if held is None:
             return None
         needless = (_is_where_nothing_shows, self._is_where_it_fades)
-        return Condition(tuple(clause for clause in held.clauses if not any(test(held, clause) for test in needless)))
+        kept = (clause for clause in held.clauses if not any(test(held, clause) for test in needless))
+        return Condition(tuple(self._as_tried(held, clause) for clause in kept))
+
+    def _as_tried(self, condition: Condition, clause: Clause) -> Clause:
+        """Narrows `layout!=contiguous` to the only layout that has failed, since layouts have little in common."""
+        if (clause.term, clause.op, clause.values) != (Term("layout"), "!=", ("contiguous",)):
+            return clause
+        failed = {case.layout for case in self.failures() if condition.matches(case)}
+        return Clause(clause.term, "==", tuple(failed)) if len(failed) == 1 else clause
 
     def _is_where_it_fades(self, condition: Condition, clause: Clause) -> bool:
         """Returns whether a clause only says where the fault sinks into rounding, as in long rows or coarse dtypes."""

@@ -10,6 +10,7 @@ from search.planted import BUGS, GRID, LIMITS, QUICK, Gradients, Planted, drawn,
 from attncheck.cases import Case
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
+from attncheck.results.model import Measurement
 from attncheck.run.exploration import triage_seconds
 from attncheck.search.causes import diagnosed
 from attncheck.search.conditions import propose
@@ -235,6 +236,29 @@ def test_a_cause_that_needs_special_values_hides_no_fault_on_ordinary_ones(monke
     backend = Planted("dense", faults, named=lambda case: "fp8_weights" if case.values == "peaked" else "")
     findings = run(backend, grid_with({"values": "peaked"}, {"kv_len": 300}), deep=False).findings
     assert [(finding.cause, finding.results) for finding in findings] == [("fp8_weights", 9), ("", 3)]
+
+
+def test_a_cause_that_only_makes_nan_hides_no_finite_error(monkeypatch):
+    class NanInWindows(Planted):
+        def result(self, case, check="forward"):
+            found = super().result(case, check)
+            return replace(found, measurements={"out": Measurement(False)}) if found.cause else found
+
+    monkeypatch.setattr(Isolation, "condition", lambda self: None)
+    faults = {"window": lambda c: c.window_left == 3, "long": BUGS["long"]}
+    backend = NanInWindows("dense", faults, named=lambda case: "hidden_first_block" if case.window_left == 3 else "")
+    findings = run(backend, grid_with({"window": (3, 0)}, {"kv_len": 300}), deep=False).findings
+    assert [(finding.cause, finding.results) for finding in findings] == [("hidden_first_block", 9), ("", 3)]
+
+
+def test_a_crash_under_the_only_layout_that_ran_is_not_blamed_on_the_others():
+    class CrashesForTheLse(Planted):
+        def result(self, case, check="forward"):
+            found = super().result(case, check)
+            return replace(found, status="crash") if (check, case.layout) == ("lse", "qkv") else found
+
+    grid = dict.fromkeys(grid_with({"layout": "qkv"}), Work(("forward", "lse")))
+    assert found(run(CrashesForTheLse("dense", {}), grid, deep=False)) == [("bug", "layout=qkv")]
 
 
 def test_a_cause_is_confirmed_on_cases_without_further_options():
