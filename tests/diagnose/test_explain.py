@@ -150,6 +150,13 @@ def test_padding_is_named_in_a_kernel_that_centres_k(axes):
     assert found.cause == "padding_keys"
 
 
+def test_a_causal_loop_that_runs_many_tiles_past_the_keys_is_named_as_padding():
+    problem = problem_of("q_len=300,kv_len=20,causal=top_left")
+    k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 364)) for x in (problem.k, problem.v))
+    found = explained(problem, ref.truth(problem.replace(k=k, v=v)).out)
+    assert found.cause == "padding_keys" and "past the last key" in found.text
+
+
 def test_a_hint_that_does_not_fit_is_not_believed():
     assert diagnosed("padding", hint="scale").cause == "padding_keys"
     assert diagnosed("noisy_k", hint="v_transposed").cause == ""

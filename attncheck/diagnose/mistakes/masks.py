@@ -144,13 +144,16 @@ def padding_keys(e: Evidence) -> Iterator[Hypothesis]:
     p = e.problem
     if not can_write_out(p):
         return
-    for tile in _distinct_tiles(p):
+    reasons = {tile: f"the last tile's padding is not masked (tiles of {tile})" for tile in _distinct_tiles(p)}
+    if p.causal == "top_left" and p.shape[2] > p.shape[3]:
+        reasons.setdefault(p.shape[2], "the causal loop runs past the last key, and nothing masks those after it")
+    for tile, reason in reasons.items():
         extra = _the_same([-n % tile for _, n in p.lengths], "extra key") or "extra keys"
-        text = f"attention over {extra} of score 0: the last tile's padding is not masked (tiles of {tile})"
+        text = f"attention over {extra} of score 0: {reason}"
         padded = _to_whole_tiles(p, tile, 0.0, 0.0)
         yield Hypothesis("padding_keys", text, padded)
         for mean in _means_of_k(p) if e.precision.int8_scores else ():  # such kernels centre K before they round it
-            centred = f"attention over {extra} like K's mean: the last tile's padding is not masked (tiles of {tile})"
+            centred = f"attention over {extra} like K's mean: {reason}"
             yield Hypothesis("padding_keys", centred, _to_whole_tiles(p, tile, mean, 0.0))
         if p.masks or p.alibi is not None:  # the padding may escape the other masks too
             assert padded.mask is not None
