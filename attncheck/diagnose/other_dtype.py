@@ -18,7 +18,8 @@ _NOISY = 0.75  # σ, as a root mean square. A kernel within its class stays well
 _ALIKE = 2.5  # the factor by which the errors may miss that ratio; a fault misses it by 8
 _FORWARD = (("half_splits",), ("eager",), ("half_acc",), ("eager", "half_acc", "half_splits"))
 _EXTRAS = {"out": _FORWARD, "lse": (("half_lse",), ("half_sum",), ("eager", "half_lse", "half_sum"))}
-_BACKWARD = (("half_grads",), ("eager",), ("eager", "half_grads"), *_FORWARD)  # they inherit the forward's rounding
+# Gradients inherit the forward's rounding.
+_BACKWARD = tuple(dict.fromkeys((("half_grads",), ("eager",), ("eager", "half_grads"), *_FORWARD)))
 
 
 def _errors(e: Evidence, name: str) -> tuple[float, float]:

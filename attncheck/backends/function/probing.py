@@ -46,8 +46,9 @@ def declared_conventions(binding: Binding, declaration: Declaration) -> Conventi
         )
     known: dict[str, str] = {}
     for key, value in declaration.conventions.items():
-        is_packed = storages[0] == "dense" and "packed" in storages and "(bs)" in value
-        shared = storages if value == "none" else ["dense", "packed"] if is_packed else storages[:1]
+        shared = storages if value == "none" else storages[:1]
+        if shared == ["dense"] and "packed" in storages and "(bs)" in value:
+            shared = ["dense", "packed"]
         known |= {storage_key(key, storage): value for storage in shared} if key in _LAYOUT_KEYS else {key: value}
     if "mask" in known:
         known[binding.first("mask", "padding_mask", "bias") or "mask"] = known.pop("mask")
