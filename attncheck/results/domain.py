@@ -7,23 +7,25 @@ from attncheck.cases.axes import words_of
 from attncheck.cases.checks import DEFAULT_CHECKS
 from attncheck.cases.features import FEATURES
 from attncheck.results.ids import case_of
-from attncheck.results.model import PASSED, Result
+from attncheck.results.model import PASSED, Finding, Result
 
 _LISTED_SIZES = 4  # more are given as a range
 _SAID_OTHERWISE = {"causal", "top_left", "bottom_right", "empty", "descale", "bias_grad", *words_of("storage")}
 _MAX_CASES = 5000  # that are looked at, evenly spread
 
 
-def domain_words(results: Sequence[Result]) -> str:
+def domain_words(results: Sequence[Result], findings: Sequence[Finding]) -> str:
     """Returns the dtypes, sizes, storages, options and checks of one backend's passes, or "" if it has none."""
     passes = [result for result in results if result.status in PASSED]
+    bugs = [finding for finding in findings if finding.kind == "bug"]
+    broken = [option for option in FEATURES if _is_broken(option, passes, bugs)]
+    passes = [result for result in passes if not any(_uses(option, result) for option in broken)]
     ids = list(dict.fromkeys(result.case for result in passes))
     cases = [case for case in map(case_of, ids[:: len(ids) // _MAX_CASES + 1]) if case and not case.empty]
     if not cases:
         return ""
     paged = [case.page_size for case in cases if case.paged]
     options = [name for name, uses in FEATURES.items() if name not in _SAID_OTHERWISE and any(map(uses, cases))]
-    options = [name for name in options if not _mostly_fails(name, results)]
     checks = {result.check for result in passes}
     parts = [
         _present("dtype", cases),
@@ -37,12 +39,18 @@ def domain_words(results: Sequence[Result]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _mostly_fails(option: str, results: Sequence[Result]) -> bool:
+def _is_broken(option: str, passes: Sequence[Result], bugs: Sequence[Finding]) -> bool:
     """Returns whether an option passes only where its fault does not show, as a window wider than the keys does."""
-    if not any(each.cause == f"ignored_{option}" or (each.check, each.status) == (option, "fail") for each in results):
-        return False
-    statuses = [result.status for result in results if (case := case_of(result.case)) and FEATURES[option](case)]
-    return statuses.count("fail") > statuses.count("pass")
+    if option == "dropout":  # only its own check judges it
+        own = [bug for bug in bugs if bug.checks == [option]]
+        passes = [result for result in passes if result.check == option]
+    else:
+        own = [bug for bug in bugs if bug.cause == f"ignored_{option}"]
+    return bool(own) and sum(bug.results for bug in own) > sum(_uses(option, result) for result in passes)
+
+
+def _uses(option: str, result: Result) -> bool:
+    return (case := case_of(result.case)) is not None and FEATURES[option](case)
 
 
 def _present(axis: str, cases: list[Case]) -> str:

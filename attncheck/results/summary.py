@@ -54,7 +54,8 @@ class Tally:
     @property
     def domain(self) -> str:
         """Returns, in words, the inputs on which the backend passed, outside the selectors of its findings."""
-        return domain_words([r for r in self.outside_limits if not any(_spoils(each, r) for each in self.findings)])
+        unspoiled = [r for r in self.outside_limits if not any(_spoils(each, r) for each in self.findings)]
+        return domain_words(unspoiled, self.findings)
 
     @property
     def share(self) -> str:

@@ -6,7 +6,6 @@ from report.samples import CASES, good, report, result, results
 
 from attncheck.report import markdown
 from attncheck.results.diff import diff
-from attncheck.results.domain import domain_words
 from attncheck.results.model import BackendInfo
 from attncheck.results.summary import exit_status, finish, tallies
 
@@ -132,14 +131,31 @@ def test_a_few_cases_beyond_the_fused_class_get_no_selector_that_fits_them_by_ch
     assert not report(eager_where(lambda c: (c.dtype, c.q_len, c.kv_len, c.group) == ("bf16", 113, 640, 2))).warnings
 
 
-def test_dropout_that_fails_its_check_is_left_out_of_the_domain():
-    passed = [result("kv_len=40"), result("kv_len=40,dropout=0.1", check="checkpoint")]
+def domain(listed, selector=""):
+    """Returns the last line's domain. With a selector, the only finding is isolated."""
+    made = report(listed)
+    if selector:
+        made = replace(made, findings=[replace(*made.findings, selector=selector, isolated=True)])
+    return tallies(made)[0].domain
+
+
+@pytest.mark.parametrize("selector", ["", "kv_len>=40"])
+def test_dropout_that_fails_its_check_is_left_out_of_the_domain(selector):
+    passed = [result("kv_len=40"), *(result(f"kv_len={n},dropout=0.1", check="checkpoint") for n in (30, 40, 50))]
     failed = [result(f"kv_len={n},dropout=0.1", "fail", check="dropout") for n in (40, 50)]
-    assert "dropout" in domain_words(passed) and "dropout" not in domain_words(passed + failed)
+    assert "dropout" in domain(passed) and "dropout" not in domain(passed + failed, selector)
 
 
-def test_an_ignored_option_is_left_out_of_the_domain():
-    wide, narrow, narrower = (f"kv_len=40,softcap=4,window={left}:0" for left in (64, 3, 0))
-    listed = [result(wide), result(narrow, "fail", cause="ignored_window"), result(narrower, "fail")]
-    assert "softcap" in domain_words(listed) and "window" not in domain_words(listed)
-    assert "window" in domain_words(listed[:2])
+@pytest.mark.parametrize("selector", ["", "window_hides=true"])
+def test_an_ignored_option_is_left_out_of_the_domain(selector):
+    wide, narrow, narrower = (f"kv_len=40,q_len=9,window={left}:-1" for left in (64, 3, 0))
+    listed = [result("softcap=4"), result(wide), result(narrow, "fail", cause="ignored_window")]
+    assert "window" in domain(listed, selector)
+    listed.append(result(narrower, "fail", cause="ignored_window"))
+    assert "softcap" in domain(listed, selector) and "window" not in domain(listed, selector)
+
+
+def test_a_kernel_that_ignores_the_causal_mask_conforms_only_without_it():
+    listed = [result("q_len=9,kv_len=9"), result("q_len=1,kv_len=9,causal=bottom_right")]
+    listed += [result(f"q_len={n},kv_len=9,causal=bottom_right", "fail", cause="ignored_causal") for n in (2, 9)]
+    assert "not causal" in domain(listed, "q_len>1,causal!=none")
