@@ -33,7 +33,9 @@ def wrong_part(fault: Result) -> tuple[str, str]:
     part = next((name for name in ("out", "lse") if name in states), "gradients")
     if fault.check == "dropout":
         return fault.status, f"{part} under dropout"
-    return fault.status, f"{part} overflowing" if "not_finite" in states.values() and not _is_ordinary(fault) else part
+    # Under `bounds` the ordinary call has passed, so a NaN was read from outside.
+    overflows = "not_finite" in states.values() and not _is_ordinary(fault) and fault.check != "bounds"
+    return fault.status, f"{part} overflowing" if overflows else part
 
 
 def has_odd_strides(fault: Result) -> bool:

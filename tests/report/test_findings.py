@@ -66,6 +66,12 @@ def test_an_overflow_and_a_fault_of_dropout_do_not_hide_among_wrong_gradients():
     assert [finding.results for finding in report(listed).findings] == [2, 1, 1]
 
 
+def test_nan_that_is_read_from_outside_is_no_overflow():
+    nan = {"measurements": {"out": Measurement(False)}, "check": "bounds"}
+    listed = [result(CASES[0].replace(values=values), "fail", **nan) for values in ("normal", "peaked")]
+    assert [finding.results for finding in report(listed).findings] == [2]
+
+
 def test_exceptions_are_grouped_by_message_without_numbers():
     messages = ["bad shape [1, 64] at 0x7f3a", "bad shape [2, 113, 4] at 0xbeef", "no kernel image"]
     made = report([result(case, "error", reason=text) for case, text in zip(CASES, messages, strict=False)])
