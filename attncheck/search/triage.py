@@ -85,6 +85,7 @@ class Triage:
             if self._in_limits[family]:
                 with self._search.at_most(_LIMIT_SECONDS):
                     self._describe(limit)
+                self._yield_to_bugs(limit)
         limits = [(each, self._in_limits[each.family]) for each in limit_findings(backend, self._domain.limits)]
         return [(bug.finding(), bug.members) for bug in self._bugs if bug.members] + limits
 
@@ -292,3 +293,15 @@ class Triage:
             witness = self._search.observed("forward")[smallest]
         limit.witness = replace(witness, smallest=witness.case)
         limit.witness = replace(diagnosed(self._search, witness, list(filter(allowed, failed))), smallest=witness.case)
+
+    def _yield_to_bugs(self, limit: Limit) -> None:
+        """Gives a limit's faults to the bugs that hold them, if it has the cause of one, such as an ignored mask."""
+
+        def holders(fault: Result) -> list[Bug]:
+            case = Case.parse(fault.case)
+            return [bug for bug in self._bugs if bug.holds(case, fault.check) and is_alike(bug.example, fault)]
+
+        if any(have_one_cause(bug.example, limit.witness) for bug in holders(limit.witness)):
+            for fault in self._in_limits.pop(limit.fair.family):
+                bugs = holders(fault)
+                (bugs[0].members if bugs else self._in_limits[limit.fair.family]).append(fault)

@@ -153,6 +153,14 @@ def test_rows_without_keys_are_a_limit_though_another_fault_spoils_the_control()
     assert ("limit", "empty_rows=true,mask!=none") in found(run(backend, MASKED, deep=False))
 
 
+@pytest.mark.parametrize(("cause", "expected"), [("ignored_mask", ["bug"]), ("empty_rows", ["bug", "limit"])])
+def test_an_ignored_mask_is_no_limit_of_rows_without_keys_besides(cause, expected):
+    faults = {"ignored": lambda c: c.mask != "none"}
+    backend = Planted("masked", faults, named=lambda c: cause if c.mask == "rows" else "ignored_mask")
+    backend.causes = frozenset(["empty_rows"])
+    assert [kind for kind, _ in found(run(backend, MASKED, deep=False))] == expected
+
+
 def test_a_page_size_is_a_limit_though_a_single_page_is_right():
     faults = {"pages": lambda c: c.page_size & (c.page_size - 1) and c.kv_len > c.page_size}
     grid = {Case.parse("dtype=fp16,causal=bottom_right,storage=packed_paged,page_size=48"): Work(("forward",))}
