@@ -19,6 +19,7 @@ DERIVED = {
     "square": "sinks",
     "ragged": "sinks",
     "empty_rows": "sinks",
+    "window_hides": "sinks",
     "queries": "seed",
     "keys": "seed",
 }
@@ -35,12 +36,16 @@ def distinct_lengths(case: Case) -> tuple[Lengths, ...]:
 
 
 def may_have_empty_rows(case: Case) -> bool:
-    """Returns whether some query sees no key. It is errs to yes where that depends on a drawn tensor."""
+    """Returns whether some query sees no key. It errs to yes where that depends on a drawn tensor."""
     return any(_may_have_empty_row(case, *lengths) for lengths in distinct_lengths(case) if lengths[0])
 
 
+def _offset(case: Case, queries: int, keys: int) -> int:
+    return 0 if case.causal == "top_left" else keys - queries
+
+
 def _may_have_empty_row(case: Case, queries: int, keys: int) -> bool:
-    offset = 0 if case.causal == "top_left" else keys - queries
+    offset = _offset(case, queries, keys)
     # A draft of a tree sees its own key and none after it.
     left, right = case.window_left, case.window_right if case.causal == "none" == case.tree else 0
 
@@ -69,9 +74,22 @@ def _may_have_empty_row(case: Case, queries: int, keys: int) -> bool:
     return not (sees_every_key and fits.get(case.mask, False))
 
 
+def _window_hides(case: Case) -> bool:
+    """Returns whether the window hides a key that the causal mask alone would show."""
+
+    def hides(queries: int, keys: int) -> bool:
+        offset = _offset(case, queries, keys)
+        hides_first = case.window_left != OPEN and offset + queries - 1 > case.window_left
+        hides_last = case.window_right != OPEN and offset + case.window_right < keys - 1
+        return hides_first or (hides_last and case.causal == "none" == case.tree)
+
+    return case.windowed and any(hides(*lengths) for lengths in distinct_lengths(case) if all(lengths))
+
+
 _COMPUTED: dict[str, Callable[[Case], bool]] = {
     "ragged": lambda case: len(distinct_lengths(case)) > 1,
     "empty_rows": may_have_empty_rows,
+    "window_hides": _window_hides,
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from attncheck.cases import Case
-from attncheck.cases.axes import AXES, WINDOW_SIDES
+from attncheck.cases.axes import AXES
 from attncheck.cases.checks import CHECKS
 from attncheck.cases.derived import OF_A_SEQUENCE
 from attncheck.cases.selector import Clause, Term
@@ -40,7 +40,7 @@ def _marks(clause: Clause) -> set[object]:
         return {(term_text(clause.term), clause.op, clause.values)}
     if Condition((clause,)).matches(Case()):  # it only keeps an option off
         return set()
-    return {"window" if name in WINDOW_SIDES else name for name in clause.fields if name not in _COMMON}
+    return {"window" if name.startswith("window") else name for name in clause.fields if name not in _COMMON}
 
 
 def _all_marks(condition: Condition) -> set[object]:

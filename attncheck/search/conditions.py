@@ -22,10 +22,11 @@ _PASS = 2.0  # what a pass inside a condition costs it; a failure inside it earn
 # The seed is left out: it would separate any few failures and explain none.
 _AXES = [axis for axis in AXES if axis != "seed"]
 _NUMBERS = [axis for axis in _AXES if type(DEFAULTS[axis]) in (int, float, type(None))] + ["group", *WINDOW_SIDES]
-_WORDS = [axis for axis in _AXES if axis not in _NUMBERS] + ["ragged", "empty_rows"]
+_FLAGS = ["ragged", "empty_rows", "window_hides"]
+_WORDS = [axis for axis in _AXES if axis not in _NUMBERS] + _FLAGS
 _FIELDS = (*_NUMBERS, *OF_A_SEQUENCE, *_WORDS)
 _SIZES = {axis for axis in _AXES if AXES[axis].is_size} | {"group", "page_size", *OF_A_SEQUENCE}
-_OFF = DEFAULTS | dict.fromkeys(WINDOW_SIDES, OPEN) | {"group": 1, "ragged": False, "empty_rows": False}
+_OFF = DEFAULTS | dict.fromkeys(WINDOW_SIDES, OPEN) | dict.fromkeys(_FLAGS, False) | {"group": 1}
 _OPTIONAL = (*WINDOW_SIDES, "chunk")
 _LISTED_SIZES = ("dim", "page_size", "group")
 _TILES = (64, 128, 32, 16, 8, 4, 2, 256)
@@ -148,7 +149,7 @@ def _word_clauses(table: _Table, field: str) -> Iterator[tuple[Clause, float]]:
         is_off = level == _OFF[field] and field != "dtype"
         if level == own:
             yield Clause(term, "==", (level,)), 4 if field == "window" and not is_off else 1.4 if is_off else 1.2
-        else:
+        elif is_off or field != "window":  # one window among all is left out only by chance
             yield Clause(term, "!=", (level,)), 1 if is_off else 2.5 if field in ("dtype", "causal") else 4
 
 

@@ -7,6 +7,7 @@ from attncheck.cases import Case
 from attncheck.cases.axes import AXES, DEFAULTS, WINDOW_SIDES
 from attncheck.cases.fair import filled
 from attncheck.cases.moves import Changes
+from attncheck.cases.readers import OPEN
 from attncheck.cases.rng import Rng
 from attncheck.cases.selector import Clause, Term
 from attncheck.search.conditions import Condition
@@ -37,6 +38,10 @@ def _settings(case: Case, field: str, value: Any) -> Iterator[Changes]:
         yield {"heads": kv_heads * group, "kv_heads": kv_heads}
     elif axis in WINDOW_SIDES:
         yield {"window": (value, case.window_right) if axis == WINDOW_SIDES[0] else (case.window_left, value)}
+    elif axis == "window_hides":  # a window that is too wide to hide a key is nearer than none
+        widest = max(case.q_len, case.kv_len)
+        sides = tuple(side if side == OPEN else widest for side in case.window)
+        yield from () if value else [{"window": sides}, {"window": DEFAULTS["window"]}]
     elif axis in ("ragged", "empty_rows"):
         yield from () if value else [{"lengths": "full"} if axis == "ragged" else filled(case)]
     else:

@@ -67,6 +67,8 @@ def _is_where_nothing_shows(condition: Condition, clause: Clause) -> bool:
         return True
     if is_usual and clause.term == Term("layout_of"):  # it means nothing unless the fault needs a layout
         return all(other.term != Term("layout") for other in condition.clauses)
+    if is_usual and clause.term == Term("descale"):  # nor does this, unless it needs a dtype or a cache
+        return all(other.term not in (Term("dtype"), Term("cache")) for other in condition.clauses)
     needs_mask = any(
         other.term == Term("mask") and not Condition((other,)).matches(Case()) for other in condition.clauses
     )
@@ -283,4 +285,12 @@ class Isolation:
             strays |= self._fails(outside)
             if is_slow and not any(strays.values()):
                 break
-        return sum(strays.values()) <= _STRAY_SHARE * len(strays) and len(failing) >= (1 - _LUCKY_SHARE) * len(inside)
+        return len(failing) >= (1 - _LUCKY_SHARE) * len(inside) and self._are_few(strays)
+
+    def _are_few(self, strays: dict[Case, bool]) -> bool:
+        """Returns whether few cases just outside a condition fail, leaving out those that have another cause."""
+        failing = [case for case, fails in strays.items() if fails]
+        if self._failure.cause and len(failing) > _STRAY_SHARE * len(strays):
+            seen = self._search.observe(Experiment(case, self._check, "diagnosis") for case in failing)
+            failing = [case for case, each in zip(failing, seen, strict=True) if self._is_the_fault(case, each.result)]
+        return len(failing) <= _STRAY_SHARE * len(strays)

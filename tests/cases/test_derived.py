@@ -48,6 +48,27 @@ def test_empty_rows_is_exact_for_geometry_and_never_misses_a_masks():
     assert len(seen) == 3
 
 
+def test_window_hides_agrees_with_the_references_mask():
+    rng, seen = random.Random(0), set()
+    for _ in range(400):
+        axes = {
+            "batch": 2,
+            "dim": 1,
+            "q_len": rng.randint(1, 7),
+            "kv_len": rng.randint(1, 7),
+            "causal": rng.choice(["none", "top_left", "bottom_right"]),
+            "window": (rng.randint(-1, 7), rng.randint(-1, 7)),
+            "storage": rng.choice(["dense", "padded", "packed"]),
+            "lengths": rng.choice(["ragged", "empty", "extend"]),
+        }
+        if case := Case().changed(axes):
+            visible = [ref.visibility(build_problem(each)) for each in (case, case.replace(window=(-1, -1)))]
+            truly = not visible[0].equal(visible[1])
+            assert Selector("window_hides=true").matches(case) == truly, case
+            seen.add(truly)
+    assert seen == {False, True}
+
+
 def test_clauses_on_queries_and_keys_hold_for_one_sequence():
     (queries, keys), other = next(
         (p, o) for p in sequence_lengths(RAGGED) for o in sequence_lengths(RAGGED) if p[1] < o[1]

@@ -1,21 +1,21 @@
 """Triage of planted faults. The backend is made up, so that hundreds of experiments cost no time."""
 
 import random
-from itertools import count
+from itertools import combinations, count
 
 import pytest
 from msgspec.structs import replace
 from search.planted import BUGS, GRID, LIMITS, QUICK, Gradients, Planted, drawn, found, mistakes, run
 
-from attncheck.cases import Case
+from attncheck.cases import Case, Selector
 from attncheck.cases.config import Work
 from attncheck.cases.selector import Clause, Term
 from attncheck.results.model import Measurement
 from attncheck.run.exploration import triage_seconds
 from attncheck.search.causes import diagnosed
-from attncheck.search.conditions import propose
+from attncheck.search.conditions import Condition, propose
 from attncheck.search.engine import Observation, Search
-from attncheck.search.isolation import Isolation
+from attncheck.search.isolation import Isolation, _is_where_nothing_shows
 
 
 @pytest.mark.parametrize("seed", [1, 11, 55])
@@ -79,6 +79,45 @@ def test_an_ignored_mask_is_one_bug_whatever_its_layout_and_length():
     changes = ({}, {"mask": "random"}, {"mask": "random", "layout": "sliced", "layout_of": "mask"})
     grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
     assert found(run(backend, grid, deep=False)) == [("bug", "mask!=none")]
+
+
+WINDOWS = [{"window": window} for window in ((-1, -1), (3, -1), (-1, 0), (-1, 45), (70, 9), (200, 0))]
+
+
+def test_an_ignored_window_is_one_clause_whichever_side_hides_a_key():
+    backend = Planted("dense", {"ignored": Selector("window_hides=true").matches})
+    changes = [window | {"causal": causal} for window in WINDOWS for causal in ("none", "bottom_right")]
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    assert found(run(backend, grid, deep=False)) == [("bug", "window_hides=true")]
+
+
+def test_no_clause_leaves_out_a_single_window():
+    cases = [Case(q_len=q_len, kv_len=200, **window) for window in WINDOWS for q_len in range(60, 70)]
+    passed = {case: 1.0 for case in cases if case.window in ((-1, -1), (70, 9))}
+    assert "70:9" not in str(propose([case for case in cases if case not in passed], passed, ()))
+
+
+def test_options_that_are_ignored_side_by_side_are_each_isolated():
+    faults = {
+        "ignored_mask": lambda c: c.mask != "none",
+        "ignored_softcap": lambda c: c.softcap > 0,
+        "ignored_scale": lambda c: c.scale is not None,
+    }
+    backend = Planted("masked", faults, named=lambda c: next(name for name, holds in faults.items() if holds(c)))
+    options = ({"mask": "random"}, {"softcap": 4}, {"scale": 0.3})
+    changes = [{}, *options, *(first | second for first, second in combinations(options, 2))]
+    grid = {case.replace(**change): work for case, work in GRID.items() for change in changes}
+    assert {selector for _, selector in found(run(backend, grid, deep=False))} == {
+        "mask!=none",
+        "softcap!=0",
+        "scale!=default",
+    }
+
+
+def test_a_descale_gets_no_clause_unless_the_fault_needs_a_dtype_or_a_cache():
+    usual, sinks, fp8 = (Selector(t).alternatives[0].clauses[0] for t in ("descale=tensor", "sinks=true", "dtype=e4m3"))
+    assert _is_where_nothing_shows(Condition((sinks, usual)), usual)
+    assert not _is_where_nothing_shows(Condition((fp8, usual)), usual)
 
 
 def test_heads_that_are_all_the_same_get_no_clause():
