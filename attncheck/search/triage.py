@@ -124,8 +124,12 @@ class Triage:
             self._take(bug.members, partial(_is_among, spoiled))
         return bool(self._left)
 
+    def _holders(self, case: Case, fault: Result) -> list[Bug]:
+        """Returns the bugs that make a case go wrong in the way of this fault."""
+        return [bug for bug in self._bugs if bug.holds(case, fault.check) and is_alike(bug.example, fault)]
+
     def _is_explained(self, case: Case, fault: Result) -> bool:
-        return any(bug.holds(case, fault.check) and is_alike(bug.example, fault) for bug in self._bugs)
+        return bool(self._holders(case, fault))
 
     def _explain(self, case: Case, fault: Result) -> None:
         """Makes a bug of one fault, or gives the fault to a finding that there is already."""
@@ -296,12 +300,8 @@ class Triage:
 
     def _yield_to_bugs(self, limit: Limit) -> None:
         """Gives a limit's faults to the bugs that hold them, if it has the cause of one, such as an ignored mask."""
-
-        def holders(fault: Result) -> list[Bug]:
-            case = Case.parse(fault.case)
-            return [bug for bug in self._bugs if bug.holds(case, fault.check) and is_alike(bug.example, fault)]
-
-        if any(have_one_cause(bug.example, limit.witness) for bug in holders(limit.witness)):
-            for fault in self._in_limits.pop(limit.fair.family):
-                bugs = holders(fault)
-                (bugs[0].members if bugs else self._in_limits[limit.fair.family]).append(fault)
+        witness, family = limit.witness, limit.fair.family
+        if any(have_one_cause(bug.example, witness) for bug in self._holders(Case.parse(witness.case), witness)):
+            for fault in self._in_limits.pop(family):
+                bugs = self._holders(Case.parse(fault.case), fault)
+                (bugs[0].members if bugs else self._in_limits[family]).append(fault)
