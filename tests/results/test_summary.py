@@ -151,7 +151,7 @@ def test_an_ignored_option_is_left_out_of_the_domain(selector):
     wide, narrow, narrower = (f"kv_len=40,q_len=9,window={left}:-1" for left in (64, 3, 0))
     listed = [result("softcap=4"), result(wide), result(narrow, "fail", cause="ignored_window")]
     assert "window" in domain(listed, selector)
-    listed.append(result(narrower, "fail", cause="ignored_window"))
+    listed.append(result(narrower, "fail"))
     assert "softcap" in domain(listed, selector) and "window" not in domain(listed, selector)
 
 
